@@ -1,0 +1,49 @@
+"""The interface between a classifier and its head."""
+
+from typing import Any
+
+from mmengine.model import BaseModule
+from mmpretrain.registry import MODELS
+from torch import Tensor
+
+from rcd_mm.models.stage import StagedPart
+from rcd_mm.osr.outputs import LinearLayer, Outputs
+
+
+class OpenSetHead(BaseModule, StagedPart):
+    """Turns a feature vector into k known logits. The classifier fills in `in_channels` and runs it in float32."""
+
+    needs_map = False
+    """Whether `forward` wants the feature map at test time. The vector is then that map's spatial mean."""
+    has_own_score = False
+    """Whether `forward` fills in `Outputs.head_score`."""
+    target_size: int | None = None
+    """The side in pixels at which `loss` wants the images, if it wants them."""
+
+    def __init__(
+        self, in_channels: int, num_classes: int, loss: dict[str, Any] | None = None, init_cfg: Any = None
+    ) -> None:
+        super().__init__(init_cfg)
+        self.in_channels = in_channels
+        self.num_classes = num_classes
+        self.class_loss = MODELS.build(loss or {"type": "mmpretrain.SmoothedCELoss"})
+
+    def forward(self, features: Tensor, feature_map: Tensor | None = None) -> Outputs:
+        """`features` is N x d and `feature_map` is N x d x h x w."""
+        raise NotImplementedError
+
+    def loss(self, features: Tensor, target: Tensor, images: Tensor | None = None) -> dict[str, Tensor]:
+        """The loss terms, each named `loss_...`.
+
+        `target` holds N labels, or N x k weights under Mixup. `images` is RGB in [0, 1], at `target_size`.
+        """
+        return {"loss_ce": self.class_loss(self(features).logits, target)}
+
+    def last_layer(self) -> LinearLayer | None:
+        """The linear map from `Outputs.features` to `Outputs.logits`, if there is one."""
+        return None
+
+
+def dominant_label(target: Tensor) -> Tensor:
+    """The label with the most weight in a soft target; hard labels pass through."""
+    return target.argmax(1) if target.ndim == 2 else target

@@ -1,0 +1,50 @@
+"""The plain linear head, and RCD's head with reserved logits."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from mmpretrain.registry import MODELS
+from torch import Tensor, nn
+
+from rcd_mm.errors import RCDError
+from rcd_mm.models.heads.base import OpenSetHead
+from rcd_mm.osr.outputs import LinearLayer, Outputs
+
+
+@MODELS.register_module()
+class OpenSetLinearHead(OpenSetHead):
+    """z = W x + b. The layer is named as in MMPretrain's `LinearClsHead`, so stock checkpoints load."""
+
+    def __init__(self, in_channels: int, num_classes: int, bias: bool = True, **kwargs: Any) -> None:
+        super().__init__(in_channels, num_classes, **kwargs)
+        self.fc = nn.Linear(in_channels, num_classes, bias=bias)
+
+    def forward(self, features: Tensor, feature_map: Tensor | None = None) -> Outputs:
+        return Outputs(features, F.linear(features, *self.last_layer()))
+
+    def last_layer(self) -> LinearLayer:
+        weight = self.fc.weight[: self.num_classes]
+        return LinearLayer(weight, weight.new_zeros(len(weight)) if self.fc.bias is None else self.fc.bias)
+
+
+@MODELS.register_module()
+class ExpandedLinearHead(OpenSetLinearHead):
+    """z = A c with k known and u reserved outputs, and no bias (Eq. 2).
+
+    Only training computes the reserved logits: neither the class nor the score reads them (Eq. 10).
+    """
+
+    def __init__(self, in_channels: int, num_classes: int, num_reserved: int = 1024, **kwargs: Any) -> None:
+        if num_reserved < 0:
+            raise RCDError(f"model.head.num_reserved must be 0 or more; got {num_reserved}.")
+        super().__init__(in_channels, num_classes, bias=False, **kwargs)
+        self.num_reserved = num_reserved
+        self.fc = nn.Linear(in_channels, num_classes + num_reserved, bias=False)
+
+    def all_logits(self, features: Tensor) -> Tensor:
+        return self.fc(features)
+
+    def loss(self, features: Tensor, target: Tensor, images: Tensor | None = None) -> dict[str, Tensor]:
+        if target.ndim == 2:
+            target = F.pad(target, (0, self.num_reserved))
+        return {"loss_ce": self.class_loss(self.all_logits(features), target)}
