@@ -1,0 +1,232 @@
+"""What every score has in common, and the registry of scores."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rcd_mm.errors import RCDError, suggest
+from rcd_mm.osr.outputs import LinearLayer, Outputs
+
+AGREES_WITH_PYTORCH_OOD = "checked against pytorch-ood"
+
+
+@dataclass
+class FitData:
+    """Known training images, as the network sees them in eval mode and under the test transform."""
+
+    outputs: Outputs
+    labels: Tensor
+    class_names: Sequence[str]
+    last_layer: LinearLayer | None = None
+    outlier_features: Tensor | None = None
+    """Features of background images, which belong to no known class."""
+    seed: int = 0
+
+    @property
+    def linear(self) -> LinearLayer:
+        """The last layer, for a score that cannot do without it."""
+        if self.last_layer is None:
+            raise RCDError("This score needs a head that ends in a linear layer. Choose another, such as 'knn'.")
+        return self.last_layer
+
+
+class Score(nn.Module):
+    """Maps a head's outputs to one number an image, higher for known images.
+
+    A subclass implements `compute`, and keeps each constructor argument in an attribute of the same name. If it
+    learns anything, it lists the tensors in `state_names` and returns them from `estimate`; they become attributes.
+    """
+
+    name: ClassVar[str]
+    summary: ClassVar[str] = ""
+    source: ClassVar[str] = ""
+    fidelity: ClassVar[str] = ""
+    needs_training_images: ClassVar[bool] = False
+    needs_last_layer: ClassVar[bool] = False
+    needs_head_score: ClassVar[bool] = False
+    perturbs_input: ClassVar[bool] = False
+    exportable: ClassVar[bool] = True
+    """Whether ONNX can express `compute`."""
+    state_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in self.state_names:
+            # Not persistent: the state belongs to one set of weights and must not ride along in training checkpoints.
+            self.register_buffer(name, None, persistent=False)
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        """The tensors named in `state_names`."""
+        return {}
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        """The scores of one chunk of images, whose tensors keep the precision that the network gave them."""
+        raise NotImplementedError
+
+    def chunk_rows(self, outputs: Outputs) -> int:
+        """How many images `compute` receives at once."""
+        return rows_per_chunk(max(outputs.features.shape[1], outputs.logits.shape[1]), outputs.logits.device)
+
+    def check(self, outputs: Outputs) -> None:
+        """Raise or warn about outputs that do not suit the score. Left out of an exported graph."""
+
+    @property
+    def ready(self) -> bool:
+        return all(getattr(self, name) is not None for name in self.state_names)
+
+    def fit(self, data: FitData) -> None:
+        """Replace the fitted state, which then lies on the device of the data."""
+        device = data.outputs.features.device
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            data = replace(data, labels=data.labels.to(device, torch.long))
+            if self.needs_training_images:
+                self._check_training_images(data)
+            if self.needs_last_layer:
+                data = replace(data, last_layer=self._verified_last_layer(data))
+            self.restore(self.estimate(data))
+
+    def forward(self, outputs: Outputs) -> Tensor:
+        """N float64 scores."""
+        self._check_ready()
+        if is_exporting():  # a loop over chunks would freeze the batch size into the graph
+            return self.compute(outputs).double()
+        with torch.no_grad(), torch.autocast(outputs.logits.device.type, enabled=False):
+            self.check(outputs)
+            scores = outputs.logits.new_empty(len(outputs.logits), dtype=torch.float64)
+            step = self.chunk_rows(outputs)
+            for start in range(0, len(scores), step):
+                rows = slice(start, start + step)
+                head_score = None if outputs.head_score is None else outputs.head_score[rows]
+                scores[rows] = self.compute(Outputs(outputs.features[rows], outputs.logits[rows], head_score))
+            return scores
+
+    def spec(self) -> dict[str, Any]:
+        """Plain data from which `build_score` makes this score again, unfitted."""
+        return {"type": self.name, **{option: getattr(self, option) for option in _options(type(self))}}
+
+    def fitted_state(self) -> dict[str, Tensor]:
+        """Copies of what `fit` learnt."""
+        self._check_ready()
+        return {name: getattr(self, name).clone() for name in self.state_names}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take over the `fitted_state` of a score with the same `spec`."""
+        if missing := [name for name in self.state_names if name not in state]:
+            raise RCDError(f"The saved state of the score {self.name!r} lacks {', '.join(missing)}. Fit it again.")
+        for name in self.state_names:
+            setattr(self, name, state[name].detach().contiguous())
+
+    def _check_ready(self) -> None:
+        if not self.ready:
+            raise RCDError(f"The score {self.name!r} has not been fitted. Fit or calibrate it before scoring images.")
+
+    def _check_training_images(self, data: FitData) -> None:
+        features, logits, labels = data.outputs.features, data.outputs.logits, data.labels
+        classes = len(data.class_names)
+        if len(labels) == 0:
+            raise RCDError(f"The score {self.name!r} needs known training images, but got none.")
+        if logits.shape != (len(labels), classes) or len(features) != len(labels):
+            raise RCDError(
+                f"The score {self.name!r} got {len(labels)} labels and {classes} class names, which do not match "
+                f"features of shape {tuple(features.shape)} and logits of shape {tuple(logits.shape)}."
+            )
+        if labels.min() < 0 or labels.max() >= classes:
+            raise RCDError(f"The score {self.name!r} is fitted on known images alone, labelled 0 to {classes - 1}.")
+        # A bad feature spoils its logits too, and those are far fewer.
+        if not torch.stack(logits.aminmax()).isfinite().all():
+            raise RCDError(f"Cannot fit the score {self.name!r}: the outputs hold NaN or inf. Did training diverge?")
+
+    def _verified_last_layer(self, data: FitData) -> LinearLayer:
+        """A float64 copy of the known classes' rows, once a sample of the images shows that they give the logits."""
+        features, logits = data.outputs.features, data.outputs.logits
+        refusal = RCDError(
+            f"The score {self.name!r} needs a head whose logits are a linear layer of its features, and this head's "
+            "are not. Choose another score, such as 'max_logit' or 'knn'."
+        )
+        if data.last_layer is None:
+            raise refusal
+        classes = len(data.class_names)
+        weight, bias = (part[:classes].to(features.device, torch.float64, copy=True) for part in data.last_layer)
+        if len(features):
+            if weight.shape != (logits.shape[1], features.shape[1]):
+                raise refusal
+            sample = slice(None, None, math.ceil(len(features) / 128))
+            error = features[sample].double() @ weight.T + bias - logits[sample]
+            if error.abs().max() > 0.02 * logits[sample].abs().max():  # leaves room for a bfloat16 forward pass
+                raise refusal
+        return LinearLayer(weight, bias)
+
+
+SCORES: dict[str, type[Score]] = {}
+ScoreClass = TypeVar("ScoreClass", bound=type[Score])
+
+
+def register_score(name: str) -> Callable[[ScoreClass], ScoreClass]:
+    """A class decorator that makes a score available to configs and commands under `name`."""
+
+    def register(score_class: ScoreClass) -> ScoreClass:
+        # A config's `custom_imports` may run one module twice, which is no clash.
+        if repr(SCORES.get(name, score_class)) != repr(score_class):
+            raise RCDError(f"The score name {name!r} is taken by {SCORES[name].__qualname__}. Choose another.")
+        score_class.name = name
+        SCORES[name] = score_class
+        return score_class
+
+    return register
+
+
+def build_score(spec: str | Mapping[str, Any]) -> Score:
+    """A new score, from its name or from `{"type": name, **options}`.
+
+    >>> build_score("energy").spec()
+    {'type': 'energy', 'temperature': 1.0}
+    """
+    options = dict(spec) if isinstance(spec, Mapping) else {"type": spec}
+    name = options.pop("type", None)
+    if not isinstance(name, str):
+        raise RCDError(f"A score is a name, or a mapping with the name under 'type'; got {spec!r}.")
+    if name not in SCORES:
+        raise RCDError(f"There is no score {name!r}.{suggest(name, SCORES)} The scores: {', '.join(sorted(SCORES))}.")
+    allowed = _options(SCORES[name])
+    for option in options:
+        if option not in allowed:
+            listing = f"Its options: {', '.join(allowed)}." if allowed else "It takes none."
+            raise RCDError(f"The score {name!r} has no option {option!r}.{suggest(str(option), allowed)} {listing}")
+    return SCORES[name](**options)
+
+
+def _options(score_class: type[Score]) -> list[str]:
+    _self, *parameters = inspect.signature(score_class.__init__).parameters.values()
+    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def count_option(option: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise RCDError(f"The score option {option!r} must be a whole number of at least {minimum}; got {value!r}.")
+    return int(value)
+
+
+def real_option(option: str, value: Any, *, positive: bool = False, maximum: float = math.inf) -> float:
+    """`value` as a finite float from 0 to `maximum`."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and 0 <= number <= maximum) or (positive and number == 0):
+        bounds = ("above 0" if positive else "of at least 0") + (f" and at most {maximum}" * (maximum < math.inf))
+        raise RCDError(f"The score option {option!r} must be a number {bounds}; got {value!r}.")
+    return number
+
+
+def rows_per_chunk(width: int, device: torch.device) -> int:
+    """Few enough rows to stay in a CPU's cache, or enough to keep an accelerator busy."""
+    values = 2**18 if device.type == "cpu" else 2**24
+    return max(values // max(width, 1), 64)
+
+
+def is_exporting() -> bool:
+    is_compiling = getattr(torch.compiler, "is_compiling", None)  # new in torch 2.3
+    return torch.jit.is_tracing() or (is_compiling is not None and is_compiling())
