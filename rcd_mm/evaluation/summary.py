@@ -1,0 +1,109 @@
+"""Every metric of a test set as one flat dictionary, and that dictionary as a table."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from rcd_mm.evaluation.predictions import MERGED_TIER, Predictions
+from rcd_mm.osr.metrics import as_scores, macro_f1, threshold_free_metrics
+from rcd_mm.osr.outputs import UNKNOWN
+
+TITLES = {
+    "acc": "ACC",
+    "accept_rate": "Accepted",
+    "auroc": "AUROC",
+    "oscr": "OSCR",
+    "fpr95": "FPR@95",
+    "aupr_in": "AUPR-in",
+    "aupr_out": "AUPR-out",
+    "aurc": "AURC",
+    "macro_f1": "Macro-F1",
+    "reject_rate": "Rejected",
+}
+POSITIVE_CLASS_NOTE = "Known is the positive class, except in AUPR-out. Lower is better for FPR@95 and AURC."
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """Labels and answers at one threshold as class numbers, with UNKNOWN for an unknown label or a rejection."""
+
+    labels: np.ndarray
+    answers: np.ndarray
+    num_classes: int
+
+    def macro_f1(self, known_rows: np.ndarray, unknown_rows: np.ndarray) -> float:
+        rows = np.concatenate([known_rows, unknown_rows])
+        return macro_f1(self.labels[rows], self.answers[rows], self.num_classes)
+
+
+def decide(predictions: Predictions, threshold: float | None, classes: Sequence[str] | None = None) -> Decisions | None:
+    """The answers at `threshold`. None without one, or if a file leaves the closest class of some images blank."""
+    if threshold is None or not all(predictions.closest):
+        return None
+    known_rows = predictions.known_rows()
+    known_labels = [predictions.labels[row] for row in known_rows.tolist()]
+    names = sorted({*(classes or ()), *known_labels, *predictions.closest})
+    numbers = {name: number for number, name in enumerate(names)}
+    labels = np.full(len(predictions.ids), UNKNOWN)
+    labels[known_rows] = [numbers[name] for name in known_labels]
+    answers = np.where(predictions.scores >= threshold, [numbers[name] for name in predictions.closest], UNKNOWN)
+    return Decisions(labels, answers, len(names))
+
+
+def summarise(
+    predictions: Predictions, threshold: float | None = None, classes: Sequence[str] | None = None
+) -> dict[str, float]:
+    """The contents of `metrics.json`. A figure is left out when the images or the threshold that it needs are absent.
+
+    Macro-F1 averages over `classes` and every other known class that the predictions name.
+    """
+    scores = as_scores(predictions.scores, "test")
+    known_rows, correct = predictions.known_rows(), predictions.correct()
+    decisions = decide(predictions, threshold, classes)
+    metrics = {}
+    if len(known_rows):
+        metrics["acc"] = float(correct.mean())
+        if threshold is not None:
+            metrics["accept_rate"] = float(np.mean(scores[known_rows] >= threshold))
+    for tier, rows in predictions.unknown_rows().items():
+        if len(known_rows):
+            figures = threshold_free_metrics(scores[known_rows], correct, scores[rows])
+            metrics |= {f"{name}/{tier}": value for name, value in figures.items() if name != "acc"}
+            if decisions is not None:
+                metrics[f"macro_f1/{tier}"] = decisions.macro_f1(known_rows, rows)
+        if threshold is not None:
+            metrics[f"reject_rate/{tier}"] = float(np.mean(scores[rows] < threshold))
+    return metrics
+
+
+def tier_title(tier: str) -> str:
+    return "medium + hard" if tier == MERGED_TIER else tier
+
+
+def metrics_table(metrics: Mapping[str, float]) -> Table:
+    """A row for each tier of unknown images, under the figures of the known images. It fits 80 columns."""
+    by_tier: dict[str, dict[str, float]] = {}
+    for key, value in metrics.items():
+        name, _, tier = key.partition("/")
+        if tier:
+            by_tier.setdefault(tier, {})[name] = value
+    names = [name for name in TITLES if any(name in figures for figures in by_tier.values())]
+    known = ", ".join(f"{TITLES[name]} {metrics[name]:.3f}" for name in ("acc", "accept_rate") if name in metrics)
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, title_justify="left", caption_justify="left")
+    if not by_tier:
+        table.add_column(f"Known images: {known}" if known else "No known images")
+        table.add_row("The other figures need unknown images." if known else "Rejection rates need a threshold.")
+        return table
+    table.title = f"Known images: {known}" if known else None
+    table.caption = POSITIVE_CLASS_NOTE if known else None
+    table.add_column("Unknown images", overflow="fold")
+    for name in names:
+        table.add_column(TITLES[name], justify="right", min_width=6, no_wrap=True)
+    for tier, figures in by_tier.items():
+        table.add_row(Text(tier_title(tier)), *(f"{figures[name]:.3f}" if name in figures else "" for name in names))
+    return table

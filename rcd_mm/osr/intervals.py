@@ -1,0 +1,156 @@
+"""95% intervals and paired tests. All but `spread` cover the draw of test images, and not the seed of training.
+
+A bound or a p-value that the data cannot give is NaN.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rcd_mm.osr.metrics import as_flags, as_scores
+
+Z_95 = 1.959963984540054
+SIGNIFICANCE = 0.05
+RESAMPLES = 2000
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+
+class Comparison(NamedTuple):
+    difference: float
+    interval: Interval
+    p_value: float
+    """Two-sided."""
+
+
+class Spread(NamedTuple):
+    mean: float
+    deviation: float
+    """The sample standard deviation."""
+    seeds: int
+
+
+class Components(NamedTuple):
+    """DeLong's components: what each image adds to an AUROC or an OSCR. The mean of either vector is the metric."""
+
+    known: np.ndarray
+    unknown: np.ndarray
+
+    @property
+    def value(self) -> float:
+        return float(self.known.mean())
+
+    @property
+    def variance(self) -> float:
+        return _variance_of_mean(self.known) + _variance_of_mean(self.unknown)
+
+
+def delong_components(known: ArrayLike, unknown: ArrayLike, correct: ArrayLike | None = None) -> Components:
+    """The components of AUROC, or of OSCR when `correct` is given."""
+    known, unknown = as_scores(known, "known"), as_scores(unknown, "unknown")
+    counted = np.ones(len(known), dtype=bool) if correct is None else as_flags(correct, known)
+    return Components(
+        known=counted * _outscored(known, unknown) / len(unknown),
+        unknown=_outscored(-unknown, -known[counted]) / len(known),
+    )
+
+
+def mean_components(runs: Sequence[Components]) -> Components:
+    """The components of the mean metric of several runs on the same images, in the same order."""
+    return Components(*(np.mean(side, axis=0) for side in zip(*runs, strict=True)))
+
+
+def delong_interval(components: Components) -> Interval:
+    margin = Z_95 * math.sqrt(components.variance)
+    return Interval(*np.clip([components.value - margin, components.value + margin], 0, 1).tolist())
+
+
+def paired_delong(first: Components, second: Components) -> Comparison:
+    """First minus second, for two methods on the same images in the same order."""
+    gap = Components(first.known - second.known, first.unknown - second.unknown)
+    error = math.sqrt(gap.variance)
+    # A constant gap leaves rounding noise as its variance, which must not pass for certainty.
+    if error > 1e-12:
+        p_value = math.erfc(abs(gap.value) / error / math.sqrt(2))
+    else:
+        p_value = 1.0 if abs(gap.value) < 1e-12 else math.nan
+    return Comparison(gap.value, Interval(gap.value - Z_95 * error, gap.value + Z_95 * error), p_value)
+
+
+def share_interval(hits: ArrayLike) -> Interval:
+    """Wilson's interval for a share such as ACC, from each image's 0 or 1, or from its mean over seeds.
+
+    Means vary less than zeros and ones, which counts as having more images.
+    """
+    hits = np.asarray(hits, dtype=np.float64)
+    share, variance = float(hits.mean()), float(hits.var())
+    images = len(hits) * (share * (1 - share) / variance if variance > 1e-12 else 1)
+    pull = Z_95**2 / images
+    centre = (share + pull / 2) / (1 + pull)
+    margin = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return Interval(max(centre - margin, 0.0), min(centre + margin, 1.0))
+
+
+def mcnemar(first_correct: ArrayLike, second_correct: ArrayLike) -> Comparison:
+    """First ACC minus second, with the exact test on the images that one method alone gets right.
+
+    >>> round(mcnemar([1, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 1]).p_value, 6)
+    0.21875
+    """
+    from scipy.special import bdtr
+
+    gaps = np.asarray(first_correct, dtype=np.float64) - np.asarray(second_correct, dtype=np.float64)
+    wins, losses = np.count_nonzero(gaps > 0), np.count_nonzero(gaps < 0)
+    p_value = min(2 * float(bdtr(min(wins, losses), wins + losses, 0.5)), 1.0)
+    gap, margin = float(gaps.mean()), Z_95 * math.sqrt(_variance_of_mean(gaps))
+    return Comparison(gap, Interval(gap - margin, gap + margin), p_value)
+
+
+def bootstrap(
+    statistic: Callable[[np.ndarray, np.ndarray], Mapping[str, float]],
+    known: int,
+    unknown: int,
+    resamples: int = RESAMPLES,
+) -> dict[str, Interval]:
+    """Percentile intervals for the figures that `statistic` computes from indices of known and of unknown images.
+
+    Each kind is drawn at its own size, from a fixed seed. For a paired interval, return a difference of two methods.
+    """
+    rng = np.random.default_rng(0)
+    draws = [statistic(rng.integers(known, size=known), rng.integers(unknown, size=unknown)) for _ in range(resamples)]
+    return {name: Interval(*np.percentile([draw[name] for draw in draws], [2.5, 97.5]).tolist()) for name in draws[0]}
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """P-values corrected for being tested together. NaN stays, and counts as a test.
+
+    >>> holm([0.25, 0.0625, 0.1875])
+    [0.375, 0.1875, 0.375]
+    """
+    raw = np.asarray(p_values, dtype=np.float64)
+    order = np.argsort(raw)
+    corrected = np.empty_like(raw)
+    corrected[order] = np.maximum.accumulate(raw[order] * np.arange(len(raw), 0, -1))
+    return np.minimum(corrected, 1).tolist()
+
+
+def spread(values: Sequence[float]) -> Spread:
+    """One figure's mean and standard deviation over seeds."""
+    deviation = float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
+    return Spread(float(np.mean(values)), deviation, len(values))
+
+
+def _outscored(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+    """How many rivals lie below each score, a tie counting half."""
+    rivals = np.sort(rivals)
+    return (np.searchsorted(rivals, scores, side="left") + np.searchsorted(rivals, scores, side="right")) / 2
+
+
+def _variance_of_mean(values: np.ndarray) -> float:
+    return float(values.var(ddof=1)) / len(values) if len(values) > 1 else math.nan

@@ -1,0 +1,105 @@
+"""Thresholds from the scores of held-out known images. No unknown image is needed.
+
+A threshold is always one of the scores. Ranks use exact fractions, since (1 - 0.9) * 10 is below 1 in floats.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rcd_mm.errors import RCDError, suggest
+from rcd_mm.osr.metrics import as_flags, as_scores
+
+RULES = ("conformal", "paper", "paper_correct")
+
+
+@dataclass(frozen=True)
+class Threshold:
+    value: float
+    rule: str
+    level: float
+    """The share of known images to accept."""
+    images: int
+    """How many held-out images set it."""
+
+
+def fit_threshold(
+    scores: ArrayLike, level: float, rule: str = "conformal", correct: ArrayLike | None = None
+) -> Threshold:
+    """The highest threshold that meets `level` under `rule`.
+
+    conformal       a new known image is accepted with probability `level` or more
+    paper           `level` of these images are accepted
+    paper_correct   `level` of these images are accepted and have the right class, which `correct` gives
+
+    >>> [fit_threshold(range(1, 21), 0.9, rule).value for rule in ("conformal", "paper")]
+    [2.0, 3.0]
+    """
+    if rule not in RULES:
+        raise RCDError(f"No threshold rule is named {rule!r}; the rules are {', '.join(RULES)}.{suggest(rule, RULES)}")
+    images = int(np.size(scores))
+    needed = images_needed(level) if rule == "conformal" else 1
+    if images < needed:
+        lower = f", or accept {highest_level(images):g} or less" if images else ""
+        raise RCDError(
+            f"A threshold that accepts {level:g} of known images needs at least {needed} held-out images; "
+            f"got {images}. Add images{lower}."
+        )
+    candidates = as_scores(scores, "held-out")
+    accepted = _images_to_accept(rule, level, images)
+    if rule == "paper_correct":
+        if correct is None:
+            raise RCDError("The rule 'paper_correct' needs `correct`: whether each image has the right class.")
+        candidates = candidates[as_flags(correct, candidates)]
+        if len(candidates) < accepted:
+            raise RCDError(
+                f"The rule 'paper_correct' at {level:g} needs {accepted} of the {images} held-out images to have the "
+                f"right class; {len(candidates)} have. Lower the level, or use the rule 'paper'."
+            )
+    return Threshold(float(np.sort(candidates)[-accepted]), rule, float(level), images)
+
+
+def images_needed(level: float) -> int:
+    """The fewest held-out images from which the conformal rule can promise `level`.
+
+    >>> images_needed(0.9), images_needed(0.95), images_needed(0.99)
+    (9, 19, 99)
+    """
+    share = _as_fraction(level)
+    return math.ceil(share / (1 - share))
+
+
+def highest_level(images: int) -> float:
+    """The highest level, in whole hundredths, that the conformal rule can promise from this many images.
+
+    >>> highest_level(12)
+    0.92
+    """
+    return 100 * images // (images + 1) / 100
+
+
+def accept_range(threshold: Threshold) -> tuple[float, float]:
+    """The 5% and 95% quantiles of the share of new known images that this one threshold accepts.
+
+    The share follows Beta(a, v + 1 - a) when a of v held-out images were accepted. Under `paper_correct` it is the
+    share accepted with the right class.
+    """
+    from scipy.special import betaincinv
+
+    accepted = _images_to_accept(threshold.rule, threshold.level, threshold.images)
+    low, high = betaincinv(accepted, threshold.images + 1 - accepted, [0.05, 0.95])
+    return float(low), float(high)
+
+
+def _images_to_accept(rule: str, level: float, images: int) -> int:
+    # The conformal rule counts the future image as one more.
+    return math.ceil(_as_fraction(level) * (images + 1 if rule == "conformal" else images))
+
+
+def _as_fraction(level: float) -> Fraction:
+    if not 0 < level < 1:
+        raise RCDError(f"The share of known images to accept must be above 0 and below 1, such as 0.95; got {level:g}.")
+    return Fraction(str(level))
