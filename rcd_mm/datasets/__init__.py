@@ -1,0 +1,29 @@
+"""Image loading, data sets and class splits. Importing this package registers them with MMPretrain."""
+
+from rcd_mm.datasets.aircraft import OpenSetAircraft
+from rcd_mm.datasets.base import OpenSetDataset
+from rcd_mm.datasets.cars import OpenSetCars
+from rcd_mm.datasets.cub import OpenSetCUB
+from rcd_mm.datasets.digits import OpenSetDigits
+from rcd_mm.datasets.folders import OpenSetFolders
+from rcd_mm.datasets.images import MAX_PIXELS, LoadPhoto, PackOpenSetInputs, file_digest, load_image
+from rcd_mm.datasets.sampler import EvenClassSampler
+from rcd_mm.datasets.scan import find_images
+from rcd_mm.datasets.workers import seed_worker
+
+__all__ = [
+    "MAX_PIXELS",
+    "EvenClassSampler",
+    "LoadPhoto",
+    "OpenSetAircraft",
+    "OpenSetCUB",
+    "OpenSetCars",
+    "OpenSetDataset",
+    "OpenSetDigits",
+    "OpenSetFolders",
+    "PackOpenSetInputs",
+    "file_digest",
+    "find_images",
+    "load_image",
+    "seed_worker",
+]

@@ -1,0 +1,159 @@
+"""What every open-set data set shares. A subclass only says how to read its catalogue."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from mmengine.dataset import BaseDataset
+from mmengine.dataset.base_dataset import force_full_init
+from mmpretrain.registry import DATASETS, TRANSFORMS
+
+from rcd_mm.datasets.catalogue import TEST, TRAIN, Catalogue, Entry, portable_ids
+from rcd_mm.datasets.names import UNKNOWN_NAME, portable
+from rcd_mm.datasets.scan import list_folder
+from rcd_mm.datasets.selection import Selection
+from rcd_mm.datasets.splits import Split, check_tier_name, read_split
+from rcd_mm.errors import RCDError, suggest
+from rcd_mm.osr.outputs import ALL_TIERS, UNKNOWN
+
+DATASET_PARTS = ("train", "holdout", "test", "all")
+Sample = dict[str, Any]
+
+
+class OpenSetDataset(BaseDataset):
+    """Images of known classes, labelled from 0, and of unknown ones, labelled -1 and sorted into tiers.
+
+    Args:
+        part: "train" (known images, less the held-out ones), "holdout" (those that set the threshold), "test", or
+            "all" (known images for a new threshold: `val/`, or everything if the data has no parts).
+        split: A split file, or the name of a published split.
+        holdout: The share of each class to hold out, unless `val/` covers every class. 0 holds out nothing.
+        seed: Chooses the held-out images.
+        classes: An existing model's classes, in its order. Every other class is then unknown.
+        unknown: More tiers for the test part, each a folder of images or the config of another such data set.
+        own_unknowns: False drops this data set's own unknown images from the test part.
+        background: Unknown images for the train part: True for its `unknown` folder, or another folder's path.
+        exclude: The ids of images to leave out.
+    """
+
+    default_split: ClassVar[str | Split | None] = None
+
+    def __init__(
+        self,
+        data_root: str | Path,
+        part: str = "train",
+        pipeline: Sequence[dict | Callable] = (),
+        split: str | Path | None = None,
+        holdout: float = 0.1,
+        seed: int = 0,
+        classes: Sequence[str] | None = None,
+        unknown: Mapping[str, str | Path | dict] | None = None,
+        own_unknowns: bool = True,
+        background: bool | str | Path = False,
+        exclude: Iterable[str] = (),
+        **base_options: Any,
+    ) -> None:
+        if part not in DATASET_PARTS:
+            hint = suggest(str(part), DATASET_PARTS)
+            raise RCDError(f"part must be one of {', '.join(DATASET_PARTS)}; got {part!r}.{hint}")
+        if not isinstance(holdout, int | float) or not 0 <= holdout < 1:
+            raise RCDError(f"holdout must be a share of at least 0 and below 1; got {holdout!r}.")
+        self.part, self.holdout = part, holdout
+        excluded = set(exclude)
+
+        catalogue = self.read_catalogue(Path(data_root).expanduser())
+        named_split = split or self.default_split
+        class_split = read_split(named_split) if isinstance(named_split, str | Path) else named_split
+        self.split_name = class_split.name if class_split else None
+        if part == "all" and classes is not None:
+            class_split = None  # Photos for a new threshold need not include the split's unknown classes.
+        selection = Selection(catalogue, class_split, classes, excluded)
+        self.classes = list(selection.classes)
+
+        added: list[Sample] = []
+        if part == "test":
+            entries = [entry for entry in selection.test() if own_unknowns or selection.label(entry) != UNKNOWN]
+            added = [sample for tier, source in (unknown or {}).items() for sample in _added_tier(tier, source)]
+        elif part == "all":
+            entries = selection.calibration()
+        else:
+            train, held_out = selection.train_and_holdout(holdout, seed)
+            entries = train if part == "train" else held_out
+        if part == "train" and background is True:
+            if not selection.background():
+                raise RCDError(
+                    f"This method also trains on images of no known class, and {data_root} has none. "
+                    f"Put some in a folder named {UNKNOWN_NAME} beside the training classes."
+                )
+            entries = entries + selection.background()
+        elif part == "train" and isinstance(background, str | Path):
+            added = _unknown_folder(background, f"background:{TRAIN}", ALL_TIERS)
+
+        self._samples = [self.sample(entry, selection) for entry in entries]
+        self._samples += [sample for sample in added if sample["sample_id"] not in excluded]
+        super().__init__(
+            data_root=os.fspath(data_root),
+            metainfo={**(base_options.pop("metainfo", None) or {}), "classes": self.classes},
+            pipeline=[TRANSFORMS.build(step) if isinstance(step, dict) else step for step in pipeline],
+            serialize_data=False,  # MMEngine cannot serialise an empty data set.
+            **base_options,
+        )
+
+    def read_catalogue(self, data_root: Path) -> Catalogue:
+        raise NotImplementedError
+
+    def sample(self, entry: Entry, selection: Selection) -> Sample:
+        label = selection.label(entry)
+        name = entry.label if label == UNKNOWN else self.classes[label]
+        return _sample(entry.id, entry.path, label, name, selection.tier(entry))
+
+    def load_data_list(self) -> list[Sample]:
+        return self._samples
+
+    @force_full_init
+    def labels(self) -> np.ndarray:
+        return np.array([sample["gt_label"] for sample in self.data_list], dtype=np.int64)
+
+    def get_cat_ids(self, idx: int) -> list[int]:
+        return [self.get_data_info(idx)["gt_label"]]
+
+    @force_full_init
+    def describe(self) -> dict[str, Any]:
+        """Plain data for the record of a run, with no path in it."""
+        return {
+            "type": type(self).__name__,
+            "part": self.part,
+            "split": self.split_name,
+            "known_classes": len(self.classes),
+            "tiers": dict(sorted(Counter(sample["tier"] for sample in self.data_list).items())),
+            "holdout": self.holdout,
+        }
+
+
+def _sample(sample_id: str, path: str, label: int, label_name: str, tier: str) -> Sample:
+    return {"sample_id": sample_id, "img_path": path, "gt_label": label, "label_name": label_name, "tier": tier}
+
+
+def _added_tier(tier: str, source: str | Path | dict) -> list[Sample]:
+    check_tier_name(tier, "unknown")
+    if isinstance(source, str | Path):
+        return _unknown_folder(source, f"{tier}:{TEST}", tier)
+    other = DATASETS.build({**source, "part": "test", "classes": (), "pipeline": (), "own_unknowns": True})
+    return [{**sample, "sample_id": f"{tier}:{sample['sample_id']}", "tier": tier} for sample in other.data_list]
+
+
+def _unknown_folder(folder: str | Path, id_prefix: str, tier: str) -> list[Sample]:
+    folder = os.path.expanduser(folder)
+    if not os.path.isdir(folder):
+        raise RCDError(f"There is no folder {folder}. Give a folder of images of no known class.")
+    images = list_folder(folder).images
+    if not images:
+        raise RCDError(f"{folder} holds no images. Give a folder of images of no known class.")
+    names = [portable(image.partition("/")[0]) if "/" in image else UNKNOWN_NAME for image in images]
+    return [
+        _sample(f"{id_prefix}/{sample_id}", os.path.join(folder, image), UNKNOWN, name, tier)
+        for sample_id, image, name in zip(portable_ids(images), images, names, strict=True)
+    ]

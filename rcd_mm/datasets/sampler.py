@@ -1,0 +1,58 @@
+"""Drawing every class equally often."""
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+from mmengine.dist import get_dist_info, sync_random_seed
+from mmpretrain.registry import DATA_SAMPLERS
+from torch.utils.data import Sampler
+
+
+class Labelled(Protocol):
+    def __len__(self) -> int: ...
+
+    def labels(self) -> np.ndarray: ...
+
+
+@DATA_SAMPLERS.register_module()
+class EvenClassSampler(Sampler[int]):
+    """About `len(dataset)` draws an epoch, the same number from every class; unknown images count as one class.
+
+    Each class is an endless series of permutations of its images, and an epoch takes the next stretch of it. So a
+    large class shows all its images before any comes again, even when that takes several epochs.
+    """
+
+    def __init__(self, dataset: Labelled, shuffle: bool = True, seed: int | None = None) -> None:
+        self.rank, self.world_size = get_dist_info()
+        self.shuffle = shuffle
+        self.seed = sync_random_seed() if seed is None else seed
+        self.epoch = 0
+        labels = np.asarray(dataset.labels())
+        self._members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        self._draws_per_class = round(len(dataset) / max(len(self._members), 1))
+
+    def __len__(self) -> int:
+        return math.ceil(self._draws_per_class * len(self._members) / self.world_size)
+
+    def __iter__(self) -> Iterator[int]:
+        draws = np.array([self._draw(index) for index in range(len(self._members))], dtype=np.int64).T.ravel()
+        if self.shuffle:
+            draws = np.random.default_rng([self.seed, 0, self.epoch]).permutation(draws)
+        # Every rank must take the same number of steps, so the first draws fill the last round.
+        padded = np.resize(draws, len(self) * self.world_size)
+        return iter(padded[self.rank :: self.world_size].tolist())
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def _draw(self, class_index: int) -> np.ndarray:
+        members = self._members[class_index]
+        first_cycle, offset = divmod(self.epoch * self._draws_per_class, len(members))
+        cycles = range(first_cycle, first_cycle + math.ceil((offset + self._draws_per_class) / len(members)))
+        series = [
+            np.random.default_rng([self.seed, 1 + class_index, cycle]).permutation(members) if self.shuffle else members
+            for cycle in cycles
+        ]
+        return np.concatenate(series)[offset : offset + self._draws_per_class]
