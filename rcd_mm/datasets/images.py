@@ -1,6 +1,7 @@
 """The one image loader, shared by training, calibration and prediction."""
 
 import hashlib
+import struct
 import warnings
 from pathlib import Path
 from typing import Any
@@ -71,8 +72,7 @@ def _load(source: ImageSource, short_side: int | None, banner_rows: int = 0) -> 
     try:
         # A reduced decoding is a resize, and a banner must go before any.
         image, (width, height) = _decode(source, None if banner_rows else short_side)
-        # ImageOps.exif_transpose also rewrites the metadata, and fails on the malformed tags of some cameras.
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation = _orientation(image)
         if orientation in _TURN_BY_ORIENTATION:
             image = image.transpose(_TURN_BY_ORIENTATION[orientation])
             if orientation >= 5:
@@ -118,6 +118,14 @@ def _decode(source: ImageSource, short_side: int | None) -> tuple[Image.Image, t
             image.draft("RGB", (short_side, short_side))
         image.load()
         return image, full_size
+
+
+def _orientation(image: Image.Image) -> int:
+    """Malformed metadata must not cost a sound photo, as it would in `ImageOps.exif_transpose`."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, struct.error):
+        return 1
 
 
 def _check_size(image: Image.Image) -> None:

@@ -1,12 +1,15 @@
 """Reading a CSV of paths and labels."""
 
 import os
+import re
 from pathlib import Path
 
 from rcd_mm.datasets.catalogue import PART_BY_NAME, TRAIN, Catalogue, Entry, class_name, portable_ids
 from rcd_mm.datasets.names import portable
 from rcd_mm.errors import RCDError, suggest
 from rcd_mm.tabular import read_table
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
 
 
 def read_labels_csv(file: Path) -> Catalogue:
@@ -24,6 +27,8 @@ def read_labels_csv(file: Path) -> Catalogue:
         for column in ("path", "label", "part") if has_parts else ("path", "label"):
             if not row[column]:
                 raise RCDError(f"{where}: the {column} is empty. Fill it in or delete the row.")
+            if found := _CONTROL_CHARACTER.search(row[column]):
+                raise RCDError(f"{where}: the {column} holds the invisible character {found[0]!r}. Type it again.")
         part = PART_BY_NAME.get(row["part"].casefold()) if has_parts else TRAIN
         if part is None:
             hint = suggest(row["part"], PART_BY_NAME)
@@ -31,7 +36,8 @@ def read_labels_csv(file: Path) -> Catalogue:
         written = row["path"].replace("\\", "/")
         relative = os.path.relpath(written, folder) if os.path.isabs(written) else os.path.normpath(written)
         relative = relative.replace(os.sep, "/")
-        entry = Entry(relative, os.path.join(file.parent, written), class_name(row["label"]), part, row["group"])
+        group = portable(row["group"]).casefold()
+        entry = Entry(relative, os.path.join(file.parent, written), class_name(row["label"]), part, group)
         first_line, first = listed.setdefault((part, relative), (row.line, entry))
         if first.label != entry.label:
             raise RCDError(
@@ -49,6 +55,6 @@ def read_labels_csv(file: Path) -> Catalogue:
         )
     paths_name_parts = all(entry.id.startswith(f"{entry.part}/") for entry in entries)
     ids = portable_ids([e.id if paths_name_parts or not has_parts else f"{e.part}/{e.id}" for e in entries])
-    entries = [e._replace(id=sample_id, group=portable(e.group)) for sample_id, e in zip(ids, entries, strict=True)]
+    entries = [entry._replace(id=sample_id) for sample_id, entry in zip(ids, entries, strict=True)]
     notes = [f"Skipped rows that repeat an earlier one ({len(repeats)}), from line {repeats[0]} on."] if repeats else []
     return Catalogue(str(file), entries, has_parts, notes)

@@ -74,7 +74,7 @@ def _is_image(path: str) -> bool:
 def find_images(paths: Iterable[str | Path]) -> list[str]:
     """Each file as it is given, and the images under each folder."""
     found = []
-    for path in map(os.fspath, paths):
+    for path in map(str, paths):
         if os.path.isdir(path):
             found += [os.path.join(path, image) for image in list_folder(path).images]
         elif os.path.lexists(path):
