@@ -5,7 +5,19 @@ p = softmax(z); m = argmax z; E(z) = log sum_k exp(z_k); g: the mean training fe
 |x|: the Euclidean norm; unit(x) = x / |x|. A training image is *correct* if m is its label.
 """
 
-from rcd_mm.osr.scores import head, logits  # noqa: F401 (importing a family registers its scores)
+from rcd_mm.osr.scores import (  # noqa: F401 (importing a family registers its scores)
+    fitted_logits,
+    geometry,
+    gmvae,
+    gradients,
+    head,
+    logits,
+    mahalanobis,
+    neighbours,
+    normalised_logits,
+    opengan,
+    shaping,
+)
 from rcd_mm.osr.scores.base import SCORES, FitData, Score, build_score, register_score
 
 __all__ = ["SCORES", "FitData", "Score", "build_score", "register_score"]

@@ -1,0 +1,56 @@
+"""Scores that come from gradients."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rcd_mm.osr.outputs import Outputs
+from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, Score, real_option, register_score
+from rcd_mm.osr.scores.logits import MaxSoftmax, softmax
+
+
+@register_score("gradnorm")
+class GradNorm(Score):
+    """|p - 1 / K|_1 |h|_1: in closed form, the L1 norm of the gradient in W of the cross-entropy to a flat target."""
+
+    summary = "The size of the last layer's gradient towards a uniform prediction"
+    source = "Huang et al., NeurIPS 2021, arXiv 2110.00218"
+    fidelity = AGREES_WITH_PYTORCH_OOD
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        p = softmax(outputs.logits)
+        return p.sub_(1 / p.shape[1]).abs_().sum(1) * outputs.features.abs().double().sum(1)
+
+
+@register_score("odin")
+class Odin(MaxSoftmax):
+    """max_k softmax(z(x') / T)_k, where x' is the image after a step of `epsilon` towards its predicted class.
+
+    Call `perturb`, run the network on the result, and score those outputs.
+    """
+
+    summary = "The largest softened probability after nudging the image towards its predicted class"
+    source = "Liang et al., ICLR 2018, arXiv 1706.02690"
+    perturbs_input = True
+    exportable = False  # the graph would need the network's backward pass
+
+    def __init__(self, temperature: float = 1000.0, epsilon: float = 0.0014) -> None:
+        super().__init__(temperature)
+        self.epsilon = real_option("epsilon", epsilon)
+
+    def perturb(self, network: Callable[[Tensor], Tensor], inputs: Tensor, std: Tensor) -> Tensor:
+        """x - epsilon sign(dL / dx) / std, with L = -log softmax(z(x) / T)_m.
+
+        `network` maps normalised N x C x H x W images to logits; `std` is each channel's, on the 0-1 scale.
+        """
+        with torch.inference_mode(False), torch.enable_grad():
+            images = inputs.detach().clone().requires_grad_()
+            logits = network(images).double()
+            # Only the sign counts. Times T and summed, the loss keeps its gradient clear of half-precision underflow.
+            loss = self.temperature * functional.cross_entropy(
+                logits / self.temperature, logits.argmax(1), reduction="sum"
+            )
+            (gradient,) = torch.autograd.grad(loss, images)
+        return inputs.detach() - self.epsilon * gradient.sign() / std.to(inputs).reshape(-1, 1, 1)

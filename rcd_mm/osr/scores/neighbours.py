@@ -1,0 +1,126 @@
+"""Scores that search a bank of all training features."""
+
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from rcd_mm.errors import RCDError
+from rcd_mm.osr.outputs import Outputs
+from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, count_option, is_exporting, register_score
+from rcd_mm.osr.scores.logits import energy
+from rcd_mm.osr.scores.statistics import FLOOR, chunks, length, network_precision, unit
+
+BANK_TILE = 8192
+GROUP = 16
+
+
+def largest_products(queries: Tensor, bank: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each query's `count` largest inner products with the bank's rows, in falling order, and the rows' indices."""
+    if is_exporting():
+        values, indices = (queries @ bank.T).topk(count)
+        return values, indices
+    values, indices = queries.new_empty(len(queries), 0), queries.new_empty(len(queries), 0, dtype=torch.long)
+    for start in range(0, len(bank), BANK_TILE):
+        products, columns = _shortlist(queries @ bank[start : start + BANK_TILE].T, count)
+        values, indices = torch.cat([values, products], 1), torch.cat([indices, columns + start], 1)
+        values, order = values.topk(min(count, values.shape[1]))
+        indices = indices.gather(1, order)
+    return values, indices
+
+
+def _shortlist(products: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Some entries of each row, among them its `count` largest, and their columns."""
+    rows, width = products.shape
+    groups = width // GROUP
+    if width % GROUP or groups < 4 * count:
+        values, columns = products.topk(min(count, width), sorted=False)
+        return values, columns
+    # The largest entries lie in the groups with the largest maxima, and a maximum costs far less than `topk`.
+    best_groups = products.view(rows, GROUP, groups).amax(1).topk(count, sorted=False).indices
+    columns = (best_groups[:, :, None] + groups * torch.arange(GROUP, device=products.device)).flatten(1)
+    return products.gather(1, columns), columns
+
+
+class BankScore(Score):
+    """Keeps a float32 row for each training image, and settles how many neighbours to search for."""
+
+    fidelity = AGREES_WITH_PYTORCH_OOD
+    needs_training_images = True
+    state_names = ("bank", "fitted_k")
+    bank: Tensor
+    fitted_k: Tensor
+
+    def __init__(self, k: int | None = None) -> None:
+        super().__init__()
+        self.k = None if k is None else count_option("k", k)
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        super().restore(state)
+        self.neighbours = int(self.fitted_k)  # an export needs a plain number
+
+    def chunk_rows(self, outputs: Outputs) -> int:
+        return 768  # enough to pay for reading the bank; with one tile of it, 25 MB of products
+
+    def _state(self, features: Tensor, lengths: Tensor | float, default_k: int) -> dict[str, Tensor]:
+        k = self.k or default_k
+        if k > len(features):
+            raise RCDError(
+                f"The option 'k' of the score {self.name!r} is {k}, but there are only {len(features)} training "
+                "images. Lower it, or leave it out."
+            )
+        features = network_precision(features)
+        factors = (lengths / length(features).clamp(min=FLOOR)).to(features.dtype)
+        return {"bank": (features * factors[:, None]).float(), "fitted_k": torch.tensor(k, device=features.device)}
+
+
+@register_score("knn")
+class NearestNeighbour(BankScore):
+    """Minus the distance from unit(h) to the k-th nearest unit(h_i) of the training images.
+
+    The authors' k = 50 would reach beyond a small class into its neighbours. So k defaults to a third of the
+    smallest class, kept between 1 and 50.
+    """
+
+    summary = "Minus the distance to the k-th nearest training image, on the unit sphere"
+    source = "Sun et al., ICML 2022"
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        smallest_class = int(data.labels.unique(return_counts=True)[1].min())
+        return self._state(data.outputs.features, 1.0, default_k=min(max(smallest_class // 3, 1), 50))
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        queries = unit(outputs.features.double())
+        # Float32 cosines can swap close ranks and lose short distances, so the ranks around k are measured again.
+        first, stop = max(self.neighbours - 3, 0), min(self.neighbours + 2, len(self.bank))
+        candidates = largest_products(queries.float(), self.bank, stop)[1]
+        distances = [length(queries - self.bank[candidates[:, rank]].double()) for rank in range(first, stop)]
+        return -torch.stack(distances, 1).topk(self.neighbours - first, largest=False).values[:, -1]
+
+
+@register_score("nnguide")
+class NNGuide(BankScore):
+    """E(z) times the mean of the k largest E(z_i) cos(h, h_i) over the training images.
+
+    k defaults to 10, or to the number of training images if they are fewer.
+    """
+
+    summary = "The energy, weighted by similarity to the nearest confident training images"
+    source = "Park et al., ICCV 2023, arXiv 2309.14888"
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        energies = torch.cat([energy(logits) for (logits,) in chunks(data.outputs.logits)])
+        state = self._state(data.outputs.features, energies, default_k=min(10, len(energies)))
+        if negative := int((energies < 0).sum()):
+            warnings.warn(
+                f"{negative} of {len(energies)} training images have a negative energy, which makes the score "
+                f"{self.name!r} treat nearness to them as a sign of the unknown. Consider 'knn'.",
+                stacklevel=2,
+            )
+        return state
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        queries = unit(network_precision(outputs.features)).float()
+        products = largest_products(queries, self.bank, self.neighbours)[0]
+        return energy(outputs.logits) * products.double().sum(1) / self.neighbours

@@ -1,0 +1,167 @@
+"""The energy of logits that are computed again from reshaped features or weights."""
+
+import warnings
+from typing import ClassVar
+
+from torch import Tensor
+
+from rcd_mm.errors import RCDError
+from rcd_mm.osr.outputs import Outputs
+from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, is_exporting, real_option, register_score
+from rcd_mm.osr.scores.logits import energy
+from rcd_mm.osr.scores.statistics import mean_row, network_precision, quantile
+
+
+class ShapingScore(Score):
+    """Keeps the last layer. All these methods were made for features that come out of a ReLU."""
+
+    fidelity = AGREES_WITH_PYTORCH_OOD
+    needs_last_layer = True
+    state_names: ClassVar[tuple[str, ...]] = ("weight", "bias")
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, fraction: float = 0.9) -> None:
+        super().__init__()
+        self.fraction = real_option("fraction", fraction, maximum=1)
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        return {"weight": data.linear.weight.float(), "bias": data.linear.bias}
+
+    def check(self, outputs: Outputs) -> None:
+        if (outputs.features[:64] < 0).any():  # signed features show in any few images
+            warnings.warn(
+                f"The score {self.name!r} was designed for non-negative features, and these are signed, as a "
+                "transformer's are. It may separate unknown images poorly.",
+                stacklevel=2,
+            )
+
+    def _energy(self, features: Tensor, gain: Tensor | None = None) -> Tensor:
+        """E(W (gain h) + b). The gain comes after the product and in float64, since it can overflow float32."""
+        products = (features @ self.weight.to(features.dtype).T).double()
+        return energy((products if gain is None else products.mul_(gain[:, None])).add_(self.bias))
+
+
+@register_score("react")
+class ReAct(ShapingScore):
+    """E(W min(h, c) + b), where c is the `fraction` quantile of all entries of the training features."""
+
+    summary = "The energy after capping large activations"
+    source = "Sun et al., NeurIPS 2021, arXiv 2111.12797"
+    needs_training_images = True
+    state_names = (*ShapingScore.state_names, "cap")
+    cap: Tensor
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        return {**super().estimate(data), "cap": quantile(data.outputs.features, self.fraction)}
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        features = network_precision(outputs.features)
+        return self._energy(features.minimum(self.cap.to(features.dtype)))
+
+
+@register_score("dice")
+class Dice(ShapingScore):
+    """E(W' h + b). W' keeps the weights whose contribution W_kc g_c is above the `fraction` quantile of all."""
+
+    summary = "The energy after pruning the weights that contribute least"
+    source = "Sun and Li, ECCV 2022, arXiv 2111.09805"
+    needs_training_images = True
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        state = super().estimate(data)
+        contributions = data.linear.weight * mean_row(data.outputs.features)
+        return {**state, "weight": state["weight"] * (contributions > quantile(contributions, self.fraction))}
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        return self._energy(network_precision(outputs.features))
+
+
+class TopActivationScore(ShapingScore):
+    """Singles out each image's j = d - round(`fraction` d) largest features; s1 sums all features and s2 those j."""
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        width = data.linear.weight.shape[1]
+        if self._kept_count(width) < 1:
+            raise RCDError(
+                f"The option 'fraction' of the score {self.name!r} is {self.fraction}, which keeps none of the "
+                f"{width} features. Lower it."
+            )
+        return super().estimate(data)
+
+    def _kept_count(self, width: int) -> int:
+        return width - round(width * self.fraction)
+
+    def _top(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """The features, and the j largest of each row."""
+        features = network_precision(outputs.features)
+        return features, features.topk(self._kept_count(features.shape[1]), sorted=False).values
+
+
+def _mask_of(features: Tensor, top: Tensor) -> Tensor:
+    """1 where `top` came from, else 0. `topk` breaks ties as it likes, so here the lower index wins."""
+    cut = top.amin(1, keepdim=True)
+    reaching = features >= cut
+    if is_exporting() or reaching.count_nonzero() > top.numel():
+        tied, places = features == cut, (top == cut).sum(1, keepdim=True)
+        reaching = (features > cut) | (tied & (tied.long().cumsum(1) <= places))
+    return reaching.to(features.dtype)
+
+
+def _sharpening(features: Tensor, top: Tensor) -> Tensor:
+    """exp(s1 / s2), or e where s2 = 0."""
+    total, kept = features.double().sum(1), top.double().sum(1)
+    empty = kept == 0
+    ratio = total.masked_fill(empty, 1) / kept.masked_fill(empty, 1)
+    return ratio.clamp(max=600).exp()  # signed features put no bound on the ratio
+
+
+@register_score("ash")
+class AshBinary(TopActivationScore):
+    """ASH-B: E(W h' + b), where h' is s1 / j at the j largest features and 0 elsewhere."""
+
+    summary = "The energy after levelling the largest activations and zeroing the rest (ASH-B)"
+    source = "Djurisic et al., ICLR 2023"
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        features, top = self._top(outputs)
+        return self._energy(_mask_of(features, top), features.double().sum(1) / top.shape[1])
+
+
+@register_score("ash_p")
+class AshPrune(TopActivationScore):
+    """ASH-P: E(W h' + b), where h' keeps the j largest features and is 0 elsewhere."""
+
+    summary = "The energy after zeroing all but the largest activations (ASH-P)"
+    source = AshBinary.source
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        features, top = self._top(outputs)
+        return self._energy(_mask_of(features, top).mul_(features))
+
+
+@register_score("ash_s")
+class AshScale(TopActivationScore):
+    """ASH-S: E(W h' + b), where h' is h exp(s1 / s2) at the j largest features and 0 elsewhere."""
+
+    summary = "The energy after scaling up the largest activations and zeroing the rest (ASH-S)"
+    source = AshBinary.source
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        features, top = self._top(outputs)
+        return self._energy(_mask_of(features, top).mul_(features), _sharpening(features, top))
+
+
+@register_score("scale")
+class Scale(TopActivationScore):
+    """E(W h exp(s1 / s2) + b)."""
+
+    summary = "The energy after scaling all activations as ASH-S does, with none zeroed"
+    source = "Xu et al., ICLR 2024, arXiv 2310.00227"
+
+    def __init__(self, fraction: float = 0.85) -> None:
+        super().__init__(fraction)
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        features, top = self._top(outputs)
+        return self._energy(features, _sharpening(features, top))

@@ -1,0 +1,53 @@
+"""What the scores that train a small network inside `fit` have in common."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from rcd_mm.errors import RCDError
+from rcd_mm.osr.scores.base import FitData, Score, count_option
+
+BATCH_SIZE = 128
+
+
+class TrainedScore(Score):
+    """Runs `learn` with gradients on and with random numbers that depend on `FitData.seed` alone."""
+
+    needs_training_images = True
+
+    def __init__(self, iterations: int = 5000) -> None:
+        super().__init__()
+        self.iterations = count_option("iterations", iterations)
+
+    def learn(self, data: FitData) -> dict[str, Tensor]:
+        """The fitted state. Random numbers must be drawn on the CPU, whose generator is the one that is seeded."""
+        raise NotImplementedError
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(data.seed)
+            state = self.learn(data)
+        if not all(tensor.isfinite().all() for tensor in state.values()):
+            raise RCDError(f"Training the score {self.name!r} diverged. Try another seed or another score.")
+        return state
+
+
+def random_rows(features: Tensor) -> Tensor:
+    """A batch of indices, drawn with replacement so that any number of images fills it."""
+    return torch.randint(len(features), (BATCH_SIZE,)).to(features.device)
+
+
+def adam(parameters: Iterable[nn.Parameter], lr: float, beta1: float = 0.9) -> torch.optim.Adam:
+    parameters = list(parameters)
+    try:
+        return torch.optim.Adam(parameters, lr, (beta1, 0.999), fused=True)
+    except RuntimeError:  # no fused kernel for the CPU before torch 2.4
+        return torch.optim.Adam(parameters, lr, (beta1, 0.999), foreach=True)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    """One step, which computes gradients for this optimiser's parameters only."""
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
