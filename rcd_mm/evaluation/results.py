@@ -52,9 +52,13 @@ class Run:
     lowest_known: list[Example]
     predictions: Predictions
 
+    @property
+    def threshold_value(self) -> float | None:
+        return self.threshold.value if self.threshold else None
+
     @cached_property
     def metrics(self) -> dict[str, float]:
-        return summarise(self.predictions, self.threshold.value if self.threshold else None, self.classes)
+        return summarise(self.predictions, self.threshold_value, self.classes)
 
     def read_embeddings(self) -> dict[str, np.ndarray]:
         """The sample of features that `write_results` was given, or nothing."""

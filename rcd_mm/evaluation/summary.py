@@ -1,7 +1,8 @@
 """Every metric of a test set as one flat dictionary, and that dictionary as a table."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from rich import box
@@ -9,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rcd_mm.evaluation.predictions import MERGED_TIER, Predictions
+from rcd_mm.osr.intervals import SIGNIFICANCE, Comparison, Interval
 from rcd_mm.osr.metrics import as_scores, macro_f1, threshold_free_metrics
 from rcd_mm.osr.outputs import UNKNOWN
 
@@ -21,23 +23,24 @@ TITLES = {
     "aupr_in": "AUPR-in",
     "aupr_out": "AUPR-out",
     "aurc": "AURC",
+    "ccr1": "CCR@FPR=1%",
+    "ccr10": "CCR@FPR=10%",
     "macro_f1": "Macro-F1",
     "reject_rate": "Rejected",
 }
 POSITIVE_CLASS_NOTE = "Known is the positive class, except in AUPR-out. Lower is better for FPR@95 and AURC."
 
 
-@dataclass(frozen=True)
-class Decisions:
+class Decisions(NamedTuple):
     """Labels and answers at one threshold as class numbers, with UNKNOWN for an unknown label or a rejection."""
 
     labels: np.ndarray
     answers: np.ndarray
     num_classes: int
 
-    def macro_f1(self, known_rows: np.ndarray, unknown_rows: np.ndarray) -> float:
+    def take(self, known_rows: np.ndarray, unknown_rows: np.ndarray) -> "Decisions":
         rows = np.concatenate([known_rows, unknown_rows])
-        return macro_f1(self.labels[rows], self.answers[rows], self.num_classes)
+        return Decisions(self.labels[rows], self.answers[rows], self.num_classes)
 
 
 def decide(predictions: Predictions, threshold: float | None, classes: Sequence[str] | None = None) -> Decisions | None:
@@ -74,7 +77,7 @@ def summarise(
             figures = threshold_free_metrics(scores[known_rows], correct, scores[rows])
             metrics |= {f"{name}/{tier}": value for name, value in figures.items() if name != "acc"}
             if decisions is not None:
-                metrics[f"macro_f1/{tier}"] = decisions.macro_f1(known_rows, rows)
+                metrics[f"macro_f1/{tier}"] = macro_f1(*decisions.take(known_rows, rows))
         if threshold is not None:
             metrics[f"reject_rate/{tier}"] = float(np.mean(scores[rows] < threshold))
     return metrics
@@ -82,6 +85,27 @@ def summarise(
 
 def tier_title(tier: str) -> str:
     return "medium + hard" if tier == MERGED_TIER else tier
+
+
+def interval_text(interval: Interval | None, signed: bool = False) -> str:
+    if interval is None or math.isnan(interval.low):
+        return ""
+    return f"{interval.low:+.3f} to {interval.high:+.3f}" if signed else f"{interval.low:.3f} to {interval.high:.3f}"
+
+
+def p_value_text(p_value: float) -> str:
+    if math.isnan(p_value):
+        return ""
+    return "< 0.001" if p_value < 0.001 else f"{p_value:.3f}"
+
+
+def verdict(test: Comparison) -> str:
+    """A paired test in plain words."""
+    if math.isnan(test.p_value):
+        return "cannot be tested"
+    if test.p_value >= SIGNIFICANCE:
+        return "within noise"
+    return "better" if test.difference > 0 else "worse"
 
 
 def metrics_table(metrics: Mapping[str, float]) -> Table:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rcd_mm.osr.metrics import as_flags, as_scores
+from rcd_mm.osr.metrics import as_flags, as_scores, class_f1
+from rcd_mm.osr.outputs import UNKNOWN
 
 Z_95 = 1.959963984540054
 SIGNIFICANCE = 0.05
@@ -37,7 +38,7 @@ class Spread(NamedTuple):
 
 
 class Components(NamedTuple):
-    """DeLong's components: what each image adds to an AUROC or an OSCR. The mean of either vector is the metric."""
+    """What each known and each unknown image adds to a metric. The mean of either vector is the metric."""
 
     known: np.ndarray
     unknown: np.ndarray
@@ -52,13 +53,22 @@ class Components(NamedTuple):
 
 
 def delong_components(known: ArrayLike, unknown: ArrayLike, correct: ArrayLike | None = None) -> Components:
-    """The components of AUROC, or of OSCR when `correct` is given."""
+    """DeLong's components of AUROC, or of OSCR when `correct` is given."""
     known, unknown = as_scores(known, "known"), as_scores(unknown, "unknown")
     counted = np.ones(len(known), dtype=bool) if correct is None else as_flags(correct, known)
     return Components(
         known=counted * _outscored(known, unknown) / len(unknown),
         unknown=_outscored(-unknown, -known[counted]) / len(known),
     )
+
+
+def macro_f1_components(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> Components:
+    """The components of macro-F1, from its slope in each image's weight: the bootstrap's answer without resampling."""
+    truth, answers = np.asarray(labels), np.asarray(predictions)
+    f1, denominators = class_f1(truth, answers, num_classes)
+    slopes = (2 * (truth == answers) - f1[truth]) / denominators[truth] - f1[answers] / denominators[answers]
+    sides = slopes[truth != UNKNOWN], slopes[truth == UNKNOWN]
+    return Components(*(f1.mean() + len(side) * (side - side.mean()) / len(f1) for side in sides))
 
 
 def mean_components(runs: Sequence[Components]) -> Components:

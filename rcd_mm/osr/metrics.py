@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rcd_mm.errors import RCDError
-from rcd_mm.osr.outputs import UNKNOWN
 
 
 def as_scores(scores: ArrayLike, kind: str) -> np.ndarray:
@@ -150,15 +149,21 @@ def oscr(known: ArrayLike, correct: ArrayLike, unknown: ArrayLike) -> float:
 
 
 def macro_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> float:
-    """The mean F1 of the known classes and of UNKNOWN, which stands for unknown labels and rejected predictions.
+    """The mean F1 of the known classes and of -1, which stands for unknown labels and rejected predictions.
 
     A class that is neither present nor predicted counts as 0.
 
     >>> macro_f1([0, 0, 0, -1], [0, -1, -1, -1], num_classes=1)
     0.5
     """
-    truth, answers = (np.asarray(values, dtype=np.int64) - UNKNOWN for values in (labels, predictions))
+    return float(class_f1(labels, predictions, num_classes)[0].mean())
+
+
+def class_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's F1, and its denominator 2 TP + FP + FN (or 1). Unknown comes last, so that labels index both."""
+    truth, answers = (np.asarray(values, dtype=np.int64) % (num_classes + 1) for values in (labels, predictions))
     hits, present, predicted = (
         np.bincount(values, minlength=num_classes + 1) for values in (truth[truth == answers], truth, answers)
     )
-    return float(np.mean(2 * hits / np.maximum(present + predicted, 1)))
+    denominators = np.maximum(present + predicted, 1)
+    return 2 * hits / denominators, denominators

@@ -1,0 +1,123 @@
+"""Every metric, with intervals and paired tests, from a predictions file written by any program."""
+
+import argparse
+import json
+import math
+from collections.abc import Mapping
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from rcd_mm.errors import RCDError
+from rcd_mm.evaluation.predictions import COLUMNS, Predictions, read_predictions
+from rcd_mm.evaluation.summary import (
+    POSITIVE_CLASS_NOTE,
+    TITLES,
+    interval_text,
+    p_value_text,
+    summarise,
+    tier_title,
+    verdict,
+)
+from rcd_mm.evaluation.uncertainty import Contributions, paired_tests, resampled_figures
+from rcd_mm.osr.intervals import RESAMPLES, Comparison
+from rcd_mm.osr.outputs import KNOWN_TIER
+from rcd_mm.progress import console
+
+SLOW_RESAMPLING_IMAGES = 50_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE.csv", help=f"one row an image, with the columns {', '.join(COLUMNS)}")
+    parser.add_argument("--threshold", type=float, metavar="T", help="accept scores of T or more; adds macro-F1")
+    parser.add_argument("--against", metavar="OTHER.csv", help="test the gaps to another method on the same images")
+    parser.add_argument(
+        "--resamples", type=int, default=RESAMPLES, metavar="N", help=f"bootstrap draws (default {RESAMPLES}; 0: none)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one flat object, with the keys of metrics.json")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.threshold is not None and not math.isfinite(args.threshold):
+        raise RCDError(f"--threshold must be a finite number; got {args.threshold}.")
+    if args.resamples < 0:
+        raise RCDError(f"--resamples must be 0 or more; got {args.resamples}.")
+    predictions, metrics = _read(args.file, args.threshold)
+    tests = paired_tests(predictions, _read(args.against, None)[0]) if args.against else {}
+
+    if args.json:
+        gaps = {f"difference/{key}": test.difference for key, test in tests.items()}
+        p_values = {f"p_holm/{key}": test.p_value for key, test in tests.items() if not math.isnan(test.p_value)}
+        print(json.dumps(metrics | gaps | p_values, indent=1))
+        return 0
+
+    out = Console(markup=False, highlight=False, emoji=False)
+    out.print(_figures_table(predictions, metrics, args.threshold, args.resamples))
+    out.print(f"\n{POSITIVE_CLASS_NOTE} Intervals cover the draw of test images, and not the seed of training.")
+    if tests:
+        out.print(f"\n{args.file} minus {args.against}:")
+        out.print(_tests_table(tests))
+    return 0
+
+
+def _read(path: str, threshold: float | None) -> tuple[Predictions, dict[str, float]]:
+    """A file's predictions and metrics, with a notice for each sign that its columns mean something else."""
+    predictions = read_predictions(path)
+    metrics = summarise(predictions, threshold)
+    if not metrics:
+        raise RCDError(
+            f"{path} has no row with the tier 'known'. Give known images that tier, or pass --threshold to see how "
+            "many unknown images are rejected."
+        )
+    pairs = [(predictions.labels[row], predictions.closest[row]) for row in predictions.known_rows().tolist()]
+    near_misses = [pair for pair in pairs if pair[0] != pair[1] and pair[0].casefold() == pair[1].casefold()]
+    if near_misses:
+        console.print(f"{path}: {near_misses[0][0]!r} and {near_misses[0][1]!r} count as two classes.")
+    elif metrics.get("acc") == 0:
+        console.print(f"{path}: `closest` never equals `label`. Do both columns name the classes in the same way?")
+    if metrics.get("auroc/all", 1) < 0.5:
+        console.print(f"{path}: AUROC is below 0.5. Scores must rise for known images; negate them if yours fall.")
+    if threshold is not None and not all(predictions.closest):
+        console.print(f"{path}: macro-F1 is left out, since it needs `closest` for unknown images too.")
+    return predictions, metrics
+
+
+def _figures_table(
+    predictions: Predictions, metrics: dict[str, float], threshold: float | None, resamples: int
+) -> Table:
+    if resamples * len(predictions.ids) > SLOW_RESAMPLING_IMAGES:
+        console.print(f"Resampling {len(predictions.ids):,} images {resamples:,} times; --resamples 0 skips this.")
+    values, intervals = resampled_figures(predictions, resamples)
+    values |= metrics
+    intervals |= Contributions.from_predictions(predictions, threshold).intervals()
+
+    table = _table("Images", "Metric", "Value", "95% interval")
+    for tier, rows in ({KNOWN_TIER: predictions.known_rows()} | predictions.unknown_rows()).items():
+        heading = f"{tier_title(tier)} ({len(rows):,})"
+        for name, title in TITLES.items():
+            key = name if tier == KNOWN_TIER else f"{name}/{tier}"
+            if key in values:
+                table.add_row(heading, title, f"{values[key]:.3f}", interval_text(intervals.get(key)))
+                heading = ""
+        table.add_section()
+    return table
+
+
+def _tests_table(tests: Mapping[str, Comparison]) -> Table:
+    table = _table("Images", "Metric", "Gap", "95% interval", "p (Holm)", "Verdict")
+    for key, test in tests.items():
+        name, _, tier = key.partition("/")
+        table.add_row(
+            tier_title(tier or KNOWN_TIER),
+            TITLES[name],
+            f"{test.difference:+.3f}",
+            interval_text(test.interval, signed=True),
+            p_value_text(test.p_value),
+            verdict(test),
+        )
+    return table
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=box.HORIZONTALS, show_edge=False, pad_edge=False)

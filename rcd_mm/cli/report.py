@@ -1,0 +1,29 @@
+"""Tables and plots of finished runs, as one HTML file."""
+
+import argparse
+from pathlib import Path
+
+from rcd_mm.errors import RCDError
+from rcd_mm.evaluation.results import find_runs
+from rcd_mm.progress import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="folders that hold results, at any depth")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html", help="the file to write")
+
+
+def run(args: argparse.Namespace) -> int:
+    from rcd_mm.bench.report import write_report  # matplotlib is slow to import
+
+    if args.out.is_dir() or args.out.suffix.lower() not in (".html", ".htm"):
+        raise RCDError(f"--out must name an HTML file, such as report.html; got {args.out}.")
+    runs = find_runs(args.folders)
+    if not runs:
+        raise RCDError(
+            f"Found no finished run in {', '.join(args.folders)}. "
+            "`rcd bench`, `rcd test` and `rcd evaluate --out DIR` write them."
+        )
+    write_report(runs, args.out)
+    console.print(f"Wrote {args.out}")
+    return 0
