@@ -97,7 +97,7 @@ class VirtualLogitMatching(Score):
         features = data.outputs.features
         origin = -torch.linalg.pinv(data.linear.weight) @ data.linear.bias
         variances, directions = torch.linalg.eigh(second_moment(features, lambda rows: features[rows] - origin))
-        dimension = self._dimension(*features.shape, rank=int(above_rounding(variances, origin).sum()))
+        dimension = self._dimension(len(features), len(variances), rank=int(above_rounding(variances, origin).sum()))
         basis = directions[:, : len(variances) - dimension].float()  # the variances ascend
         origin = origin @ basis.double()
         residuals = torch.cat([_residual(chunk, basis, origin) for (chunk,) in chunks(features)])
