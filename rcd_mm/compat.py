@@ -2,5 +2,14 @@
 
 import warnings
 
+import mmpretrain.utils.dependency
+
 # mmcv-lite has no compiled operators and says so at each start; nothing here uses them.
 warnings.filterwarnings("ignore", message="Fail to import ``MultiScaleDeformableAttention``")
+
+if mmpretrain.utils.dependency.WITH_MULTIMODAL:
+    import transformers.modeling_utils
+
+    # MMPretrain's BLIP needs this function. Where transformers has dropped it, importing any model would crash.
+    if not hasattr(transformers.modeling_utils, "apply_chunking_to_forward"):
+        mmpretrain.utils.dependency.WITH_MULTIMODAL = False

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,16 @@ def replacing(path: str | Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replace none of the files until all of them are on the disk."""
+    with ExitStack() as replacements:
+        for path, data in contents.items():
+            with replacements.enter_context(replacing(path)).open("wb") as partial:
+                partial.write(data)
+                partial.flush()
+                os.fsync(partial.fileno())
 
 
 def write_text(path: str | Path, text: str) -> None:

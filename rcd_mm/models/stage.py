@@ -30,6 +30,14 @@ class Stage:
     settings: dict[str, Any] = field(default_factory=dict)
     """Anything more that the model's `loss` needs to know."""
 
+    def covers(self, name: str) -> bool:
+        """Whether the module or parameter of this dotted name trains."""
+
+        def lies_in(parents: tuple[str, ...]) -> bool:
+            return any(not parent or f"{name}.".startswith(f"{parent}.") for parent in parents)
+
+        return lies_in(self.trains) and not lies_in(self.freezes)
+
 
 class StagedPart:
     """A neck or head that can react to stages. Every method is optional."""

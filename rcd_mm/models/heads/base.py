@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from mmengine.model import BaseModule
 from mmpretrain.registry import MODELS
 from torch import Tensor
@@ -47,3 +48,14 @@ class OpenSetHead(BaseModule, StagedPart):
 def dominant_label(target: Tensor) -> Tensor:
     """The label with the most weight in a soft target; hard labels pass through."""
     return target.argmax(1) if target.ndim == 2 else target
+
+
+def class_means(features: Tensor, labels: Tensor, num_classes: int) -> Tensor:
+    """k x d; zero for a class that has no image."""
+    members = F.one_hot(labels, num_classes).to(features.dtype)
+    return members.T @ features / members.sum(0).clamp_min(1)[:, None]
+
+
+def squared_distances(features: Tensor, points: Tensor) -> Tensor:
+    """N x k, without an N x k x d array."""
+    return features.square().sum(1, keepdim=True) - 2 * features @ points.T + points.square().sum(1)

@@ -1,0 +1,20 @@
+# All ours. The batch size is that of one process: with N GPUs, divide it by N or pass --auto-scale-lr.
+train_dataloader = dict(
+    batch_size=32,
+    drop_last=True,
+    num_workers=8,
+    persistent_workers=False,  # Lasting workers keep random state that a checkpoint cannot hold.
+    worker_init_fn=dict(type="seed_worker"),
+    collate_fn=dict(type="default_collate"),
+    sampler=dict(type="DefaultSampler", shuffle=True),
+    dataset=dict(part="train", holdout=0.1),
+)
+val_dataloader = dict(
+    batch_size=32,
+    num_workers=8,
+    persistent_workers=False,
+    collate_fn=dict(type="default_collate"),
+    sampler=dict(type="DefaultSampler", shuffle=False),
+    dataset=dict(part="holdout", holdout=0.1),
+)
+test_dataloader = {**val_dataloader, "dataset": dict(part="test")}

@@ -1,0 +1,22 @@
+"""Recursive Counterfactual Deconfounding."""
+
+method = dict(
+    name="rcd",
+    title="RCD",
+    source="Sun, Wang and Dong, Recursive Counterfactual Deconfounding for Object Recognition",
+    fidelity="reconstructed",
+    ours="The branch that computes each counterfactual, what is frozen in each stage, and the stages' lengths.",
+    approximations=["the counterfactual branches are our reconstruction"],
+    variants=dict(fit={"model.score": "msp"}),
+)
+
+# The paper's: T, u, both weights and the score.
+model = dict(
+    type="RCDClassifier",
+    neck=dict(type="CounterfactualPoolNeck", num_steps=2),
+    head=dict(type="ExpandedLinearHead", num_reserved=1024),
+    loss_nc=dict(type="NegativeCorrelationLoss", loss_weight=1.0),
+    loss_pcl=dict(type="PotentialConfounderLoss", loss_weight=1.0),
+    score="max_logit",
+)
+train_cfg = dict(type="RCDTrainLoop", counterfactual_epochs=1)  # ours

@@ -1,0 +1,164 @@
+"""Finding a config, and the changes that commands make to one."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config, ConfigDict
+
+from rcd_mm.engine.binding import inference_pipeline
+from rcd_mm.engine.record import image_size
+from rcd_mm.errors import RCDError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+# In a wheel the configs lie inside the package; in a checkout, beside it.
+CONFIGS = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
+METHOD_FILE = "method.py"
+
+_LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+_SIZE_KEYS = ("short_side", "crop_size", "scale")
+# What belongs to a recipe, and so stays when its method is replaced.
+_RECIPE_MODEL_KEYS = ("backbone", "adapter", "frozen_backbone", "data_preprocessor", "train_cfg")
+_RECIPE_TRAINING_KEYS = ("epochs", "precision", "cached_views", "val_interval")
+
+
+def method_names() -> list[str]:
+    return sorted(path.parent.name for path in CONFIGS.glob(f"*/{METHOD_FILE}"))
+
+
+def config_names() -> list[str]:
+    """The shipped files. Besides these, every method can be named with each recipe of `plain/`."""
+    files = (path for method in method_names() for path in (CONFIGS / method).glob("[!_]*.py"))
+    return sorted(f"{path.parent.name}/{path.stem}" for path in files if path.name != METHOD_FILE)
+
+
+def read_config(path: Path) -> Config:
+    try:
+        # Reformatting the text, which MMEngine does at each checkpoint, takes longer than a short epoch.
+        return Config.fromfile(path, format_python_code=False)
+    except Exception as error:  # A config is the user's program, and can fail in any way.
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        raise RCDError(f"Cannot read the config {path} ({cause}).") from error
+
+
+def load_config(config: str | Path) -> Config:
+    """A file, or `METHOD/RECIPE`: a shipped config, or that method on the recipe `plain/RECIPE`."""
+    path = Path(config)
+    if path.is_file():
+        return read_config(path)
+    method, recipe = path.parent.name, f"{path.name.removesuffix('.py')}.py"
+    if path.parent.parent.name in ("", "configs") and method in method_names():
+        if (CONFIGS / method / recipe).is_file():
+            return read_config(CONFIGS / method / recipe)
+        if (CONFIGS / "plain" / recipe).is_file():
+            cfg = read_config(CONFIGS / "plain" / recipe)
+            set_method(cfg, method)
+            return cfg
+    raise RCDError(f"There is no config {config}.{suggest(f'{method}/{path.stem}', config_names())}")
+
+
+def load_method(method: str | Path) -> Config:
+    path = CONFIGS / method / METHOD_FILE if method in method_names() else Path(method)
+    if not path.is_file():
+        names = method_names()
+        raise RCDError(f"There is no method {str(method)!r}.{suggest(str(method), names)} Methods: {', '.join(names)}.")
+    return read_config(path)
+
+
+def set_method(cfg: Config, method: str | Path, for_fit: bool = False) -> None:
+    """Put another method on this recipe: its data, backbone, budget, optimiser and label smoothing stay."""
+    overlay = load_method(method).to_dict()
+    if not {"method", "model"} <= overlay.keys():
+        raise RCDError(f"{method} is not a method: it must define `method` and `model`, as configs/arpl/method.py does.")
+    if "backbone" in overlay["model"]:
+        # A whole config was named, of which only the method is wanted.
+        overlay = {key: overlay[key] for key in ("method", "model", "train_cfg")}
+        overlay["model"] = {key: value for key, value in overlay["model"].items() if key not in _RECIPE_MODEL_KEYS}
+        overlay["train_cfg"] = {k: v for k, v in overlay["train_cfg"].items() if k not in _RECIPE_TRAINING_KEYS}
+    head = {key: cfg.model.head[key] for key in ("num_classes", "loss") if key in cfg.model.head}
+    if "loss" in overlay["model"]["head"]:
+        head.pop("loss", None)
+    cfg.model = {"head": head, **{key: cfg.model[key] for key in _RECIPE_MODEL_KEYS if key in cfg.model}}
+    training = {key: cfg.train_cfg[key] for key in _RECIPE_TRAINING_KEYS if key in cfg.train_cfg}
+    cfg.train_cfg = {"type": "StagedTrainLoop", **training}
+    cfg.method = {}
+
+    side = image_size(inference_pipeline(cfg))
+    cfg.merge_from_dict(overlay)
+    if "train_pipeline" in overlay:
+        set_pipelines(cfg, overlay["train_pipeline"], overlay["test_pipeline"])
+        set_image_size(cfg, side)
+    applicable = {
+        "paper": "paper" in cfg,
+        "frozen": cfg.model.get("frozen_backbone", False),
+        "fit": for_fit,
+        cfg.get("data_name"): True,
+        cfg.get("backbone_name"): True,
+    }
+    for condition, options in overlay["method"].get("variants", {}).items():
+        if applicable.get(condition):
+            set_options(cfg, options)
+
+
+def set_options(cfg: Config, options: Mapping[str, Any]) -> None:
+    """Dotted keys, as `--cfg-options` takes them."""
+    try:
+        cfg.merge_from_dict(dict(options))
+    except (KeyError, TypeError) as error:
+        raise RCDError(f"Cannot apply the options {dict(options)}: {error}") from error
+
+
+def dataset_configs(cfg: Config) -> Iterator[ConfigDict]:
+    return (cfg[loader].dataset for loader in _LOADERS if cfg.get(loader))
+
+
+def set_data(cfg: Config, data_root: str | Path | None = None, split: str | Path | None = None) -> None:
+    for dataset in dataset_configs(cfg):
+        if data_root is not None:
+            dataset.data_root = str(Path(data_root).expanduser().absolute())
+        if split is not None:
+            dataset.split = str(Path(split).absolute() if Path(split).is_file() else split)
+    if data_root is not None and cfg.get("data_name") == "folders":
+        cfg.data_name = Path(data_root).resolve().stem
+
+
+def set_background(cfg: Config, folder: str | Path) -> None:
+    """Images of no known class: for the network if its method trains on them, or else for its score."""
+    background = str(Path(folder).expanduser().absolute())
+    if cfg.train_dataloader.dataset.get("background"):
+        cfg.train_dataloader.dataset.background = background
+    else:
+        cfg.score_data = {"background": background}
+    cfg.method.extra_data = True
+
+
+def set_seed(cfg: Config, seed: int) -> None:
+    """The seed chooses the held-out images too."""
+    if not 0 <= seed < 2**32:
+        raise RCDError(f"A seed must be from 0 to {2**32 - 1}; got {seed}.")
+    cfg.randomness.seed = cfg.train_dataloader.dataset.seed = seed
+
+
+def set_pipelines(cfg: Config, training: list[dict[str, Any]], testing: list[dict[str, Any]]) -> None:
+    cfg.train_pipeline, cfg.test_pipeline = training, testing
+    for dataset in dataset_configs(cfg):
+        dataset.pipeline = training if dataset.part == "train" else testing
+
+
+def set_image_size(cfg: Config, side: int | None) -> None:
+    """Scale every size in the pipelines, so that they end in a square of this side."""
+    present = image_size(inference_pipeline(cfg))
+    if side is None or present is None:
+        return
+    if not 8 <= side <= 2048:
+        raise RCDError(f"The image size must be from 8 to 2048 pixels; got {side}.")
+
+    def scaled(pipeline: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [
+            {key: round(value * side / present) if key in _SIZE_KEYS else value for key, value in step.items()}
+            for step in pipeline
+        ]
+
+    set_pipelines(cfg, scaled(cfg.train_dataloader.dataset.pipeline), scaled(inference_pipeline(cfg)))
+    if "img_size" in cfg.model.backbone or cfg.model.backbone.type == "TimmEncoder":
+        cfg.model.backbone.img_size = side

@@ -1,0 +1,197 @@
+"""A training loop of stages, each with its own optimiser, that resumes exactly. It knows nothing of RCD."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.dist import broadcast
+from mmengine.runner import EpochBasedTrainLoop, Runner
+from mmpretrain.registry import LOOPS
+from torch import Tensor
+
+from rcd_mm.engine.binding import bare_model, bound_model, known_training_samples
+from rcd_mm.engine.cached_dataset import CachedFeatures, with_cached_features
+from rcd_mm.engine.collect import collect, labels_of
+from rcd_mm.engine.optim import with_precision
+from rcd_mm.errors import RCDError
+from rcd_mm.models.stage import Stage, StagedPart
+from rcd_mm.progress import track
+
+
+def _stage_from_config(config: dict[str, Any], budget: int) -> Stage:
+    options = dict(config)
+    options.setdefault("epochs", math.ceil(options.pop("share", 1) * budget))
+    return Stage(**options)
+
+
+@LOOPS.register_module()
+class StagedTrainLoop(EpochBasedTrainLoop):
+    """The config's `optim_wrapper` and `param_scheduler` start afresh in each stage, and count from its start.
+
+    Args:
+        epochs: The budget: the length of a stage that states none.
+        stages: Each a `Stage`, or its fields. `share` gives a length as a part of the budget.
+        precision: "auto" trains in bf16 where the hardware has it; else "bf16" or "fp32".
+        cached_views: With a frozen backbone, how many vectors of each image to compute once and train on.
+            0 runs every image through the backbone in every epoch.
+        val_interval: Epochs between validations. By default they happen at the end of each stage.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        dataloader: Any,
+        epochs: int = 100,
+        stages: Sequence[Stage | dict[str, Any]] = ({"name": "train"},),
+        precision: str = "auto",
+        cached_views: int = 0,
+        val_interval: int | None = None,
+    ) -> None:
+        self.stages = [each if isinstance(each, Stage) else _stage_from_config(each, epochs) for each in stages]
+        if empty := [stage.name for stage in self.stages if stage.epochs < 1]:
+            raise RCDError(f"The stage {empty[0]} has no epoch. Give each stage at least one.")
+        # For each epoch of the run: its stage, and how many epochs of that stage precede it.
+        self._timeline = [(stage, done) for stage in self.stages for done in range(stage.epochs)]
+
+        model = bare_model(runner)
+        if cached_views:
+            if not model.frozen_backbone or model.data_preprocessor.batch_augments:
+                raise RCDError("Cached features need a frozen backbone and no Mixup. Set train_cfg.cached_views=0.")
+            dataloader = with_cached_features(dataloader, cached_views)
+        super().__init__(runner, dataloader, len(self._timeline), val_interval=val_interval or 0)
+        if len(self.dataloader) == 0:
+            raise RCDError(
+                f"{len(self.dataloader.dataset)} training images do not fill one batch in each process. "
+                "Lower train_dataloader.batch_size."
+            )
+
+        # At this point the runner still holds configs, not built objects.
+        runner.optim_wrapper = with_precision(runner.optim_wrapper, precision)
+        self._optim_wrapper_cfg = deepcopy(runner.optim_wrapper)
+        self._scheduler_cfgs = deepcopy(runner.param_schedulers) or []
+        self._frozen_by_model = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+        self.stage: Stage | None = None
+        self.history: list[dict[str, Any]] = []
+        """One entry an epoch: its stage and the mean of each loss term."""
+
+    def run(self) -> torch.nn.Module:
+        runner = self.runner
+        runner.call_hook("before_train")
+        if isinstance(self.dataloader.dataset, CachedFeatures):
+            model = bound_model(runner)
+            self.dataloader.dataset.fill(model, model.head.target_size)
+        for _ in track(range(self._epoch, self._max_epochs), "Training"):
+            if self.stop_training:
+                break
+            stage, done = self._timeline[self._epoch]
+            self.run_epoch()
+            due = self._epoch % self.val_interval == 0 if self.val_interval else done + 1 == stage.epochs
+            if due and runner.val_loop is not None:
+                runner.val_loop.run()
+        runner.call_hook("after_train")
+        return runner.model
+
+    def enter_stage_of(self, epoch: int) -> None:
+        """Set up everything for the stage of this epoch. It changes no weight, so that resuming can repeat it."""
+        stage, _ = self._timeline[epoch]
+        if stage is self.stage:
+            return
+        self.stage, runner, model = stage, self.runner, bare_model(self.runner)
+        runner.logger.info(f"Stage {self.stages.index(stage) + 1} of {len(self.stages)}: {stage.name}")
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(stage.covers(name) and name not in self._frozen_by_model)
+            weight.grad = None
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise RCDError(f"The stage {stage.name} would train nothing: no free weight lies in {stage.trains}.")
+        if isinstance(model, StagedPart):
+            model.enter_stage(stage)
+        if runner.distributed:
+            # The wrapper fixes its set of parameters when it is built.
+            runner.model = runner.wrap_model(runner.cfg.get("model_wrapper_cfg"), model)
+            runner._maybe_compile("train_step")
+        self._build_optimiser(stage)
+        scalars = runner.message_hub.log_scalars
+        for finished_term in [key for key in scalars if key.startswith(("train/loss", "train/norm_ratio"))]:
+            del scalars[finished_term]
+
+    def _build_optimiser(self, stage: Stage) -> None:
+        runner = self.runner
+        wrapper = Config(deepcopy(dict(self._optim_wrapper_cfg)))
+        wrapper.merge_from_dict(stage.optim_wrapper)
+        runner.optim_wrapper = runner.build_optim_wrapper(wrapper.to_dict())
+        runner.param_schedulers = None
+        runner.scale_lr(runner.optim_wrapper, runner.auto_scale_lr)
+        schedulers = deepcopy(self._scheduler_cfgs if stage.param_scheduler is None else stage.param_scheduler)
+        for scheduler in schedulers:
+            scheduler.setdefault("end", stage.epochs * (1 if scheduler.get("by_epoch", True) else len(self.dataloader)))
+        runner.param_schedulers = runner.build_param_scheduler(schedulers)
+
+    def run_epoch(self) -> None:
+        runner = self.runner
+        stage, done = self._timeline[self._epoch]
+        self.enter_stage_of(self._epoch)
+        model = bare_model(runner)
+        if done == 0 and isinstance(model, StagedPart):
+            with torch.no_grad():
+                model.begin_stage(stage, self._training_features)
+
+        self._seed_epoch()
+        # No accumulated gradient may cross the end of an epoch, since a checkpoint would lose it.
+        runner.optim_wrapper.initialize_count_status(runner.model, 0, len(self.dataloader))
+        runner.call_hook("before_train_epoch")
+        runner.model.train()
+        for name, module in model.named_modules():
+            module.training = module.training and stage.covers(name)
+        self._totals: Counter[str] = Counter()
+        for index, batch in enumerate(self.dataloader):
+            self.run_iter(index, batch)
+
+        if runner.distributed:
+            # Running statistics differ between ranks, and a checkpoint holds rank 0's.
+            for buffer in model.buffers():
+                broadcast(buffer)
+        if done + 1 == stage.epochs and isinstance(model, StagedPart):
+            with torch.no_grad():
+                model.finish_stage(stage, self._training_features)
+        self._record_epoch(stage)
+        runner.call_hook("after_train_epoch")
+        self._epoch += 1
+
+    def run_iter(self, idx: int, data_batch: Any) -> None:
+        runner = self.runner
+        runner.call_hook("before_train_iter", batch_idx=idx, data_batch=data_batch)
+        outputs = runner.model.train_step(data_batch, optim_wrapper=runner.optim_wrapper)
+        terms = {name: value.item() for name, value in outputs.items()}
+        if not math.isfinite(terms["loss"]):
+            broken = [f"{name} is {v}" for name, v in terms.items() if "loss_" in name and not math.isfinite(v)]
+            raise RCDError(
+                f"In epoch {self._epoch + 1}, stage {self._timeline[self._epoch][0].name}, "
+                f"{' and '.join(broken) or 'the loss is not finite'}. Lower optim_wrapper.optimizer.lr."
+            )
+        self._totals.update(terms)
+        runner.call_hook("after_train_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs)
+        self._iter += 1
+
+    def _seed_epoch(self) -> None:
+        """Each epoch draws its own random numbers, so a checkpoint needs no generator's state."""
+        seed = int(np.random.SeedSequence([self.runner.seed, self._epoch, self.runner.rank]).generate_state(1)[0])
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+
+    def _record_epoch(self, stage: Stage) -> None:
+        means = {name: total / len(self.dataloader) for name, total in self._totals.items() if name != "loss"}
+        self.history.append({"epoch": self._epoch + 1, "stage": stage.name, **means})
+        terms = "  ".join(f"{name}: {value:.4f}" for name, value in means.items())
+        self.runner.logger.info(f"Epoch {self._epoch + 1}/{self._max_epochs}  {stage.name}  {terms}")
+
+    def _training_features(self) -> tuple[Tensor, Tensor]:
+        model, samples = bound_model(self.runner), known_training_samples(self.runner.cfg)
+        vectors = collect(model, samples, lambda inputs: {"vectors": model.encode(inputs)[0]})["vectors"]
+        return model.data_preprocessor.cast_data(vectors), model.data_preprocessor.cast_data(labels_of(samples))

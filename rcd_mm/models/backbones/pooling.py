@@ -1,0 +1,38 @@
+"""One way to read a vector or a map from timm's backbones and from MMPretrain's own."""
+
+import torch
+from torch import Tensor, nn
+
+from rcd_mm.errors import RCDError
+from rcd_mm.models.backbones.timm_encoder import TimmEncoder
+
+_PROBE_SIDE = 64
+
+
+def encode(backbone: nn.Module, images: Tensor, with_map: bool) -> tuple[Tensor, Tensor | None]:
+    """The N x d vector in float32 and, if asked for, the N x d x h x w map of which it is the mean."""
+    output = backbone.feature_map(images) if with_map and isinstance(backbone, TimmEncoder) else backbone(images)
+    if isinstance(output, tuple | list):
+        output = output[-1]
+    output = output.float()
+    if output.ndim == 4:
+        return output.mean((2, 3)), output if with_map else None
+    if with_map:
+        raise RCDError(
+            "This head needs a feature map, but the backbone pools it. Set model.backbone.out_type='featmap' "
+            "(ViT) or model.backbone.gap_before_final_norm=False (ConvNeXt)."
+        )
+    return (output.mean(1) if output.ndim == 3 else output), None
+
+
+def feature_channels(backbone: nn.Module, with_map: bool) -> int:
+    """d. MMPretrain's backbones do not state it, so they are run once on a blank image."""
+    if isinstance(backbone, TimmEncoder):
+        return backbone.map_channels if with_map else backbone.vector_channels
+    size = getattr(backbone, "img_size", _PROBE_SIDE)
+    shape = (size, size) if isinstance(size, int) else size
+    backbone.eval()
+    with torch.no_grad():
+        vector, _ = encode(backbone, torch.zeros(1, 3, *shape), with_map)
+    backbone.train()
+    return vector.shape[1]

@@ -1,0 +1,82 @@
+"""Any timm model as a backbone."""
+
+from typing import Any
+
+import timm
+import torch
+from huggingface_hub import hf_hub_download
+from mmengine.logging import print_log
+from mmpretrain.registry import MODELS
+from timm.models import PretrainedCfg, get_pretrained_cfg
+from torch import Tensor, nn
+
+from rcd_mm.errors import RCDError, suggest
+from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES, load_weights_file
+
+
+def timm_settings(model_name: str) -> PretrainedCfg:
+    """What timm knows of a model: its normalisation, and whether it fixes its image size."""
+    name = DINOV2_ARCHITECTURES.get(model_name, model_name)
+    if not timm.is_model(name):
+        choices = [*timm.list_models(), *DINOV2_ARCHITECTURES]
+        raise RCDError(f"timm has no model called {model_name!r}.{suggest(model_name, choices)}")
+    try:
+        return get_pretrained_cfg(name) or PretrainedCfg()
+    except RuntimeError as error:
+        tags = timm.list_pretrained(name.split(".")[0] + ".*")
+        raise RCDError(f"timm has no weights called {model_name!r}.{suggest(model_name, tags)}") from error
+
+
+@MODELS.register_module()
+class TimmEncoder(nn.Module):
+    """Gives timm's own pooled vector, which is right for CNNs, Swin and ViT alike, or an N x d x h x w map.
+
+    Args:
+        model_name: A timm name, or `facebook/dinov2-small`, `-base` or `-large`.
+        pretrained: True for the published weights, a file's path, or False for random weights.
+            They are read when training starts, so loading a trained model needs no network.
+        img_size: The image side, for the models that fix it when they are built.
+        options: Passed to `timm.create_model`.
+    """
+
+    def __init__(self, model_name: str, pretrained: bool | str = True, img_size: int = 224, **options: Any) -> None:
+        super().__init__()
+        self.model_name = model_name
+        self.pretrained = pretrained
+        self.options = {**options, "img_size": img_size} if timm_settings(model_name).fixed_input_size else options
+        # Convolutions run faster in this layout, on CPUs and on tensor cores.
+        self.network = self._create(pretrained=False).to(memory_format=torch.channels_last)
+        self.map_channels: int = self.network.num_features
+        self.vector_channels: int = getattr(self.network, "head_hidden_size", None) or self.map_channels
+
+    def _create(self, pretrained: bool) -> Any:
+        name = DINOV2_ARCHITECTURES.get(self.model_name, self.model_name)
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **self.options)
+
+    def init_weights(self) -> None:
+        if not self.pretrained:
+            print_log(f"{self.model_name} starts from random weights, as asked.", "current")
+        elif isinstance(self.pretrained, str):
+            load_weights_file(self.network, self.pretrained)
+        else:
+            try:
+                if self.model_name in DINOV2_ARCHITECTURES:
+                    load_weights_file(self.network, hf_hub_download(self.model_name, "model.safetensors"))
+                else:
+                    self.network.load_state_dict(self._create(pretrained=True).state_dict())
+            except Exception as error:
+                raise RCDError(
+                    f"Could not fetch the weights of {self.model_name} ({type(error).__name__}). Download them on "
+                    "another machine and pass --weights FILE, or set model.backbone.pretrained to the file."
+                ) from error
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.network.forward_features(images.contiguous(memory_format=torch.channels_last))
+        return self.network.forward_head(features, pre_logits=True)
+
+    def feature_map(self, images: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)
+        maps = self.network.forward_intermediates(
+            images, indices=1, norm=True, output_fmt="NCHW", intermediates_only=True
+        )
+        return maps[0]

@@ -1,0 +1,64 @@
+"""Pretrained weights that do not come from timm's own hub entries: local files, and DINOv2 as Meta publishes it."""
+
+import re
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from rcd_mm.errors import RCDError
+
+DINOV2_ARCHITECTURES = {
+    "facebook/dinov2-small": "vit_small_patch14_dinov2",
+    "facebook/dinov2-base": "vit_base_patch14_dinov2",
+    "facebook/dinov2-large": "vit_large_patch14_dinov2",
+}
+
+_DINOV2_RENAMES = {
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^embeddings\.": "",
+    r"^encoder\.layer": "blocks",
+    r"attention\.output\.dense": "attn.proj",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+    r"^layernorm": "norm",
+}
+
+
+def _dinov2_to_timm(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    converted = {}
+    for key, value in state.items():
+        if ".query." in key:
+            value = torch.cat([state[key.replace("query", part)] for part in ("query", "key", "value")])
+            key = key.replace("attention.attention.query", "attn.qkv")
+        elif ".attention.attention." in key or key.endswith("mask_token"):
+            continue
+        for pattern, replacement in _DINOV2_RENAMES.items():
+            key = re.sub(pattern, replacement, key)
+        converted[key] = value
+    return converted
+
+
+def load_weights_file(network: nn.Module, path: str | Path) -> None:
+    """Fill every weight of a timm network from a file, or say which ones the file lacks."""
+    if not Path(path).is_file():
+        raise RCDError(f"The weights file {path} does not exist.")
+    try:
+        is_safetensors = str(path).lower().endswith(".safetensors")
+        state = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+        state = state.get("state_dict", state)
+        if "embeddings.cls_token" in state:
+            state = _dinov2_to_timm(state)
+        # timm's filter for the architecture resizes position tables to the image size.
+        adapt = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
+        missing = network.load_state_dict(adapt(state, network) if adapt else state, strict=False).missing_keys
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        raise RCDError(f"{path} does not hold weights for this backbone ({cause}). Check --backbone.") from error
+    if missing:
+        raise RCDError(
+            f"{path} does not hold weights for this backbone: it lacks {len(missing)} tensors, "
+            f"such as {missing[0]}. Check --backbone."
+        )

@@ -1,0 +1,226 @@
+"""The one path from images to a class or "unknown"."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from mmpretrain.models import BaseClassifier
+from mmpretrain.registry import MODELS
+from mmpretrain.structures import DataSample
+from torch import Tensor, nn
+
+from rcd_mm.errors import RCDError
+from rcd_mm.models.backbones.pooling import encode, feature_channels
+from rcd_mm.models.heads.base import OpenSetHead
+from rcd_mm.models.necks.pool import CounterfactualPoolNeck
+from rcd_mm.models.stage import Stage, StagedPart, TrainingFeatures
+from rcd_mm.osr.outputs import Outputs
+from rcd_mm.osr.scores import Score, build_score
+from rcd_mm.osr.thresholds import Threshold
+
+
+@dataclass
+class Decision:
+    """The score and its threshold. They are fitted after training, so they stay out of the network's state."""
+
+    score: Score
+    threshold: Threshold | None = None
+
+
+class Inference(NamedTuple):
+    outputs: Outputs
+    counterfactuals: list[Tensor]
+
+
+@MODELS.register_module()
+class OpenSetClassifier(BaseClassifier, StagedPart):
+    """backbone -> adapter -> neck -> head -> score -> threshold.
+
+    The parts after the backbone get their `in_channels` from it and run in float32, since scores in half precision
+    tie heavily. Inputs are normalised images, or N x d vectors of the backbone, which is then skipped.
+
+    Args:
+        score: A score's name, or `dict(type=name, **options)`.
+        frozen_backbone: Keeps the backbone's weights and statistics fixed, so that its features can be cached.
+        train_cfg: `dict(augments=[...])` for Mixup and CutMix, as in MMPretrain.
+    """
+
+    def __init__(
+        self,
+        backbone: dict[str, Any],
+        head: dict[str, Any],
+        neck: dict[str, Any] | None = None,
+        adapter: dict[str, Any] | None = None,
+        score: str | Mapping[str, Any] = "max_logit",
+        frozen_backbone: bool = False,
+        train_cfg: dict[str, Any] | None = None,
+        data_preprocessor: dict[str, Any] | None = None,
+    ) -> None:
+        if head.get("num_classes") is None:
+            raise RCDError("Set model.head.num_classes, or start the run with `rcd train`, which counts the classes.")
+        preprocessor = {**(data_preprocessor or {}), "num_classes": head["num_classes"]}
+        preprocessor.setdefault("type", "mmpretrain.OpenSetDataPreprocessor")
+        if train_cfg and "augments" in train_cfg:
+            preprocessor["batch_augments"] = train_cfg
+        super().__init__(data_preprocessor=MODELS.build(preprocessor))
+
+        head_type = MODELS.get(head["type"]) if isinstance(head["type"], str) else head["type"]
+        if not (isinstance(head_type, type) and issubclass(head_type, OpenSetHead)):
+            raise RCDError(
+                f"model.head.type is {head['type']!r}, which is not a registered OpenSetHead. "
+                "If it is your own, name its module in custom_imports or with --import."
+            )
+        self.backbone = MODELS.build(backbone)
+        width = {"in_channels": feature_channels(self.backbone, head_type.needs_map)}
+        self.adapter = MODELS.build({**adapter, **width}) if adapter else nn.Identity()
+        self.neck = MODELS.build({**neck, **width}) if neck else nn.Identity()
+        self.head: OpenSetHead = MODELS.build({**head, **width})
+        self.frozen_backbone = frozen_backbone
+        if frozen_backbone:
+            self.backbone.requires_grad_(False)
+            self.backbone.eval()
+
+        self.decision = Decision(self.build_score(score))
+        self.backbone_config = backbone
+        # Whoever trains or loads the model fills these in.
+        self.classes: list[str] = []
+        self.pipeline: list[dict[str, Any]] = []
+
+    def build_score(self, spec: str | Mapping[str, Any]) -> Score:
+        """A score that suits this head."""
+        score = build_score(spec)
+        if score.needs_last_layer and self.head.last_layer() is None:
+            raise RCDError(f"The score {score.name} needs a linear last layer, which {type(self.head).__name__} lacks.")
+        if score.needs_head_score and not self.head.has_own_score:
+            raise RCDError(f"{type(self.head).__name__} has no score of its own. Choose another, such as max_logit.")
+        return score
+
+    def init_weights(self) -> None:
+        # Not recursive as in MMEngine, where timm's own `init_weights` would wipe the pretrained ones.
+        if not self.is_init:
+            for part in self.children():
+                if hasattr(part, "init_weights"):
+                    part.init_weights()
+            self.is_init = True
+
+    def train(self, mode: bool = True) -> "OpenSetClassifier":
+        super().train(mode)
+        if self.frozen_backbone:
+            self.backbone.eval()
+        return self
+
+    def score_needs_images(self, score: Score) -> bool:
+        """Whether the backbone's vector is too little for this score."""
+        return score.perturbs_input or (score.needs_head_score and self.head.needs_map)
+
+    def encode(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The backbone's vector, and its map if the head wants one."""
+        return (inputs, None) if inputs.ndim == 2 else encode(self.backbone, inputs, self.head.needs_map)
+
+    def infer(self, inputs: Tensor) -> Inference:
+        vector, feature_map = self.encode(inputs)
+        with torch.autocast(inputs.device.type, enabled=False):
+            features, pool = self.adapter(vector), []
+            if isinstance(self.neck, CounterfactualPoolNeck):
+                pool, (*_, features) = self.neck.trace(features)
+            else:
+                features = self.neck(features)
+            if feature_map is not None:
+                feature_map = self.neck(self.adapter(feature_map.movedim(1, -1))).movedim(-1, 1)
+            return Inference(self.head(features, feature_map), pool)
+
+    def known_scores(self, score: Score, inputs: Tensor, outputs: Outputs) -> Tensor:
+        """`score` for these inputs, whose `outputs` are already at hand."""
+        if score.perturbs_input:
+            outputs = self.infer(score.perturb(self, inputs, self.data_preprocessor.std.flatten() / 255)).outputs
+        with torch.autocast(inputs.device.type, enabled=False):
+            return score(outputs)
+
+    def extract_feat(self, inputs: Tensor) -> tuple[Tensor]:
+        return (self.infer(inputs).outputs.features,)
+
+    def forward(self, inputs: Tensor, data_samples: list[DataSample] | None = None, mode: str = "tensor") -> Any:
+        """The k known logits ("tensor"), the loss terms ("loss") or filled-in samples ("predict")."""
+        if mode == "tensor":
+            return self.infer(inputs).outputs.logits
+        if mode == "loss" and data_samples is not None:
+            return self.loss(inputs, data_samples)
+        if mode == "predict":
+            return self.predict(inputs, data_samples)
+        raise RCDError(f"mode must be 'tensor', 'predict', or 'loss' with data samples; got {mode!r}.")
+
+    def loss(self, inputs: Tensor, data_samples: list[DataSample]) -> dict[str, Tensor]:
+        if "gt_score" in data_samples[0]:
+            target = torch.stack([sample.gt_score for sample in data_samples])
+        else:
+            target = torch.cat([sample.gt_label for sample in data_samples])
+        vector, _ = self.encode(inputs)
+        with torch.autocast(inputs.device.type, enabled=False):
+            images = self._target_images(inputs, data_samples)
+            return self.feature_loss(self.adapter(vector), target.to(inputs.device), images)
+
+    def feature_loss(self, features: Tensor, target: Tensor, images: Tensor | None) -> dict[str, Tensor]:
+        return self.head.loss(self.neck(features), target, images)
+
+    def _target_images(self, inputs: Tensor, data_samples: list[DataSample]) -> Tensor | None:
+        if self.head.target_size is None:
+            return None
+        if inputs.ndim == 2:
+            return torch.stack([sample.thumbnail for sample in data_samples]).to(inputs.device) / 255
+        pixels = (inputs * self.data_preprocessor.std + self.data_preprocessor.mean) / 255
+        return F.interpolate(pixels, self.head.target_size, mode="area")
+
+    def predict(self, inputs: Tensor, data_samples: list[DataSample] | None = None) -> list[DataSample]:
+        """Set `pred_label` (the closest known class), `pred_score` (the softmax), `pred_logits` and `features`.
+
+        Once the score is fitted there is `known_score`; once it has a threshold, `threshold` and `accepted`.
+        """
+        outputs, pool = self.infer(inputs)
+        logits = outputs.logits
+        columns: dict[str, Any] = {
+            "pred_label": logits.argmax(1, keepdim=True),
+            "pred_score": logits.softmax(1),
+            "pred_logits": logits,
+            "features": outputs.features,
+        }
+        if pool:
+            columns["counterfactuals"] = torch.stack(pool, dim=1)
+        if self.decision.score.ready:
+            scores = self.known_scores(self.decision.score, inputs, outputs)
+            columns["known_score"] = scores.tolist()
+            if self.decision.threshold is not None:
+                columns["threshold"] = [self.decision.threshold.value] * len(inputs)
+                columns["accepted"] = (scores >= self.decision.threshold.value).tolist()
+        samples = data_samples or [DataSample() for _ in inputs]
+        for sample, *values in zip(samples, *columns.values(), strict=True):
+            sample.set_data(dict(zip(columns, values, strict=True)))
+        return samples
+
+    def enter_stage(self, stage: Stage) -> None:
+        for part in (self.adapter, self.neck, self.head):
+            if isinstance(part, StagedPart):
+                part.enter_stage(stage)
+
+    def begin_stage(self, stage: Stage, training_features: TrainingFeatures) -> None:
+        for part, its_features in self._staged_parts(training_features):
+            part.begin_stage(stage, its_features)
+
+    def finish_stage(self, stage: Stage, training_features: TrainingFeatures) -> None:
+        for part, its_features in self._staged_parts(training_features):
+            part.finish_stage(stage, its_features)
+
+    def _staged_parts(self, backbone_vectors: TrainingFeatures) -> Iterator[tuple[StagedPart, TrainingFeatures]]:
+        """Each part, with the training features as they reach it. The backbone runs at most once."""
+        backbone_vectors = cache(backbone_vectors)
+        parts = [self.adapter, self.neck, self.head]
+
+        def through(layers: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+            vectors, labels = backbone_vectors()
+            return layers(vectors), labels
+
+        for depth, part in enumerate(parts):
+            if isinstance(part, StagedPart):
+                yield part, partial(through, nn.Sequential(*parts[:depth]))

@@ -1,0 +1,70 @@
+"""Recursive Counterfactual Deconfounding: what each stage of a step computes."""
+
+from itertools import accumulate
+from operator import sub
+from typing import Any
+
+from mmpretrain.registry import MODELS
+from torch import Tensor
+
+from rcd_mm.errors import RCDError
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.models.heads.base import dominant_label
+from rcd_mm.models.heads.linear import ExpandedLinearHead
+from rcd_mm.models.necks.pool import CounterfactualPoolNeck
+from rcd_mm.models.stage import Stage
+
+
+@MODELS.register_module()
+class RCDClassifier(OpenSetClassifier):
+    """An `OpenSetClassifier` with RCD's losses. `RCDTrainLoop` takes it through the stages."""
+
+    neck: CounterfactualPoolNeck
+    head: ExpandedLinearHead
+
+    def __init__(
+        self,
+        loss_me: dict[str, Any] | None = None,
+        loss_nc: dict[str, Any] | None = None,
+        loss_pcl: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not (isinstance(self.neck, CounterfactualPoolNeck) and isinstance(self.head, ExpandedLinearHead)):
+            raise RCDError("RCDClassifier needs a CounterfactualPoolNeck and an ExpandedLinearHead.")
+        self.loss_me = MODELS.build({"type": "mmpretrain.MaxEntropyLoss", **(loss_me or {})})
+        self.loss_nc = MODELS.build({"type": "mmpretrain.NegativeCorrelationLoss", **(loss_nc or {})})
+        self.loss_pcl = MODELS.build({"type": "mmpretrain.PotentialConfounderLoss", **(loss_pcl or {})})
+        self.learning_counterfactual: bool | None = None
+
+    def enter_stage(self, stage: Stage) -> None:
+        super().enter_stage(stage)
+        if "pool_size" in stage.settings:
+            self.neck.resize_pool(stage.settings["pool_size"])
+            self.learning_counterfactual = stage.settings["learning_counterfactual"]
+
+    def feature_loss(self, features: Tensor, target: Tensor, images: Tensor | None) -> dict[str, Tensor]:
+        if self.learning_counterfactual is None:
+            raise RCDError("RCDClassifier trains in stages: set train_cfg.type='RCDTrainLoop'.")
+        pool, causal = self.neck.trace(features)
+        if self.learning_counterfactual:
+            newest = self.neck.sources[len(pool)](causal[-1])
+            losses = self._counterfactual_loss(newest, pool, target)
+            pool = [*pool, newest]
+        else:
+            # Eq. 9. The gradient reaches the backbone through the frozen branches as well.
+            losses = {**self.head.loss(causal[-1], target), "loss_nc": self.loss_nc(pool, causal[1:])}
+        # ME is satisfied by x_1 = 0 too; |x_t| / |x| shows whether that happened.
+        length = features.detach().norm(dim=1).mean()
+        return losses | {f"norm_ratio_{n}": x.detach().norm(dim=1).mean() / length for n, x in enumerate(pool, 1)}
+
+    def _counterfactual_loss(self, newest: Tensor, pool: list[Tensor], target: Tensor) -> dict[str, Tensor]:
+        """Eq. 7, with the new counterfactual in the place of the image's feature."""
+        if not pool:
+            return {"loss_me": self.loss_me(self.head.all_logits(newest))}
+        _, *remainders = accumulate(pool, sub, initial=newest)
+        return {
+            **self.head.loss(remainders[-1], target),
+            "loss_nc": self.loss_nc(pool, remainders),
+            "loss_pcl": self.loss_pcl(self.head.all_logits(remainders[-1]), dominant_label(target)),
+        }

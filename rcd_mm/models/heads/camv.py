@@ -1,0 +1,31 @@
+"""A CAMV-style score (after Dai et al., 2021). An approximation: the formula is ours."""
+
+from typing import Any
+
+import torch
+from mmpretrain.registry import MODELS
+from torch import Tensor
+
+from rcd_mm.models.heads.linear import OpenSetLinearHead
+from rcd_mm.osr.outputs import Outputs
+
+
+@MODELS.register_module()
+class ActivationMapHead(OpenSetLinearHead):
+    """A linear head whose score is the mean of the `peaks` largest values in the predicted class's activation map."""
+
+    needs_map = True
+    has_own_score = True
+
+    def __init__(self, in_channels: int, num_classes: int, peaks: int = 1, **kwargs: Any) -> None:
+        super().__init__(in_channels, num_classes, **kwargs)
+        self.peaks = peaks
+
+    def forward(self, features: Tensor, feature_map: Tensor | None = None) -> Outputs:
+        outputs = super().forward(features)
+        if feature_map is None:
+            return outputs
+        weight, bias = self.last_layer()
+        closest = outputs.logits.argmax(1)
+        activation = torch.einsum("nd,ndp->np", weight[closest], feature_map.flatten(2)) + bias[closest, None]
+        return outputs._replace(head_score=activation.topk(self.peaks, dim=1).values.mean(1))

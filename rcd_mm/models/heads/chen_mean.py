@@ -1,0 +1,40 @@
+"""Counterfactual analysis with class means (after Chen et al., 2021). An approximation of its use on images."""
+
+from typing import Any
+
+import torch
+from mmpretrain.registry import MODELS
+from torch import Tensor
+
+from rcd_mm.models.heads.base import class_means, dominant_label
+from rcd_mm.models.heads.linear import OpenSetLinearHead
+from rcd_mm.models.stage import Stage, TrainingFeatures
+from rcd_mm.osr.outputs import LinearLayer
+
+
+@MODELS.register_module()
+class ClassMeanHead(OpenSetLinearHead):
+    """z_c = A_c . (x - m_c). Each logit subtracts its own class's mean, so that prediction needs no label."""
+
+    means: Tensor
+
+    def __init__(self, in_channels: int, num_classes: int, momentum: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(in_channels, num_classes, bias=False, **kwargs)
+        self.register_buffer("means", torch.zeros(num_classes, in_channels))
+        self.momentum = momentum
+
+    def begin_stage(self, stage: Stage, training_features: TrainingFeatures) -> None:
+        self.means.copy_(class_means(*training_features(), self.num_classes))
+
+    finish_stage = begin_stage
+
+    def last_layer(self) -> LinearLayer:
+        # A copy, since the means move between the forward and the backward pass.
+        return LinearLayer(self.fc.weight, -(self.fc.weight * self.means.clone()).sum(1))
+
+    def loss(self, features: Tensor, target: Tensor, images: Tensor | None = None) -> dict[str, Tensor]:
+        losses = super().loss(features, target)
+        labels = dominant_label(target)
+        present = torch.bincount(labels, minlength=self.num_classes)[:, None] > 0
+        self.means += self.momentum * present * (class_means(features.detach(), labels, self.num_classes) - self.means)
+        return losses

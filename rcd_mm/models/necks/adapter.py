@@ -1,0 +1,43 @@
+"""What trains in the place of a frozen backbone."""
+
+import torch
+from mmpretrain.registry import MODELS
+from torch import Tensor, nn
+
+from rcd_mm.models.stage import Stage, StagedPart, TrainingFeatures
+
+
+@MODELS.register_module()
+class FeatureAdapter(nn.Module, StagedPart):
+    """x + MLP(x), after centring x and scaling it to unit variance, so that one learning rate suits any backbone.
+
+    With `hidden_channels=0` it only centres and scales.
+    """
+
+    centre: Tensor
+    scale: Tensor
+    measured: Tensor
+
+    def __init__(self, in_channels: int, hidden_channels: int = 512) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(in_channels))
+        self.register_buffer("scale", torch.ones(()))
+        self.register_buffer("measured", torch.tensor(False))
+        self.residual = None
+        if hidden_channels:
+            self.residual = nn.Sequential(
+                nn.Linear(in_channels, hidden_channels), nn.GELU(), nn.Linear(hidden_channels, in_channels)
+            )
+
+    def begin_stage(self, stage: Stage, training_features: TrainingFeatures) -> None:
+        if self.measured:
+            return
+        features, _ = training_features()
+        self.centre.copy_(features.mean(0))
+        # One scale for all channels: a scale for each would blow up the nearly dead ones.
+        self.scale.copy_((features - self.centre).square().mean().sqrt().clamp_min(1e-12))
+        self.measured.fill_(True)
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = (features - self.centre) / self.scale
+        return features if self.residual is None else features + self.residual(features)

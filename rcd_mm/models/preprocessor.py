@@ -1,0 +1,34 @@
+"""Normalisation, which cached features skip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mmpretrain.models import ClsDataPreprocessor
+from mmpretrain.registry import MODELS
+from torch import Tensor
+
+IMAGENET_MEAN = (123.675, 116.28, 103.53)
+IMAGENET_STD = (58.395, 57.12, 57.375)
+
+
+@MODELS.register_module()
+class OpenSetDataPreprocessor(ClsDataPreprocessor):
+    """MMPretrain's preprocessor, with ImageNet's statistics by default. It takes BGR, as the loaders give it."""
+
+    def __init__(
+        self,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        to_rgb: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(mean=mean, std=std, to_rgb=to_rgb, **kwargs)
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """N x 3 x H x W pixels in BGR, as the backbone wants them."""
+        return super().forward({"inputs": images})["inputs"]
+
+    def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
+        if isinstance(data["inputs"], Tensor) and data["inputs"].ndim == 2:
+            return {"inputs": self.cast_data(data["inputs"]), "data_samples": data.get("data_samples")}
+        return super().forward(data, training)

@@ -1,0 +1,72 @@
+"""Predictions and finished runs with known properties."""
+
+import numpy as np
+
+from rcd_mm.evaluation.predictions import Predictions
+from rcd_mm.evaluation.results import read_run, write_results
+from rcd_mm.osr.thresholds import fit_threshold
+
+CLASSES = ("gull", "tern", "wren")
+TIER_MEANS = {"easy": -1.0, "medium": -0.3, "hard": 0.4}
+
+
+def worked_example(second_method=False):
+    """Eight known and five unknown images, whose figures were worked out independently."""
+    scores = [9, 6, 8, 3, 7, 5, 2, 6, 4, 6, 2, 1, 3] if second_method else [9, 8, 7, 7, 5, 4, 4, 2, 7, 5, 4, 3, 1]
+    return Predictions(
+        ids=[f"{number:02}.jpg" for number in range(13)],
+        tiers=["known"] * 8 + ["all"] * 5,
+        labels=[CLASSES[label] for label in (0, 1, 2, 0, 1, 2, 0, 1)] + ["owl"] * 5,
+        closest=[CLASSES[label] for label in (0, 1, 2, 1, 1, 2, 2, 1, 0, 1, 2, 0, 2)],
+        scores=np.array(scores),
+    )
+
+
+def simulate(skill=1.5, seed=0, known=60, each_tier=20, classes=CLASSES, tiers=TIER_MEANS):
+    """One method's answers. Every seed sees the same images, and `skill` is the mean score of the known ones."""
+    rng = np.random.default_rng(seed)
+    image_tiers = ["known"] * known + [tier for tier in tiers for _ in range(each_tier)]
+    labels = [classes[row % len(classes)] if tier == "known" else f"{tier} bird" for row, tier in enumerate(image_tiers)]
+    difficulty = np.random.default_rng(12345).normal(size=len(labels))
+    means = np.array([tiers.get(tier, skill) for tier in image_tiers])
+    closest = [
+        label if label in classes and rng.random() < 0.85 else classes[rng.integers(len(classes))] for label in labels
+    ]
+    scores = means + 0.8 * difficulty + 0.6 * rng.normal(size=len(labels))
+    return Predictions([f"{row}.png" for row in range(len(labels))], image_tiers, labels, closest, scores)
+
+
+def make_record(method="rcd", extra_data=False, **changes):
+    about = {"name": method, "title": method.upper(), "fidelity": "reconstructed", "source": "A paper", "ours": ""}
+    record = {
+        "method": about | ({"extra_data": True} if extra_data else {}),
+        "score": "max_logit",
+        "data": "birds",
+        "dataset": {},
+        "backbone": "swinb",
+        "pretraining": "ImageNet",
+        "frozen": False,
+        "image_size": 448,
+        "epochs": 4,
+        "seed": 0,
+        "options": {},
+        "paper_protocol": False,
+        "approximations": [],
+        "versions": {"torch": "2.1"},
+    }
+    return record | changes
+
+
+def make_run(folder, predictions, *, classes=CLASSES, image_paths=None, embeddings=None, losses=None, **record):
+    known = predictions.scores[predictions.known_rows()]
+    write_results(
+        folder,
+        predictions,
+        classes=classes,
+        threshold=fit_threshold(known, 0.9) if len(known) >= 9 else None,
+        record=make_record(**record),
+        image_paths=image_paths or predictions.ids,
+        embeddings=embeddings,
+        losses=losses,
+    )
+    return read_run(folder)
