@@ -86,7 +86,7 @@ def set_method(cfg: Config, method: str | Path, for_fit: bool = False) -> None:
     side = image_size(inference_pipeline(cfg))
     cfg.merge_from_dict(overlay)
     if "train_pipeline" in overlay:
-        set_pipelines(cfg, overlay["train_pipeline"], overlay["test_pipeline"])
+        set_pipelines(cfg, overlay["train_pipeline"], overlay.get("test_pipeline") or inference_pipeline(cfg))
         set_image_size(cfg, side)
     applicable = {
         "paper": "paper" in cfg,
@@ -147,13 +147,13 @@ def set_pipelines(cfg: Config, training: list[dict[str, Any]], testing: list[dic
 
 def set_image_size(cfg: Config, side: int | None) -> None:
     """Scale every size in the pipelines, so that they end in a square of this side."""
-    present = image_size(inference_pipeline(cfg))
-    if side is None or present is None:
+    if side is None:
         return
     if not 8 <= side <= 2048:
         raise RCDError(f"The image size must be from 8 to 2048 pixels; got {side}.")
 
     def scaled(pipeline: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        present = image_size(pipeline) or side
         return [
             {key: round(value * side / present) if key in _SIZE_KEYS else value for key, value in step.items()}
             for step in pipeline

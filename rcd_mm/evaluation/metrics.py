@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from mmengine.evaluator import BaseMetric
@@ -13,7 +14,8 @@ from rcd_mm.evaluation.summary import summarise
 from rcd_mm.osr.outputs import ALL_TIERS, KNOWN_TIER, UNKNOWN
 
 
-class Answer(NamedTuple):
+@dataclass(frozen=True)  # MMEngine would turn a named tuple into a plain one.
+class Answer:
     tier: str
     label: int
     closest: int

@@ -1,0 +1,32 @@
+# `make quickstart` and `make test` set up .venv on first use. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: quickstart test lint test-gpu install
+
+install: $(VENV)/.installed
+
+# MMEngine requires the OpenCV build that links libGL. A machine without libGL gets the headless build instead.
+$(VENV)/.installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --no-compile -e ".[dev]"
+	$(BIN)/python -c "import cv2" 2>/dev/null || { \
+		$(BIN)/python -m pip uninstall -y opencv-python opencv-python-headless && \
+		$(BIN)/python -m pip install opencv-python-headless; }
+	touch $@
+
+quickstart: install
+	$(BIN)/python tools/train.py configs/rcd/digits.py --work-dir work_dirs/digits
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/python -m pytest
+
+test-gpu: install
+	$(BIN)/python -m pytest -m gpu

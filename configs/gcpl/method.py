@@ -1,0 +1,16 @@
+"""The class of the nearest learnt prototype; an image far from all of them is unknown."""
+
+method = dict(
+    name="gcpl",
+    title="GCPL",
+    source="Yang et al., 2018",
+    fidelity="checked against the authors' code",
+    ours="The projection, prototypes that start at the class means, SGD, and the score.",
+)
+
+model = dict(
+    type="OpenSetClassifier",
+    head=dict(type="PrototypeHead", channels=128, temperature=1.0, pull_weight=0.001),
+    score="max_logit",
+)
+train_cfg = dict(type="StagedTrainLoop")
