@@ -69,7 +69,9 @@ def set_method(cfg: Config, method: str | Path, for_fit: bool = False) -> None:
     """Put another method on this recipe: its data, backbone, budget, optimiser and label smoothing stay."""
     overlay = load_method(method).to_dict()
     if not {"method", "model"} <= overlay.keys():
-        raise RCDError(f"{method} is not a method: it must define `method` and `model`, as configs/arpl/method.py does.")
+        raise RCDError(
+            f"{method} is not a method: it must define `method` and `model`, as configs/arpl/method.py does."
+        )
     if "backbone" in overlay["model"]:
         # A whole config was named, of which only the method is wanted.
         overlay = {key: overlay[key] for key in ("method", "model", "train_cfg")}

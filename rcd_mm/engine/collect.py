@@ -37,7 +37,9 @@ def over_ranks(work: Callable[[Sequence[Sample]], Columns], samples: Sequence[Sa
 def _inputs(model: OpenSetClassifier, samples: Sequence[Sample], needs_images: bool) -> Iterator[Tensor]:
     preprocessor = model.data_preprocessor
     if model.frozen_backbone and not needs_images:
-        yield from map(preprocessor.cast_data, cached_vectors(model, samples, model.pipeline)[:, 0].split(_VECTORS_AT_ONCE))
+        yield from map(
+            preprocessor.cast_data, cached_vectors(model, samples, model.pipeline)[:, 0].split(_VECTORS_AT_ONCE)
+        )
         return
     images = track(prefetched(Preprocessing(model.pipeline), samples), "Reading images", len(samples))
     for batch in batched(images, BATCH_SIZE):

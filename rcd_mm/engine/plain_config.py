@@ -15,7 +15,9 @@ from rcd_mm.errors import RCDError
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 
-_NAMES_A_SOURCE = re.compile(r"pretrained(?!_window)|checkpoint|init_cfg|(^|_)(file|url|dir|hub|scope)(_|$)|(?<!drop_)path")
+_NAMES_A_SOURCE = re.compile(
+    r"pretrained(?!_window)|checkpoint|init_cfg|(^|_)(file|url|dir|hub|scope)(_|$)|(?<!drop_)path"
+)
 _TRAINING_ONLY = re.compile(r"loss(_.*)?|train_cfg|batch_augments")
 _PLAIN_WORDS = re.compile(r"[\w .+-]*")
 
@@ -61,7 +63,9 @@ def _check_part(name: str, registry: Registry) -> None:
     part = _registered(name, registry)
     package = part.__module__.split(".")
     # These take a model's name or a file from their arguments, and fetch it while they are built.
-    fetches = part is TIMMBackbone or (package[:2] == ["mmpretrain", "models"] and package[2] not in ("backbones", "utils", "necks"))
+    fetches = part is TIMMBackbone or (
+        package[:2] == ["mmpretrain", "models"] and package[2] not in ("backbones", "utils", "necks")
+    )
     if fetches or (package[0] in ("mmcv", "mmpretrain") and part.__name__.startswith("Load")):
         raise RCDError(f"it uses {name}, which a stored model may not. Use TimmEncoder for timm, LoadPhoto for images.")
 

@@ -20,7 +20,9 @@ def rcd_stages(steps: int, counterfactual_epochs: int, deconfound_epochs: int) -
         learning = {"pool_size": step - 1, "learning_counterfactual": True}
         subtracting = {"pool_size": step, "learning_counterfactual": False}
         stages += [
-            Stage(f"step{step}/counterfactual", counterfactual_epochs, (f"neck.sources.{step - 1}",), settings=learning),
+            Stage(
+                f"step{step}/counterfactual", counterfactual_epochs, (f"neck.sources.{step - 1}",), settings=learning
+            ),
             Stage(f"step{step}/deconfound", deconfound_epochs, freezes=("neck",), settings=subtracting),
         ]
     return stages

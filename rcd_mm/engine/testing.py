@@ -110,5 +110,7 @@ class ResultsHook(Hook):
             record["images_per_second"] = len(dataset) / seconds / runner.world_size
         predictions = predictions_of(model.classes, samples_of(dataset), closest, scores)
         plotted = torch.stack([each for each in features if each is not None])
-        write_test(runner.work_dir, model, dataset, predictions, plotted, record, runner.message_hub.get_info("history"))
+        write_test(
+            runner.work_dir, model, dataset, predictions, plotted, record, runner.message_hub.get_info("history")
+        )
         runner.logger.info(f"Wrote metrics.json and predictions.csv in {runner.work_dir}")

@@ -26,7 +26,9 @@ def simulate(skill=1.5, seed=0, known=60, each_tier=20, classes=CLASSES, tiers=T
     """One method's answers. Every seed sees the same images, and `skill` is the mean score of the known ones."""
     rng = np.random.default_rng(seed)
     image_tiers = ["known"] * known + [tier for tier in tiers for _ in range(each_tier)]
-    labels = [classes[row % len(classes)] if tier == "known" else f"{tier} bird" for row, tier in enumerate(image_tiers)]
+    labels = [
+        classes[row % len(classes)] if tier == "known" else f"{tier} bird" for row, tier in enumerate(image_tiers)
+    ]
     difficulty = np.random.default_rng(12345).normal(size=len(labels))
     means = np.array([tiers.get(tier, skill) for tier in image_tiers])
     closest = [
