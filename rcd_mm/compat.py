@@ -6,6 +6,8 @@ import mmpretrain.utils.dependency
 
 # mmcv-lite has no compiled operators and says so at each start; nothing here uses them.
 warnings.filterwarnings("ignore", message="Fail to import ``MultiScaleDeformableAttention``")
+# MMPretrain's ColorJitter passes mmcv an argument that it warns of, on every image.
+warnings.filterwarnings("ignore", message="Only use 'alpha' for pillow backend")
 
 if mmpretrain.utils.dependency.WITH_MULTIMODAL:
     import transformers.modeling_utils

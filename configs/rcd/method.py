@@ -7,7 +7,7 @@ method = dict(
     fidelity="reconstructed",
     ours="The branch that computes each counterfactual, what is frozen in each stage, and the stages' lengths.",
     approximations=["the counterfactual branches are our reconstruction"],
-    variants=dict(fit={"model.score": "msp"}),
+    variants=dict(fit={"model.score": "msp"}, paper={"train_cfg.counterfactual_epochs": 2}),
 )
 
 # The paper's: T, u, both weights and the score.

@@ -104,14 +104,23 @@ def set_method(cfg: Config, method: str | Path, for_fit: bool = False) -> None:
 
 def set_options(cfg: Config, options: Mapping[str, Any]) -> None:
     """Dotted keys, as `--cfg-options` takes them."""
+    options = dict(options)
+    if "model.score" in options:
+        cfg.model.score = options.pop("model.score")
+    if isinstance(cfg.get("model", {}).get("score"), str) and any(key.startswith("model.score.") for key in options):
+        cfg.model.score = {"type": cfg.model.score}
     try:
-        cfg.merge_from_dict(dict(options))
+        cfg.merge_from_dict(options)
     except (KeyError, TypeError) as error:
         raise RCDError(f"Cannot apply the options {dict(options)}: {error}") from error
 
 
+def loader_configs(cfg: Config) -> Iterator[ConfigDict]:
+    return (cfg[loader] for loader in _LOADERS if cfg.get(loader))
+
+
 def dataset_configs(cfg: Config) -> Iterator[ConfigDict]:
-    return (cfg[loader].dataset for loader in _LOADERS if cfg.get(loader))
+    return (loader.dataset for loader in loader_configs(cfg))
 
 
 def set_data(cfg: Config, data_root: str | Path | None = None, split: str | Path | None = None) -> None:
@@ -138,7 +147,7 @@ def set_seed(cfg: Config, seed: int) -> None:
     """The seed chooses the held-out images too."""
     if not 0 <= seed < 2**32:
         raise RCDError(f"A seed must be from 0 to {2**32 - 1}; got {seed}.")
-    cfg.randomness.seed = cfg.train_dataloader.dataset.seed = seed
+    cfg.merge_from_dict({"randomness.seed": seed, "train_dataloader.dataset.seed": seed})
 
 
 def set_pipelines(cfg: Config, training: list[dict[str, Any]], testing: list[dict[str, Any]]) -> None:

@@ -3,18 +3,22 @@
 import json
 import os
 import pickle
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 from mmengine.dist import barrier, is_distributed, is_main_process
+from mmengine.logging import MMLogger
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 from mmpretrain.registry import DATASETS, RUNNERS
 
+from rcd_mm.apis.configs import loader_configs
 from rcd_mm.datasets.catalogue import TEST
 from rcd_mm.datasets.folders import read_data
 from rcd_mm.engine.binding import build_part
@@ -61,7 +65,7 @@ def _fit_to_data(cfg: Config) -> None:
 
 def _fit_to_machine(cfg: Config) -> None:
     on_gpu = torch.cuda.is_available()
-    for loader in filter(None, map(cfg.get, ("train_dataloader", "val_dataloader", "test_dataloader"))):
+    for loader in loader_configs(cfg):
         loader.setdefault("pin_memory", on_gpu)
         loader.num_workers = min(loader.get("num_workers", 0), os.cpu_count() or 1)
     if cfg.get("launcher") == "pytorch" and not on_gpu:
@@ -72,13 +76,28 @@ def _fit_to_machine(cfg: Config) -> None:
 
 
 @contextmanager
-def _runner(cfg: Config) -> Iterator[Runner]:
+def _logging(cfg: Config, quiet: bool) -> Iterator[None]:
+    """MMEngine logs to standard output, and keeps a logger and a message hub for each name until the process ends."""
+    cfg.setdefault("experiment_name", f"{Path(cfg.filename or 'run').stem}_{uuid4().hex[:6]}")
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere if quiet else sys.stderr):
+        try:
+            yield
+        finally:
+            logger = MMLogger.get_current_instance()
+            for handler in list(logger.handlers):
+                logger.removeHandler(handler)
+                with suppress(OSError):  # On a full disk, the error that matters is already on its way.
+                    handler.close()
+
+
+@contextmanager
+def _runner(cfg: Config, quiet: bool = False) -> Iterator[Runner]:
     init_default_scope(cfg.get("default_scope", "mmpretrain"))
     _fit_to_data(cfg)
     _fit_to_machine(cfg)
     if cfg.get("load_from") and "://" not in cfg.load_from and not Path(cfg.load_from).is_file():
         raise RCDError(f"There is no checkpoint {cfg.load_from}.")
-    with exclusive(cfg.work_dir, cfg.get("launcher", "none") != "none"):
+    with exclusive(cfg.work_dir, cfg.get("launcher", "none") != "none"), _logging(cfg, quiet):
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
         try:
             yield runner
@@ -109,15 +128,18 @@ def _has_test_images(cfg: Config) -> bool:
     return len(DATASETS.build({**dataset, "pipeline": ()})) > 0
 
 
-def train(cfg: Config) -> dict[str, float]:
-    """Train, calibrate, save and, if there are test images, test. Returns the metrics in the first process."""
+def train(cfg: Config, quiet: bool = False) -> dict[str, float]:
+    """Train, calibrate, save and, if there are test images, test. Returns the metrics in the first process.
+
+    With `quiet`, the log goes to its file alone.
+    """
     if cfg.get("resume") and not cfg.get("load_from"):
         latest = latest_checkpoint(cfg.work_dir)
         cfg.resume, cfg.load_from = latest is not None, latest and str(latest)
-        if latest is None:
+        if latest is None and not quiet:
             console.print(f"{cfg.work_dir} has no checkpoint yet, so the run starts from the beginning.")
     tested = _has_test_images(cfg)
-    with _runner(cfg) as runner:
+    with _runner(cfg, quiet) as runner:
         if is_main_process():
             # An earlier run's figures must not pass for this one's.
             Path(cfg.work_dir, METRICS_FILE).unlink(missing_ok=True)

@@ -1,8 +1,11 @@
 """The one image loader, shared by training, calibration and prediction."""
 
 import hashlib
+import os
 import struct
+import time
 import warnings
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,7 @@ MAX_ASPECT_RATIO = 100
 # Not all that Pillow opens: for some formats, such as EPS, it runs another program on the file.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF", "BMP", "GIF", "PPM", "JPEG2000")
 
+_SECONDS_TO_SETTLE = 3
 _TOO_LARGE = f"it is larger than the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
 _TURN_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -55,13 +59,22 @@ def load_image(source: ImageSource, short_side: int | None = None) -> Image.Imag
 
 def file_digest(path: str | Path) -> str:
     """The SHA-256 of a file's bytes, in hexadecimal."""
-    digest = hashlib.sha256()
     try:
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        status = os.stat(path)
+        # A file that changed a moment ago could change again within the same tick of its clock.
+        settled = time.time() - max(status.st_mtime, status.st_ctime) > _SECONDS_TO_SETTLE
+        version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return (_digest if settled else _digest.__wrapped__)(os.fspath(path), version)
     except OSError as error:
         raise RCDError(f"Cannot read {path}: {_cause(error)}.") from error
+
+
+@lru_cache(maxsize=2**17)
+def _digest(path: str, version: tuple[int, ...]) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
     return digest.hexdigest()
 
 

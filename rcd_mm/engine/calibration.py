@@ -1,6 +1,7 @@
 """Fitting the score, setting the threshold and saving the model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import count, islice
 
 import torch
 from mmengine.dist import barrier, is_main_process
@@ -9,7 +10,8 @@ from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 from torch import Tensor
 
-from rcd_mm.engine.binding import bound_model, build_part
+from rcd_mm.datasets import file_digest
+from rcd_mm.engine.binding import bound_model, build_part, known_training_samples
 from rcd_mm.engine.collect import Columns, collect, collect_outputs, labels_of, samples_of
 from rcd_mm.engine.images import Sample
 from rcd_mm.engine.model_folder import save_model
@@ -40,25 +42,38 @@ def fit_data(model: OpenSetClassifier, training: Sequence[Sample], seed: int = 0
     )
 
 
-def score_images(model: OpenSetClassifier, samples: Sequence[Sample], scores: Sequence[Score]) -> Columns:
-    """From one pass: the "closest" class of each image, and each score under its name."""
+def image_keys(samples: Sequence[Sample]) -> Tensor:
+    """60 bits of each file's digest: enough to know it again, and nothing of its content or name."""
+    return torch.tensor([int(file_digest(sample["img_path"])[:15], 16) for sample in samples], dtype=torch.long)
+
+
+def score_images(
+    model: OpenSetClassifier, samples: Sequence[Sample], scores: Sequence[Score], feature_rows: Collection[int] = ()
+) -> Columns:
+    """From one pass: the "closest" class of each image, and each score under its name.
+
+    In one process, "features" holds the causal and any counterfactual features of the images in `feature_rows`.
+    """
     for score in scores:
         score.to(model.data_preprocessor.device)
+    wanted = map(set(feature_rows).__contains__, count())
 
     def compute(inputs: Tensor) -> Columns:
-        outputs, _ = model.infer(inputs)
+        outputs, pool = model.infer(inputs)
         columns = {score.name: model.known_scores(score, inputs, outputs) for score in scores}
-        return {"closest": outputs.logits.argmax(1), **columns}
+        kept = torch.tensor(list(islice(wanted, len(inputs))), device=inputs.device)
+        features = torch.stack([outputs.features, *pool], dim=1)[kept]
+        return {"closest": outputs.logits.argmax(1), "features": features, **columns}
 
     return collect(model, samples, compute, any(map(model.score_needs_images, scores)))
 
 
-def accept_level(accept: float | None, rule: str, images: int) -> float:
-    """The level to use. A default that these images cannot promise is lowered; a stated one is refused."""
+def accept_level(accept: float | None, rule: str, images: int, usual: float = DEFAULT_ACCEPT) -> float:
+    """The level to use. A usual one that these images cannot promise is lowered; a stated one is refused."""
     if accept is not None:
         fit_threshold(range(images), accept, rule, correct=[True] * images)
         return accept
-    return min(DEFAULT_ACCEPT, highest_level(images)) if rule == "conformal" else DEFAULT_ACCEPT
+    return highest_level(images) if rule == "conformal" and images < images_needed(usual) else usual
 
 
 def calibrate(
@@ -68,24 +83,26 @@ def calibrate(
     accept: float | None = None,
     rule: str = "conformal",
     seed: int = 0,
+    usual: float = DEFAULT_ACCEPT,
 ) -> None:
     """Fit the model's score on `training`, if given, and set its threshold from `held_out`, if there are any."""
     decision = model.decision
-    level = accept_level(accept, rule, len(held_out)) if held_out else None
+    level = accept_level(accept, rule, len(held_out), usual) if held_out else None
     if training is not None:
         decision.score.fit(fit_data(model, training if decision.score.needs_training_images else [], seed))
         decision.score.to(model.data_preprocessor.device)
     decision.threshold = None
     if level is None:
         return
-    if accept is None and level < DEFAULT_ACCEPT:
+    if accept is None and level < usual:
         console.print(
-            f"Only {len(held_out)} images are held out, so the threshold accepts {level:.0%} of known images. "
-            f"The usual {DEFAULT_ACCEPT:.0%} needs {images_needed(DEFAULT_ACCEPT)}."
+            f"Only {len(held_out)} images are held out, so the threshold promises to accept {level:.0%} of known "
+            f"images. {usual * 100:g}% needs {images_needed(usual)}."
         )
     columns = score_images(model, held_out, [decision.score])
-    correct = columns["closest"] == labels_of(held_out)
-    decision.threshold = fit_threshold(columns[decision.score.name].numpy(), level, rule, correct.numpy())
+    scores, correct = columns[decision.score.name], columns["closest"] == labels_of(held_out)
+    decision.threshold = fit_threshold(scores.numpy(), level, rule, correct.numpy())
+    decision.evidence |= {"held_out_scores": scores, "held_out_images": image_keys(held_out)}
 
 
 @HOOKS.register_module()
@@ -104,7 +121,7 @@ class CalibrationHook(Hook):
     def before_train(self, runner: Runner) -> None:
         """Whatever would fail after the last epoch fails now."""
         model, held_out = bound_model(runner), len(build_part(runner.cfg, "holdout"))
-        if held_out:
+        if held_out or (self.accept and runner.cfg.train_dataloader.dataset.get("holdout") != 0):
             accept_level(self.accept, self.rule, held_out)
         try:
             check_model_config(inference_config(runner.cfg.model.to_dict()))
@@ -120,6 +137,7 @@ class CalibrationHook(Hook):
         model = self._calibrate(runner)
         runner.message_hub.update_info("history", runner.train_loop.history)
         if is_main_process():
+            model.decision.evidence["training_images"] = image_keys(known_training_samples(runner.cfg))
             save_model(model, runner.work_dir, runner.cfg.model.to_dict(), training_record(runner.cfg, model))
             runner.logger.info(f"Saved the model in {runner.work_dir}")
         barrier()

@@ -12,8 +12,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 
-from rcd_mm.engine.binding import bare_model, bound_model
-from rcd_mm.engine.collect import samples_of
+from rcd_mm.engine.binding import bare_model, bound_model, known_training_samples
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.errors import RCDError
 from rcd_mm.files import replacing, write_text
@@ -29,6 +28,13 @@ def latest_checkpoint(work_dir: str | Path) -> Path | None:
     return Path(work_dir, Path(pointer.read_text(encoding="utf-8").strip()).name)
 
 
+def remove_checkpoints(work_dir: str | Path) -> None:
+    """For a finished run, whose model is saved."""
+    Path(work_dir, POINTER_FILE).unlink(missing_ok=True)
+    for path in Path(work_dir).glob("epoch_[0-9]*.pth*"):
+        path.unlink(missing_ok=True)
+
+
 def _without_numpy(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_numpy(item) for key, item in value.items()}
@@ -37,14 +43,19 @@ def _without_numpy(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
+def _data_identity(runner: Runner) -> dict[str, Any]:
+    """With other training images, the threshold would be set on images that the checkpoint was trained on."""
+    samples = known_training_samples(runner.cfg)
+    digest = hashlib.sha256(ascii([sample["sample_id"] for sample in samples]).encode()).hexdigest()[:8]
+    return {"classes": bound_model(runner).classes, "training images": f"{len(samples)} (digest {digest})"}
+
+
 def _identity(runner: Runner) -> dict[str, Any]:
     """What must be the same for a resumed run to be the same run."""
     loop = runner.train_loop
-    names = "\n".join(sample.get("sample_id", "") for sample in samples_of(loop.dataloader.dataset))
     return {
-        "classes": list(loop.dataloader.dataset.metainfo["classes"]),
+        **_data_identity(runner),
         "stages": [f"{stage.name} x {stage.epochs}" for stage in loop.stages],
-        "training images": f"{len(loop.dataloader.dataset)} (digest {hashlib.sha256(names.encode()).hexdigest()[:8]})",
         "steps an epoch": len(loop.dataloader),
         "seed": runner.seed if runner.cfg.get("randomness", {}).get("seed") is not None else None,
     }
@@ -60,7 +71,7 @@ def _refuse_differences(saved: dict[str, Any], present: dict[str, Any]) -> None:
             aspect = "classes that the other lacks"
         raise RCDError(
             f"The checkpoint belongs to another run. Its {aspect}: {then}; this run's: {now}. "
-            "Use its settings and data, or start a new run in another folder."
+            "Use its settings, seed and data, or start a new run in another folder."
         )
 
 
@@ -97,6 +108,7 @@ class SafeCheckpointHook(Hook):
         self.min_seconds = min_seconds
         self.save_last = save_last
         self._saved_at = time.monotonic()
+        self._identity: dict[str, Any] = {}
 
     @master_only
     def before_train(self, runner: Runner) -> None:
@@ -121,7 +133,8 @@ class SafeCheckpointHook(Hook):
                 path.with_name(f"epoch_{old}.pth").unlink()
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        checkpoint["meta"].update(run=_identity(runner), history=runner.train_loop.history)
+        self._identity = self._identity or _identity(runner)
+        checkpoint["meta"].update(run=self._identity, history=runner.train_loop.history)
         # Safe loading refuses MMEngine's log buffers and NumPy's numbers.
         hub = checkpoint["message_hub"]
         hub["resumed_keys"] = {key: kept for key, kept in hub["resumed_keys"].items() if key in hub["runtime_info"]}
@@ -140,7 +153,7 @@ class SafeCheckpointHook(Hook):
             loop.enter_stage_of(meta["epoch"] - 1)
             loop.history = meta["history"]
         elif not training and "run" in meta:
-            _refuse_differences(meta["run"], {"classes": bound_model(runner).classes})
+            _refuse_differences(meta["run"], _data_identity(runner))
             runner.message_hub.update_info("history", meta["history"])
         # A new run may start from any checkpoint that has its backbone.
         _refuse_unloaded(runner, state, "backbone." if training and not runner._resume else "")

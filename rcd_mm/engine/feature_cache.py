@@ -59,6 +59,15 @@ def _open_table(path: Path) -> Iterator[sqlite3.Connection]:
         ) from error
 
 
+def cached_digests() -> set[str]:
+    """The files that some backbone has read. They need not be decoded again just to see that they can be."""
+    digests = set()
+    for path in cache_folder().glob("*.sqlite"):
+        with _open_table(path) as table:
+            digests |= {key.partition("/")[0] for (key,) in table.execute("SELECT image FROM vectors")}
+    return digests
+
+
 def _seed_augmentation(key: str) -> None:
     """An augmented view is a function of its key, so that it does not depend on what else was in the cache."""
     random.seed(key)

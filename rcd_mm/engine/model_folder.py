@@ -23,11 +23,23 @@ WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "model.json"
 
 
+def holds_model(folder: Path) -> bool:
+    return (folder / WEIGHTS_FILE).is_file() and (folder / DESCRIPTION_FILE).is_file()
+
+
+def refuse_to_overwrite(folder: Path, asked: bool) -> None:
+    if folder.is_file():
+        raise RCDError(f"{folder} is a file, and a model is a folder. Choose another name.")
+    if holds_model(folder) and not asked:
+        raise RCDError(f"{folder} already holds a model. Choose another folder, or pass --overwrite.")
+
+
 def save_model(model: OpenSetClassifier, folder: str | Path, model_cfg: dict[str, Any], record: dict[str, Any]) -> None:
     """`model_cfg` is what the model was built from; `record` says how it was trained."""
     score, threshold = model.decision.score, model.decision.threshold
     tensors = {f"network.{name}": value for name, value in model.state_dict().items()}
     tensors |= {f"score.{name}": value for name, value in score.fitted_state().items()}
+    tensors |= {f"evidence.{name}": value for name, value in model.decision.evidence.items()}
     calibration = asdict(threshold) if threshold else None
     if calibration:
         tensors["threshold"] = torch.tensor(calibration.pop("value"), dtype=torch.float64)
@@ -82,6 +94,7 @@ def _build(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Ope
     if not all(isinstance(name, str) for name in model.classes) or len(set(model.classes)) != model.head.num_classes:
         raise RCDError(f"{DESCRIPTION_FILE} must name {model.head.num_classes} different classes.")
     model.decision.score.restore(under("score."))
+    model.decision.evidence = under("evidence.")
     if description["threshold"]:
         model.decision.threshold = Threshold(tensors["threshold"].item(), **description["threshold"])
     return model.eval()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.config import Config
-from mmengine.dist import broadcast
+from mmengine.dist import all_reduce, broadcast
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmpretrain.registry import LOOPS
 from torch import Tensor
@@ -167,7 +167,10 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         runner = self.runner
         runner.call_hook("before_train_iter", batch_idx=idx, data_batch=data_batch)
         outputs = runner.model.train_step(data_batch, optim_wrapper=runner.optim_wrapper)
-        terms = {name: value.item() for name, value in outputs.items()}
+        values = torch.stack([value.detach().float() for value in outputs.values()])
+        # Averaged over the ranks, so that all of them stop together.
+        all_reduce(values, "mean")
+        terms = dict(zip(outputs, values.tolist(), strict=True))
         if not math.isfinite(terms["loss"]):
             broken = [f"{name} is {v}" for name, v in terms.items() if "loss_" in name and not math.isfinite(v)]
             raise RCDError(

@@ -68,11 +68,11 @@ def write_test(
 class OpenSetTestLoop(TestLoop):
     """MMEngine's test loop, on cached features where the backbone is frozen and the score needs no more."""
 
-    def __init__(self, runner: Runner, dataloader: Any, evaluator: Any) -> None:
+    def __init__(self, runner: Runner, dataloader: Any, evaluator: Any, fp16: bool = False) -> None:
         model = bare_model(runner)
         if model.frozen_backbone and not model.score_needs_images(model.decision.score):
             dataloader = with_cached_features(dataloader)
-        super().__init__(runner, dataloader, evaluator)
+        super().__init__(runner, dataloader, evaluator, fp16)
 
     def run(self) -> dict[str, float]:
         if isinstance(self.dataloader.dataset, CachedFeatures):

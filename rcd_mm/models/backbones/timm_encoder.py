@@ -27,6 +27,11 @@ def timm_settings(model_name: str) -> PretrainedCfg:
         raise RCDError(f"timm has no weights called {model_name!r}.{suggest(model_name, tags)}") from error
 
 
+def has_batch_norm(model_name: str) -> bool:
+    network = TimmEncoder(model_name, pretrained=False)
+    return any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
+
+
 @MODELS.register_module()
 class TimmEncoder(nn.Module):
     """Gives timm's own pooled vector, which is right for CNNs, Swin and ViT alike, or an N x d x h x w map.

@@ -1,7 +1,7 @@
 """The one path from images to a class or "unknown"."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ class Decision:
 
     score: Score
     threshold: Threshold | None = None
+    evidence: dict[str, Tensor] = field(default_factory=dict)
+    """What the threshold rests on: "held_out_scores", and hashes of the "held_out_images" and "training_images"."""
 
 
 class Inference(NamedTuple):
@@ -89,13 +91,19 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         self.classes: list[str] = []
         self.pipeline: list[dict[str, Any]] = []
 
+    def suits(self, score: type[Score] | Score) -> bool:
+        lacks_layer = score.needs_last_layer and self.head.last_layer() is None
+        return not lacks_layer and (self.head.has_own_score or not score.needs_head_score)
+
     def build_score(self, spec: str | Mapping[str, Any]) -> Score:
         """A score that suits this head."""
         score = build_score(spec)
-        if score.needs_last_layer and self.head.last_layer() is None:
-            raise RCDError(f"The score {score.name} needs a linear last layer, which {type(self.head).__name__} lacks.")
-        if score.needs_head_score and not self.head.has_own_score:
-            raise RCDError(f"{type(self.head).__name__} has no score of its own. Choose another, such as max_logit.")
+        if not self.suits(score):
+            needed = "a linear last layer" if score.needs_last_layer else "a head with a score of its own"
+            raise RCDError(
+                f"The score {score.name} needs {needed}, which {type(self.head).__name__} does not offer. "
+                "Choose another, such as max_logit."
+            )
         return score
 
     def init_weights(self) -> None:

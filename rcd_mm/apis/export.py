@@ -1,0 +1,97 @@
+"""A model as one ONNX file, with its normalisation, score and decision inside."""
+
+import json
+import logging
+import sys
+import warnings
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rcd_mm.engine.images import Preprocessing
+from rcd_mm.engine.model_folder import load_model
+from rcd_mm.errors import RCDError
+from rcd_mm.files import replacing
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.osr.outputs import UNKNOWN
+
+OUTPUTS = ("prediction", "score", "logits")
+_TOLERANCE = 1e-3
+
+
+class _Graph(nn.Module):
+    def __init__(self, classifier: OpenSetClassifier) -> None:
+        super().__init__()
+        self.classifier, self.score = classifier, classifier.decision.score
+        threshold = classifier.decision.threshold
+        self.register_buffer("threshold", torch.tensor(threshold.value if threshold else -np.inf, dtype=torch.float64))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        preprocessor = self.classifier.data_preprocessor
+        pixels = images.permute(0, 3, 1, 2).float()
+        pixels = pixels if preprocessor.to_rgb else pixels.flip(1)
+        outputs, _ = self.classifier.infer((pixels - preprocessor.mean) / preprocessor.std)
+        score = self.score(outputs)
+        return torch.where(score >= self.threshold, outputs.logits.argmax(1), UNKNOWN), score, outputs.logits
+
+
+def export(model: str | Path, path: str | Path) -> None:
+    """Write `path`, once onnxruntime has run it and agreed with the model."""
+    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise RCDError("Exporting needs three more packages: pip install onnx onnxruntime onnxscript")
+    import onnx
+
+    if Path(path).suffix.lower() != ".onnx":
+        raise RCDError(f"The file to write must end in .onnx; got {path}.")
+    classifier, _ = load_model(Path(model).expanduser())
+    score, threshold = classifier.decision.score, classifier.decision.threshold
+    if not score.exportable:
+        raise RCDError(f"ONNX cannot express the score {score.name}. Choose another with `rcd calibrate --score`.")
+    preprocess, rng = Preprocessing(classifier.pipeline), np.random.default_rng(0)
+    noise = rng.integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
+    images = torch.from_numpy(np.stack([preprocess({"img": image}) for image in noise]))
+    graph = _Graph(classifier).eval().requires_grad_(False)
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(), redirect_stdout(sys.stderr):
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            graph,
+            (images[:2],),
+            input_names=["images"],
+            output_names=OUTPUTS,
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    proto = program.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # They hold stack traces, with this machine's paths.
+    metadata = {
+        "classes": classifier.classes,
+        "threshold": threshold.value if threshold else None,
+        "score": score.name,
+        "image_size": list(images.shape[1:3]),
+        "short_side": classifier.pipeline[0].get("short_side"),
+        "pipeline": classifier.pipeline,
+    }
+    onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
+    contents = proto.SerializeToString()
+    _verify(contents, graph, images)
+    with replacing(path) as partial:
+        partial.write_bytes(contents)
+
+
+def _verify(contents: bytes, graph: _Graph, images: Tensor) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
+    _, *exported = session.run(OUTPUTS, {"images": images.numpy()})
+    for name, theirs, ours in zip(OUTPUTS[1:], exported, graph(images)[1:], strict=True):
+        if not np.allclose(theirs, ours, rtol=_TOLERANCE, atol=_TOLERANCE * max(1, float(ours.abs().max()))):
+            raise RCDError(f"The exported graph gives another {name} than the model, so no file was written.")

@@ -1,0 +1,52 @@
+"""Run a plan of methods x data x seeds x options, and print its table. Run it again to go on."""
+
+import argparse
+import os
+from pathlib import Path
+
+from rcd_mm.apis.runs import is_first_process
+from rcd_mm.bench.plan import plan_names, read_plan
+from rcd_mm.bench.sweep import status, sweep
+from rcd_mm.bench.tables import write_tables
+from rcd_mm.cli.common import add_launcher, add_training_inputs, quoted
+from rcd_mm.errors import RCDError
+from rcd_mm.evaluation.results import read_run
+from rcd_mm.progress import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("plan", metavar="PLAN", help=f"a file, or one of {', '.join(plan_names())}")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where to write (default: work_dirs/bench)")
+    parser.add_argument("--list", action="store_true", help="print each run's index, state and name, and run nothing")
+    parser.add_argument("--only", type=int, metavar="INDEX", help="do this one run, counted from 0, and make no table")
+    parser.add_argument("--data-root", metavar="DIR", help="run on this data in the place of the plan's")
+    add_training_inputs(parser)
+    add_launcher(parser)
+
+
+def resuming(words: list[str]) -> list[str]:
+    return words
+
+
+def run(args: argparse.Namespace) -> int:
+    os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    given = {"root": args.data_root, "split": args.split, "background": args.background}
+    runs = read_plan(args.plan, {key: value for key, value in given.items() if value}, args.cfg_options)
+    out = args.out or Path("work_dirs", "bench")
+    if args.list:
+        print("\n".join(f"{index}\t{status(each, out)}\t{each.name}" for index, each in enumerate(runs)))
+        return 0
+    if args.only is not None:
+        if not 0 <= args.only < len(runs):
+            raise RCDError(f"--only must be from 0 to {len(runs) - 1}; got {args.only}.")
+        return 1 if sweep([runs[args.only]], out, args.launcher) else 0
+
+    failures = sweep(runs, out, args.launcher)
+    if is_first_process():
+        if finished := [read_run(out / each.name) for each in runs if each.name not in failures]:
+            print(write_tables(finished, out), end="")
+            console.print(f"Wrote table.md, .csv and .tex in {out}. For plots: rcd report {quoted(out)} --out r.html")
+        if failures:
+            console.print(f"{len(failures)} of {len(runs)} runs failed, and are not in the table:")
+            console.print("\n".join(f"  {name}: {cause}" for name, cause in failures.items()))
+    return 1 if failures else 0

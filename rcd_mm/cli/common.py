@@ -1,0 +1,97 @@
+"""Arguments and sentences that several commands share."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from mmengine.config import Config, DictAction
+from rich.console import Console
+
+from rcd_mm.apis import configs
+from rcd_mm.evaluation.summary import metrics_table
+from rcd_mm.osr.thresholds import Threshold, accept_range
+
+DATA_HELP = "class folders, a folder with train/, val/ and test/ of them, or a CSV file"
+ACCEPT_HELP = "the share of known images to accept"
+
+
+def results_console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="the folder that `fit` or `train` wrote")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def add_split(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--split", metavar="FILE", help="a JSON file that names the known and the unknown classes")
+
+
+def add_training_inputs(parser: argparse.ArgumentParser) -> None:
+    add_split(parser)
+    parser.add_argument("--background", metavar="DIR", help="images of no known class, for entropic and opengan")
+    parser.add_argument(
+        "--cfg-options", nargs="+", action=DictAction, default={}, metavar="KEY=VALUE", help="change the config"
+    )
+
+
+def add_launcher(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
+    parser.add_argument("--local_rank", "--local-rank", type=int, default=0, help=argparse.SUPPRESS)
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a file, or METHOD/RECIPE such as rcd/swinb_aircraft")
+    parser.add_argument("--work-dir", metavar="DIR", help="where to write (default: work_dirs/METHOD_RECIPE)")
+    parser.add_argument("--data-root", metavar="DIR", help="the data set's folder, or a CSV file")
+    parser.add_argument("--no-pin-memory", action="store_true", help="do not pin the loaders' memory")
+    add_training_inputs(parser)
+    add_launcher(parser)
+
+
+def config_from(args: argparse.Namespace) -> Config:
+    """The config with the arguments of `add_config` applied."""
+    os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    cfg, path = configs.load_config(args.config), Path(args.config).absolute()
+    cfg.work_dir = args.work_dir or cfg.get("work_dir") or str(Path("work_dirs", f"{path.parent.name}_{path.stem}"))
+    cfg.launcher = args.launcher
+    configs.set_data(cfg, args.data_root, args.split)
+    if args.background:
+        configs.set_background(cfg, args.background)
+    for loader in configs.loader_configs(cfg) if args.no_pin_memory else ():
+        loader.pin_memory = False
+    configs.set_options(cfg, args.cfg_options)
+    return cfg
+
+
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    if metrics:
+        results_console().print(metrics_table(metrics))
+
+
+def with_resume_flag(words: list[str]) -> list[str]:
+    """The command with a bare `--resume` in the place of any that names a checkpoint."""
+    kept = [
+        word
+        for previous, word in zip(["", *words], words, strict=False)
+        if word.partition("=")[0] != "--resume" and not (previous == "--resume" and word.endswith(".pth"))
+    ]
+    return [*kept, "--resume"]
+
+
+def promise(threshold: Threshold | None) -> str:
+    if threshold is None:
+        return "No image was held out, so the model has no threshold and accepts everything. Run `rcd calibrate`."
+    low, high = accept_range(threshold)
+    return (
+        f"On average, the threshold accepts at least {threshold.level * 100:g}% of future photos of the known classes, "
+        f"if they resemble the {threshold.images:,} held-out ones. From that many, expect between {low:.1%} and "
+        f"{high:.1%} (nine times out of ten). It promises nothing about unknown images: `rcd evaluate` measures those."
+    )
+
+
+def quoted(path: str | Path) -> str:
+    return shlex.quote(str(path))

@@ -1,0 +1,52 @@
+"""Train on your photos and save a model that answers a class or "unknown"."""
+
+import argparse
+import textwrap
+
+from rcd_mm.apis.configs import method_names
+from rcd_mm.apis.fit import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, DEFAULT_METHOD, fit
+from rcd_mm.cli.common import ACCEPT_HELP, DATA_HELP, add_training_inputs, promise, quoted, with_resume_flag
+
+resuming = with_resume_flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help=DATA_HELP)
+    add("--out", required=True, metavar="MODEL", help="the folder to write")
+    add("--accept", type=float, metavar="SHARE", help=f"{ACCEPT_HELP} (default: 0.95, or what the photos allow)")
+    add(
+        "--method",
+        default=DEFAULT_METHOD,
+        metavar="NAME|CONFIG",
+        help=f"one of {', '.join(method_names())}, or your own file (default: %(default)s)",
+    )
+    add("--score", metavar="NAME", help="how to tell known from unknown (default: the method's)")
+    add("--backbone", default=DEFAULT_BACKBONE, metavar="NAME", help="any timm model (default: %(default)s)")
+    add("--weights", metavar="FILE|none", help="the backbone's weights from a local file, or random ones")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--finetune", action="store_true", help="train the backbone too")
+    mode.add_argument("--frozen", dest="finetune", action="store_false", help="train on cached features (default)")
+    add("--image-size", type=int, default=DEFAULT_IMAGE_SIZE, metavar="N", help="in pixels (default: %(default)s)")
+    add("--epochs", type=int, metavar="N")
+    add("--seed", type=int, default=0, metavar="N", help="seeds training and the choice of held-out images")
+    add("--resume", action="store_true", help="go on with an interrupted fit")
+    add("--overwrite", action="store_true", help="replace a finished model")
+    add_training_inputs(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    model = fit(**{name: value for name, value in vars(args).items() if name not in ("command", "imports")})
+    record, folder = model.description["record"], quoted(args.out)
+    trained_on = len(model.classifier.decision.evidence.get("training_images", ()))
+    print(f"Saved the model in {args.out}: {len(model.classes)} classes, trained on {trained_on:,} images.")
+    print(
+        f"{record['method']['title']} on {record['backbone']}, with the score {model.classifier.decision.score.name}."
+    )
+    for approximation in record["approximations"]:
+        print(f"An approximation: {approximation}.")
+    print(f"\n{textwrap.fill(promise(model.threshold), 100)}\n\nNext:")
+    print(f"  rcd predict {folder} PHOTO_OR_FOLDER")
+    print(f"  rcd evaluate {folder} TEST_PHOTOS{f' --split {quoted(args.split)}' if args.split else ''}")
+    print(f"  rcd export {folder} model.onnx")
+    return 0

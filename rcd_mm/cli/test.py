@@ -1,0 +1,23 @@
+"""Calibrate a checkpoint on the held-out images and test it."""
+
+import argparse
+
+from rcd_mm.apis import configs, runs
+from rcd_mm.cli.common import add_config, config_from, print_metrics
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="an epoch_N.pth that training wrote")
+    parser.add_argument("--seed", type=int, metavar="N", help="the seed that it was trained with")
+    parser.add_argument("--amp", action="store_true", help="run the backbone in mixed precision on the test images")
+
+
+def run(args: argparse.Namespace) -> int:
+    cfg = config_from(args)
+    if args.seed is not None:
+        configs.set_seed(cfg, args.seed)
+    if args.amp:
+        cfg.test_cfg.fp16 = True
+    print_metrics(runs.test(cfg, args.checkpoint))
+    return 0

@@ -1,0 +1,40 @@
+"""Train a config, calibrate and save its model, and test it."""
+
+import argparse
+
+from rcd_mm.apis import configs
+from rcd_mm.apis.runs import train
+from rcd_mm.cli.common import add_config, config_from, print_metrics, with_resume_flag
+
+resuming = with_resume_flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument(
+        "--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="go on from the last checkpoint, or this one"
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="seeds training and the choice of held-out images")
+    parser.add_argument("--amp", action="store_true", help="mixed precision: float16 on a GPU, bfloat16 on a CPU")
+    parser.add_argument("--no-validate", action="store_true", help="do not log the held-out images' accuracy")
+    parser.add_argument("--auto-scale-lr", action="store_true", help="scale the rate with the total batch size")
+    parser.add_argument("--no-persistent-workers", action="store_true", help="the default in the shipped configs")
+
+
+def run(args: argparse.Namespace) -> int:
+    cfg = config_from(args)
+    if args.seed is not None:
+        configs.set_seed(cfg, args.seed)
+    if args.no_validate:
+        cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+    if args.amp:
+        cfg.optim_wrapper.type = "AmpOptimWrapper"
+        cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
+    if args.auto_scale_lr:
+        cfg.auto_scale_lr.enable = True
+    for loader in configs.loader_configs(cfg) if args.no_persistent_workers else ():
+        loader.persistent_workers = False
+    if args.resume:
+        cfg.resume, cfg.load_from = True, None if args.resume == "auto" else args.resume
+    print_metrics(train(cfg))
+    return 0

@@ -1,0 +1,9 @@
+#!/usr/bin/env python
+"""The same as `rcd test`."""
+
+import sys
+
+from rcd_mm.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(command="test"))
