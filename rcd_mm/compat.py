@@ -3,6 +3,7 @@
 import warnings
 
 import mmpretrain.utils.dependency
+import torch
 
 # mmcv-lite has no compiled operators and says so at each start; nothing here uses them.
 warnings.filterwarnings("ignore", message="Fail to import ``MultiScaleDeformableAttention``")
@@ -15,3 +16,8 @@ if mmpretrain.utils.dependency.WITH_MULTIMODAL:
     # MMPretrain's BLIP needs this function. Where transformers has dropped it, importing any model would crash.
     if not hasattr(transformers.modeling_utils, "apply_chunking_to_forward"):
         mmpretrain.utils.dependency.WITH_MULTIMODAL = False
+
+
+def cpu_autocast_enabled() -> bool:
+    """Torch 2.4 changed how this is asked."""
+    return torch.is_autocast_enabled("cpu") if torch.__version__ >= "2.4" else torch.is_autocast_cpu_enabled()

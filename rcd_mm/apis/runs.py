@@ -121,10 +121,10 @@ def _has_test_images(cfg: Config) -> bool:
     if not cfg.get("test_dataloader"):
         return False
     dataset = cfg.test_dataloader.dataset
-    if dataset.type == "OpenSetFolders" and dataset.data_root == cfg.train_dataloader.dataset.data_root:
-        if not read_data(Path(dataset.data_root)).part(TEST):
-            console.print(f"{dataset.data_root} has no test part, so the model will be saved untested.")
-            return False
+    shared = dataset.type == "OpenSetFolders" and dataset.data_root == cfg.train_dataloader.dataset.data_root
+    if shared and not read_data(Path(dataset.data_root)).part(TEST):
+        console.print(f"{dataset.data_root} has no test part, so the model will be saved untested.")
+        return False
     return len(DATASETS.build({**dataset, "pipeline": ()})) > 0
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from rcd_mm.errors import RCDError
-from rcd_mm.evaluation.predictions import COLUMNS, Predictions, read_predictions
+from rcd_mm.evaluation.predictions import COLUMNS, Predictions, read_predictions, spelling_key
 from rcd_mm.evaluation.summary import (
     POSITIVE_CLASS_NOTE,
     TITLES,
@@ -71,11 +71,16 @@ def _read(path: str, threshold: float | None) -> tuple[Predictions, dict[str, fl
             "many unknown images are rejected."
         )
     pairs = [(predictions.labels[row], predictions.closest[row]) for row in predictions.known_rows().tolist()]
-    near_misses = [pair for pair in pairs if pair[0] != pair[1] and pair[0].casefold() == pair[1].casefold()]
+    near_misses = [pair for pair in pairs if pair[0] != pair[1] and spelling_key(pair[0]) == spelling_key(pair[1])]
     if near_misses:
         console.print(f"{path}: {near_misses[0][0]!r} and {near_misses[0][1]!r} count as two classes.")
     elif metrics.get("acc") == 0:
         console.print(f"{path}: `closest` never equals `label`. Do both columns name the classes in the same way?")
+    known_labels = {label for label, _ in pairs}
+    for tier, label in zip(predictions.tiers, predictions.labels, strict=True):
+        if tier != KNOWN_TIER and label in known_labels:
+            console.print(f"{path}: an image of the known class {label!r} has the tier {tier!r}, so it is unknown.")
+            break
     if metrics.get("auroc/all", 1) < 0.5:
         console.print(f"{path}: AUROC is below 0.5. Scores must rise for known images; negate them if yours fall.")
     if threshold is not None and not all(predictions.closest):

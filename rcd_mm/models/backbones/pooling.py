@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rcd_mm.errors import RCDError
+from rcd_mm.models.backbones.cpu_linear import fast_linear
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 
 _PROBE_SIDE = 64
@@ -11,7 +12,8 @@ _PROBE_SIDE = 64
 
 def encode(backbone: nn.Module, images: Tensor, with_map: bool) -> tuple[Tensor, Tensor | None]:
     """The N x d vector in float32 and, if asked for, the N x d x h x w map of which it is the mean."""
-    output = backbone.feature_map(images) if with_map and isinstance(backbone, TimmEncoder) else backbone(images)
+    with fast_linear(images):
+        output = backbone.feature_map(images) if with_map and isinstance(backbone, TimmEncoder) else backbone(images)
     if isinstance(output, tuple | list):
         output = output[-1]
     output = output.float()
