@@ -104,6 +104,10 @@ class Curves:
         accepted = self.known + self.unknown
         return _mean_share(accepted, accepted - self.correct, accepted)
 
+    def aurc_known(self) -> float:
+        """AURC over the known images alone, where only a wrong class is an error."""
+        return _mean_share(self.known, self.known - self.correct, np.maximum(self.known, 1))
+
     def metrics(self) -> dict[str, float]:
         return {
             "acc": float(self.correct[-1] / self.known[-1]),
@@ -161,7 +165,12 @@ def macro_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> flo
 
 def class_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """Each class's F1, and its denominator 2 TP + FP + FN (or 1). Unknown comes last, so that labels index both."""
-    truth, answers = (np.asarray(values, dtype=np.int64) % (num_classes + 1) for values in (labels, predictions))
+    if np.shape(labels) != np.shape(predictions):
+        raise RCDError(f"Expected one prediction for each label; got {np.size(predictions)} for {np.size(labels)}.")
+    both = np.array([labels, predictions], dtype=np.int64)
+    if len(strays := both[(both < -1) | (both >= num_classes)]):
+        raise RCDError(f"Labels and predictions run from -1 to {num_classes - 1}; got {strays[0]}.")
+    truth, answers = both % (num_classes + 1)
     hits, present, predicted = (
         np.bincount(values, minlength=num_classes + 1) for values in (truth[truth == answers], truth, answers)
     )

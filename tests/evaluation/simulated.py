@@ -9,10 +9,15 @@ from rcd_mm.osr.thresholds import fit_threshold
 CLASSES = ("gull", "tern", "wren")
 TIER_MEANS = {"easy": -1.0, "medium": -0.3, "hard": 0.4}
 
+# The worked example.
+KNOWN, UNKNOWN_SCORES = [9, 8, 7, 7, 5, 4, 4, 2], [7, 5, 4, 3, 1]
+SECOND_KNOWN, SECOND_UNKNOWN = [9, 6, 8, 3, 7, 5, 2, 6], [4, 6, 2, 1, 3]
+CORRECT = [True, True, True, False, True, True, False, True]
+
 
 def worked_example(second_method=False):
     """Eight known and five unknown images, whose figures were worked out independently."""
-    scores = [9, 6, 8, 3, 7, 5, 2, 6, 4, 6, 2, 1, 3] if second_method else [9, 8, 7, 7, 5, 4, 4, 2, 7, 5, 4, 3, 1]
+    scores = SECOND_KNOWN + SECOND_UNKNOWN if second_method else KNOWN + UNKNOWN_SCORES
     return Predictions(
         ids=[f"{number:02}.jpg" for number in range(13)],
         tiers=["known"] * 8 + ["all"] * 5,
@@ -38,6 +43,11 @@ def simulate(skill=1.5, seed=0, known=60, each_tier=20, classes=CLASSES, tiers=T
     return Predictions([f"{row}.png" for row in range(len(labels))], image_tiers, labels, closest, scores)
 
 
+def shuffled(predictions):
+    order = np.random.default_rng(0).permutation(len(predictions.ids))
+    return Predictions(*([column[row] for row in order] for column in vars(predictions).values()))
+
+
 def make_record(method="rcd", extra_data=False, **changes):
     about = {"name": method, "title": method.upper(), "fidelity": "reconstructed", "source": "A paper", "ours": ""}
     record = {
@@ -59,13 +69,15 @@ def make_record(method="rcd", extra_data=False, **changes):
     return record | changes
 
 
-def make_run(folder, predictions, *, classes=CLASSES, image_paths=None, embeddings=None, losses=None, **record):
+def make_run(
+    folder, predictions, *, classes=CLASSES, rule="conformal", image_paths=None, embeddings=None, losses=None, **record
+):
     known = predictions.scores[predictions.known_rows()]
     write_results(
         folder,
         predictions,
         classes=classes,
-        threshold=fit_threshold(known, 0.9) if len(known) >= 9 else None,
+        threshold=fit_threshold(known, 0.9, rule) if len(known) >= 9 else None,
         record=make_record(**record),
         image_paths=image_paths or predictions.ids,
         embeddings=embeddings,
