@@ -63,7 +63,8 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     writer = csv.writer(buffer)
     writer.writerow(map(_escape, header))
     writer.writerows(map(_escape, row) for row in rows)
-    return buffer.getvalue()
+    # A file name that is not UTF-8 arrives with surrogates, which could not be written.
+    return buffer.getvalue().encode(errors="backslashreplace").decode()
 
 
 def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

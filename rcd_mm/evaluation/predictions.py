@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,7 +79,7 @@ def read_predictions(path: str | Path) -> Predictions:
     rows = read_table(path, COLUMNS)
     if not rows:
         raise RCDError(f"{path} has a header and no predictions.")
-    ids, labels, closest = ([row[column] for row in rows] for column in ("id", "label", "closest"))
+    ids, labels, closest = ([clean_name(row[column]) for row in rows] for column in ("id", "label", "closest"))
     tiers = _tiers(rows)
     first_lines: dict[tuple[str, str, str], int] = {}
     for row, tier in zip(rows, tiers, strict=True):
@@ -95,10 +96,20 @@ def read_predictions(path: str | Path) -> Predictions:
     return Predictions(ids, tiers, labels, closest, _scores(path, rows))
 
 
+def clean_name(name: str) -> str:
+    """A name as `read_predictions` gives it. macOS stores accents apart from their letters, and keyboards do not."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def spelling_key(name: str) -> str:
+    """Equal for names that differ only in case, letter width or a closing full stop."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
 def _tiers(rows: Sequence[Row]) -> list[str]:
-    """Tiers that differ only in case are one tier, under our spelling or else the file's first."""
+    """Tiers with one `spelling_key` are one tier, under our spelling or else the file's first."""
     spellings = {tier: tier for tier in (KNOWN_TIER, ALL_TIERS, *GRADED_TIERS)}
-    return [spellings.setdefault(row["tier"].casefold(), row["tier"]) for row in rows]
+    return [spellings.setdefault(spelling_key(row["tier"]), clean_name(row["tier"])) for row in rows]
 
 
 def _scores(path: str | Path, rows: Sequence[Row]) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from rcd_mm.errors import RCDError
-from rcd_mm.evaluation.predictions import Predictions, read_predictions, write_predictions
+from rcd_mm.evaluation.predictions import Predictions, clean_name, read_predictions, write_predictions
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.files import replacing, write_json
 from rcd_mm.osr.outputs import ALL_TIERS, KNOWN_TIER
@@ -125,8 +125,8 @@ def read_run(folder: str | Path) -> Run:
         if description["format_version"] == FORMAT_VERSION:
             return Run(
                 folder=folder,
-                record=description["record"],
-                classes=description["classes"],
+                record=_with_method(description["record"]),
+                classes=[clean_name(str(name)) for name in description["classes"]],
                 threshold=Threshold(**description["threshold"]) if description["threshold"] else None,
                 # Taken afresh, so that a run whose predictions were edited is not paired with the others.
                 fingerprint=predictions.fingerprint(),
@@ -152,6 +152,13 @@ def find_runs(folders: Iterable[str | Path]) -> list[Run]:
             if marker.with_name(RUN_FILE).is_file():
                 found.setdefault(marker.parent.resolve(), marker.parent)
     return [read_run(folder) for folder in found.values()]
+
+
+def _with_method(record: dict) -> dict:
+    """A user's own config need not name its method, but a table's row needs a name."""
+    method = dict(record).get("method") or {}
+    name = method.get("name") or method.get("title") or "unnamed"
+    return record | {"method": {"name": name, "title": name} | method}
 
 
 def _per_class_rows(predictions: Predictions, classes: Sequence[str], threshold: float | None) -> Iterator[tuple]:

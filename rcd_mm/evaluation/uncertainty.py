@@ -28,6 +28,8 @@ from rcd_mm.osr.outputs import KNOWN_TIER
 from rcd_mm.progress import track
 
 CCR_AT_PERCENT_FPR = (1, 10)
+FEWEST_TAIL_IMAGES = 10
+"""The bootstrap's interval is too narrow for a CCR whose FPR stands for fewer unknown images."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,9 @@ def resampled_figures(predictions: Predictions, resamples: int) -> tuple[dict[st
         values |= _in_tier(statistic(np.arange(len(known)), np.arange(len(rows))), tier)
         if resamples:
             intervals |= _in_tier(bootstrap(statistic, len(known), len(rows), resamples), tier)
+            for percent in CCR_AT_PERCENT_FPR:
+                if percent * len(rows) < 100 * FEWEST_TAIL_IMAGES:
+                    intervals.pop(f"ccr{percent}/{tier}", None)
     return values, intervals
 
 
@@ -129,5 +134,5 @@ def _require_same_images(first: Predictions, second: Predictions) -> None:
             f" The image {unmatched[0][0]!r} is missing from one, or has another tier or label." if unmatched else ""
         )
         raise RCDError(
-            f"A paired test needs the same images in both files, which have {len(ours)} and {len(theirs)} rows.{example}"
+            f"A paired test needs the same images in both files; got {len(ours)} and {len(theirs)} rows.{example}"
         )
