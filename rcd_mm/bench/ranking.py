@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
-from rcd_mm.bench.published import SCORE_OPTION, SPEED, published_figures
+from rcd_mm.bench.published import SCORE_OPTION, SPEED, comparable_figures
 from rcd_mm.evaluation.results import Run
 from rcd_mm.evaluation.uncertainty import Contributions
 from rcd_mm.osr.intervals import Comparison, Components, Interval, Spread, holm, paired_delong, spread
@@ -40,7 +40,7 @@ class Row:
         mean = Contributions.mean(
             [Contributions.from_predictions(run.predictions, run.threshold_value, run.classes) for run in runs]
         )
-        return cls(runs, figures, mean.intervals(), published_figures(runs[0].record), mean.components.get(RANKED_BY))
+        return cls(runs, figures, mean.intervals(), comparable_figures(runs[0]), mean.components.get(RANKED_BY))
 
     @property
     def record(self) -> dict[str, Any]:
@@ -93,9 +93,11 @@ def protocol(run: Run) -> dict[str, str]:
     """How a run was trained and its threshold set, as short phrases. Facts that were not recorded are empty."""
     record, threshold = run.record, run.threshold
     epochs, size = record.get("epochs"), record.get("image_size")
+    weights = record.get("pretraining")
+    pretraining = "pretrained" if weights == record.get("backbone") else f"pretraining: {weights}"
     return {
         "backbone": str(record.get("backbone") or ""),
-        "pretraining": f"pretraining: {record['pretraining']}" if record.get("pretraining") else "",
+        "pretraining": pretraining if weights else "",
         "frozen": {True: "frozen", False: "backbone trained", None: ""}[record.get("frozen")],
         "image_size": f"{size} px" if size else "",
         "epochs": counted(epochs, "epoch") if epochs else "",
