@@ -97,27 +97,33 @@ def scores_plot(run: Run) -> Figure:
     known_rows, tiers = predictions.known_rows(), _separate_tiers(predictions)
     figure, (histogram, *curve_axes) = _panels(3 if len(known_rows) and tiers else 1, height=3.2)
     groups = [("known", known_rows, BLUE)] if len(known_rows) else []
-    groups += [(_tier_label(tier), rows, colour) for (tier, rows), colour in zip(tiers.items(), cycle(TIER_COLOURS))]
+    colours = TIER_COLOURS if len(tiers) > 1 else (ORANGE,)
+    groups += [(_tier_label(tier), rows, colour) for (tier, rows), colour in zip(tiers.items(), cycle(colours))]
 
     # Distances have long tails, which would squeeze all other scores into one bar.
     low, high = np.percentile(predictions.scores, [0.5, 99.5])
     margin = max(0.02 * (high - low), 1e-6 * abs(high), 1e-9)
     edges = np.linspace(low - margin, high + margin, int(np.clip(len(predictions.ids) ** 0.5, 10, 40)) + 1)
     handles: list[Any] = []
-    for _, rows, colour in groups:
-        shares = np.histogram(np.clip(predictions.scores[rows], low, high), edges)[0] / len(rows)
-        histogram.stairs(shares, edges, color=colour, fill=True, alpha=0.12)
-        handles.append(histogram.stairs(shares, edges, color=colour, linewidth=1.4))
+    # A lane for each group, since a peak of known images would flatten the tiers and they would hide each other.
+    for lane, (_, rows, colour) in enumerate(groups):
+        counts = np.histogram(np.clip(predictions.scores[rows], low, high), edges)[0]
+        tops = 0.9 * counts / counts.max() - lane
+        histogram.stairs(tops, edges, baseline=-lane, color=colour, fill=True, alpha=0.3, linewidth=0)
+        handles.append(histogram.stairs(tops, edges, baseline=-lane, color=colour, linewidth=1.2))
+    histogram.set_yticks(0.4 - np.arange(len(groups)), [_shortened(label, 12) for label, _, _ in groups])
+    histogram.tick_params(axis="y", length=0)
+    histogram.spines.left.set_visible(False)
     labels = [f"{label} ({len(rows):,})" for label, rows, _ in groups]
     if run.threshold:
         handles.append(histogram.axvline(run.threshold.value, color=INK, linestyle="--", linewidth=1))
         labels.append(f"threshold {run.threshold.value:.4g}")
-    histogram.set(title="Scores", xlabel=run.record["score"], ylabel="share of the group's images")
+    histogram.set(title="Scores", xlabel=run.record["score"])
     histogram.xaxis.set_major_locator(MaxNLocator(5))
     figure.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 6))
     if curve_axes:
         curves = _curves(predictions)
-        _draw_curves(curve_axes[0], curve_axes[1], [curves[tier] for tier in tiers], TIER_COLOURS)
+        _draw_curves(curve_axes[0], curve_axes[1], [curves[tier] for tier in tiers], colours)
     return figure
 
 
@@ -191,7 +197,7 @@ def heat_map(grid: Grid) -> Figure:
             cells[place] = row.figures[f"oscr/{tier}"].mean
         mesh = axes.pcolormesh(cells, cmap="viridis", edgecolors="white", linewidth=1)
         for y, x in grid.rows:
-            colour = INK if mesh.norm(cells[y, x]) > 0.6 else "white"
+            colour = INK if np.asarray(mesh.norm(cells[y, x])) > 0.6 else "white"
             axes.text(x + 0.5, y + 0.5, f"{cells[y, x]:.3f}", ha="center", va="center", color=colour, fontsize=8)
         axes.set_xticks(np.arange(len(across)) + 0.5, [_shortened(value, 14) for value in across])
         axes.set_yticks(np.arange(len(down)) + 0.5, [_shortened(value, 14) for value in down])

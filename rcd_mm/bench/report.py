@@ -192,7 +192,7 @@ def _threshold_text(run: Run) -> str:
     return (
         f"{run.threshold.value:.4g}, by the {run.threshold.rule} rule at {run.threshold.level:g} from "
         f"{counted(run.threshold.images, 'held-out image')}. Nine times in ten, such a threshold {outcome} "
-        f"{low:.1%} to {high:.1%} of new known images."
+        f"{low:.1%} to {high:.1%} of new known images like those."
     )
 
 

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from rcd_mm.bench.published import CREDIT, SPEED
 from rcd_mm.bench.ranking import RANKED_BY, Ranking, Row, counted
+from rcd_mm.evaluation.predictions import MERGED_TIER
 from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, tier_title, verdict
 from rcd_mm.osr.outputs import ALL_TIERS
 
 EXTRA_DATA_HEADING = "With extra training data"
+LISTED_NAMES_LENGTH = 100
 SEPARATE_TEST_SETS = "These runs used different test sets. Each has its own table, and no row is ranked across them."
 HOW_TO_READ = (
     "A figure is the mean over seeds, with the standard deviation after ± and a 95% interval for that mean. "
@@ -40,23 +42,28 @@ class Sheet:
 def sheets(ranking: Ranking) -> list[Sheet]:
     """The main table, and then those by tier and at the threshold, where there is something to put in them."""
     tiers = list(ranking.first_run.predictions.unknown_rows())
-    found = [_main_sheet(ranking)]
+    found: list[Sheet | None] = [_main_sheet(ranking)]
     if len(tiers) > 1:
         found += [
             _figure_sheet(ranking, f"{TITLES[name]} by tier", {f"{name}/{tier}": tier_title(tier) for tier in tiers})
             for name in ("auroc", "oscr", "macro_f1")
         ]
-    rates = {"accept_rate": "known"} | {f"reject_rate/{tier}": tier_title(tier) for tier in tiers}
+    rates = {"accept_rate": "known accepted"} | {
+        f"reject_rate/{tier}": f"{tier_title(tier)} rejected" for tier in tiers
+    }
+    if len(tiers) == 1:
+        rates[f"reject_rate/{ALL_TIERS}"] = "unknown rejected"
     found.append(_figure_sheet(ranking, "Known images accepted and unknown images rejected", rates))
-    return [sheet for sheet in found if len(sheet.headings) > 1]
+    return [sheet for sheet in found if sheet]
 
 
 def describe_test_set(ranking: Ranking) -> str:
     run = ranking.first_run
-    counts = {tier: len(rows) for tier, rows in run.predictions.unknown_rows().items()}
+    counts = {tier: len(rows) for tier, rows in run.predictions.unknown_rows().items() if tier != MERGED_TIER}
     unknown = counts.pop(ALL_TIERS, 0)
     by_tier = f" ({', '.join(f'{tier_title(tier)} {count:,}' for tier, count in counts.items())})" if counts else ""
-    setting = f" Every row: {ranking.shared_setting}." if ranking.shared_setting else ""
+    scope = "Every row" if len(ranking.all_rows) > 1 else "Setting"
+    setting = f" {scope}: {ranking.shared_setting}." if ranking.shared_setting else ""
     return (
         f"Test set {run.fingerprint[:8]}: {counted(len(run.predictions.known_rows()), 'known image')} and "
         f"{counted(unknown, 'unknown image')}{by_tier}.{setting}"
@@ -64,8 +71,10 @@ def describe_test_set(ranking: Ranking) -> str:
 
 
 def finding(ranking: Ranking) -> str:
-    """The result of the paired tests in a sentence or two. Empty when there was nothing to test."""
+    """The result of the paired tests in a sentence or two, or what a lone row does. Empty when neither is known."""
     best, *others = ranking.rows or ranking.extra_data_rows
+    if len(ranking.all_rows) == 1:
+        return _lone_finding(best)
     verdicts = {row: verdict(row.test) for row in others if row.test}
     if not verdicts:
         return ""
@@ -73,8 +82,9 @@ def finding(ranking: Ranking) -> str:
     lead = f"{best.name} has the highest OSCR{scope}, {best.figures[RANKED_BY].mean:.3f}."
     close = [row.name for row, word in verdicts.items() if word == "within noise"]
     if close:
-        more = f"; and {len(close) - 4} more" if len(close) > 4 else ""
-        return f"{lead} Within noise of it: {'; '.join(close[:4])}{more}."
+        names = "; ".join(close)
+        listed = names if len(names) <= LISTED_NAMES_LENGTH else f"{len(close)} of the {len(others)} other rows"
+        return f"{lead} Within noise of it: {listed}."
     if set(verdicts.values()) == {"worse"}:
         return f"{lead} Every other row is worse by more than the noise of these test images."
     return f"{lead} There are too few images to test every gap."
@@ -91,6 +101,17 @@ def notes(ranking: Ranking) -> list[str]:
     return found
 
 
+def _lone_finding(row: Row) -> str:
+    keys = ("acc", "accept_rate", f"reject_rate/{ALL_TIERS}")
+    if not all(key in row.figures for key in keys):
+        return ""
+    right, accepted, rejected = (row.figures[key].mean for key in keys)
+    return (
+        f"{row.name} finds the right class for {right:.1%} of known images. At its threshold it accepts "
+        f"{accepted:.1%} of known images and rejects {rejected:.1%} of unknown ones."
+    )
+
+
 def _main_sheet(ranking: Ranking) -> Sheet:
     approximations = _approximations(ranking)
     columns: dict[str, Callable[[Row], Cell]] = {
@@ -104,15 +125,20 @@ def _main_sheet(ranking: Ranking) -> Sheet:
         tested = [rows[0] for rows in (ranking.rows, ranking.extra_data_rows) if len(rows) > 1]
         columns["Against the best"] = lambda row: Cell("best") if row in tested else _test_cell(row)
     columns["Fidelity"] = lambda row: Cell(
-        str(row.method.get("fidelity") or "not stated")
-        + "".join(f" [{approximations[text]}]" for text in row.record.get("approximations", []))
+        _fidelity(row) + "".join(f" [{approximations[text]}]" for text in row.record.get("approximations", []))
     )
     return _sheet(ranking, "Overall", list(columns), list(columns.values()))
 
 
-def _figure_sheet(ranking: Ranking, title: str, headings: Mapping[str, str]) -> Sheet:
+def _figure_sheet(ranking: Ranking, title: str, headings: Mapping[str, str]) -> Sheet | None:
     headings = _present(ranking, headings)
-    return _sheet(ranking, title, ["Method", *headings.values()], [lambda row: Cell(row.name), *map(_figure, headings)])
+    # Each table may be copied into a paper alone, so each carries the fidelity.
+    columns = [lambda row: Cell(row.name), *map(_figure, headings), lambda row: Cell(_fidelity(row))]
+    return _sheet(ranking, title, ["Method", *headings.values(), "Fidelity"], columns) if headings else None
+
+
+def _fidelity(row: Row) -> str:
+    return str(row.method.get("fidelity") or "not stated")
 
 
 def _sheet(ranking: Ranking, title: str, headings: list[str], columns: list[Callable[[Row], Cell]]) -> Sheet:

@@ -25,7 +25,7 @@ from rcd_mm.files import write_text
 from rcd_mm.tabular import write_csv
 
 # Only what could act as markup is escaped, since the Markdown is also read in a terminal.
-MARKDOWN_SPECIAL = re.compile(r"[\\`*|~$&#]|<(?! )|(?<=\])[(:]|(?<![^\W_])_|_(?![^\W_])")
+MARKDOWN_SPECIAL = re.compile(r"[\\`*|~$#]|(?<=\])[(:]|(?<![^\W_])_|_(?![^\W_])")
 LATEX_ESCAPES = str.maketrans(
     {character: "\\" + character for character in "#$%&_{}"}
     | {character: "{" + character + "}" for character in "[]*"}  # after \\ they would be read as its arguments
@@ -60,7 +60,9 @@ def escape_markdown(text: str) -> str:
     >>> print(escape_markdown("max_logit | *F-16*"))
     max_logit \| \*F-16\*
     """
-    return MARKDOWN_SPECIAL.sub(r"\\\g<0>", " ".join(text.split()))
+    escaped = MARKDOWN_SPECIAL.sub(r"\\\g<0>", " ".join(text.split()))
+    # Entities, since Python-Markdown, which MkDocs uses, lets a tag through in spite of a backslash.
+    return re.sub(r"<(?! )", "&lt;", re.sub(r"&(?! )", "&amp;", escaped))
 
 
 def escape_latex(text: str) -> str:

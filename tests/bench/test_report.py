@@ -1,0 +1,164 @@
+import base64
+import io
+import re
+from html.parser import HTMLParser
+from itertools import product
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.integrate import trapezoid
+
+from rcd_mm.bench import plots, report
+from rcd_mm.bench.grids import find_grids
+from rcd_mm.bench.ranking import rank_runs
+from rcd_mm.cli import main
+from tests.evaluation.simulated import make_run, simulate, worked_example
+
+SCRIPT = '"><script>alert($a_b$)</script>'
+STAGES = ("step1/counterfactual", "step1/deconfound")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def pictures(self, media_type):
+        """The description and the bytes of each."""
+        prefix = f"data:{media_type};base64,"
+        images = [image for tag, image in self.tags if tag == "img" and image["src"].startswith(prefix)]
+        return [(image["alt"], base64.b64decode(image["src"].removeprefix(prefix))) for image in images]
+
+    def plot_texts(self, title):
+        svg = next(svg for alt, svg in self.pictures("image/svg+xml") if alt.startswith(title))
+        return [element.text for element in ElementTree.fromstring(svg).findall(".//{*}text")]
+
+
+def grid_runs(folder, predictions_at, **first_run):
+    """Two values of each of two options. Only the run at (2, 10) gets `first_run`."""
+    return [
+        make_run(
+            folder / f"{down}_{across}",
+            predictions_at(down, across),
+            options={"model.a": down, "model.b": across},
+            **(first_run if (down, across) == (2, 10) else {}),
+        )
+        for down, across in product((2, 1), (10, 9))
+    ]
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    """The best run of a grid, and the grid's report. Each image's grey level is twice its row."""
+    folder = tmp_path_factory.mktemp("bench")
+    paths = [str(folder / f"{row}.png") for row in range(120)]
+    for row, path in enumerate(paths):
+        Image.new("L", (8, 8), 2 * row).save(path)
+    classes, tiers = (SCRIPT, "tern", "wren"), {SCRIPT: 1.5, "medium": 0, "hard": 0.5}
+    features = np.random.default_rng(0).normal(size=(2, 12, 4))
+    best, *_ = grid_runs(
+        folder,
+        lambda down, across: simulate(down + across / 10, classes=classes, tiers=tiers),
+        classes=classes,
+        image_paths=paths,
+        embeddings={"rows": np.arange(0, 120, 10), "causal": features[0], "counterfactual_1": features[1]},
+        losses=[{"epoch": epoch, "stage": STAGES[epoch > 1], "loss_ce": 1 / epoch} for epoch in (1, 2, 3)],
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "DETAILED_ROWS", 1)
+        assert main(["report", str(folder), "--out", str(folder / "report.html")]) == 0
+    return best, Page(folder / "report.html")
+
+
+def test_the_table_has_intervals_and_fidelity(bench):
+    run, page = bench
+    low, high = rank_runs([run])[0].rows[0].intervals["oscr/all"]
+    assert f"{run.metrics['oscr/all']:.3f}{low:.3f} to {high:.3f}" in page.text
+    for words in ("reconstructed", "medium + hard", "1 of the 4 rows"):
+        assert words in page.text
+
+
+def test_every_plot_is_there(bench):
+    run, page = bench
+    threshold = f"threshold {run.threshold.value:.4g}"
+    assert {"known (60)", "medium (20)", "hard (20)", threshold, "ROC", "OSCR"} <= set(page.plot_texts("Scores"))
+    assert {"loss_ce", *STAGES} <= set(page.plot_texts("Losses"))
+    kinds = {f"{side}, {kind}" for side, kind in product(("known", "unknown"), ("causal", "counterfactual"))}
+    assert kinds <= set(page.plot_texts("Features"))
+    assert {"a", "b", f"{run.metrics['oscr/hard']:.3f}"} <= set(page.plot_texts("Two options"))
+    assert "RCD, a=2, b=10" in page.plot_texts("Ranking")
+
+
+def test_thumbnails_are_the_worst_mistakes_in_order(bench):
+    run, page = bench
+    scores, threshold = run.predictions.scores, run.threshold.value
+    accepted = [row for row in np.argsort(-scores) if row >= 60 and scores[row] >= threshold][:8]
+    rejected = [row for row in np.argsort(scores) if row < 60 and scores[row] < threshold][:8]
+    shown = [np.mean(Image.open(io.BytesIO(jpeg))) / 2 for _, jpeg in page.pictures("image/jpeg")]
+    assert (len(accepted), len(rejected)) == (8, 5)
+    assert shown == pytest.approx(accepted + rejected, abs=0.6)
+
+
+def test_the_report_needs_no_other_file(bench):
+    _, page = bench
+    addresses = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
+    assert {address.partition(":")[0] for address in addresses} == {"data", "#reading"}
+    assert not re.search(r"url\(|@import", page.text)
+    for _, svg in page.pictures("image/svg+xml"):
+        assert not re.search(rb'href="(?!#|data:)|url\((?!#)', svg)
+
+
+def test_names_stay_text(bench):
+    _, page = bench
+    assert "script" not in {tag for tag, _ in page.tags}
+    assert f"closest: {SCRIPT}" in page.text
+    assert any(text.startswith(SCRIPT[:20]) for text in page.plot_texts("Scores"))
+
+
+def test_the_curves_are_those_of_the_worked_example(tmp_path):
+    _, roc, oscr = plots.scores_plot(make_run(tmp_path, worked_example())).axes
+    assert trapezoid(*roc.lines[-1].get_data()[::-1]) == pytest.approx(0.7125)
+    assert trapezoid(*oscr.lines[-1].get_data()[::-1]) == pytest.approx(0.5375)
+
+
+def test_a_heat_map_puts_each_run_in_its_cell_and_leaves_a_hole(tmp_path):
+    runs = grid_runs(tmp_path, lambda down, across: simulate(down + across / 20, tiers={"all": 0}))[:3]
+    (grid,) = find_grids(rank_runs(runs)[0].rows)
+    assert (grid.options, grid.values) == (["a", "b"], [["1", "2"], ["9", "10"]])
+    oscr = [run.metrics["oscr/all"] for run in runs]
+    assert plots.heat_map(grid).axes[0].collections[0].get_array().tolist() == [[None, oscr[2]], [oscr[1], oscr[0]]]
+
+
+def test_sparse_runs_are_reported_with_what_they_have(tmp_path, capsys):
+    constant = simulate(known=3, each_tier=1)
+    constant.scores[:] = 0
+    make_run(tmp_path / "constant", constant, data="constant")
+    make_run(tmp_path / "closed", simulate(tiers={}), data="closed")
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "report.html")]) == 0
+    page = Page(tmp_path / "report.html")
+    assert [alt for alt, _ in page.pictures("image/svg+xml")] == ["Scores and curves by tier"] * 2
+    assert "different test sets" in page.text
+    assert "5 images could not be read" in page.text
+    assert "could not be read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("folder", "out", "message"),
+    [
+        (".", "report.html", "no finished run"),
+        ("absent", "report.html", "not a folder"),
+        (".", "run.json", "HTML file"),
+    ],
+)
+def test_a_bad_argument_is_named(tmp_path, capsys, folder, out, message):
+    assert main(["report", str(tmp_path / folder), "--out", str(tmp_path / out)]) == 2
+    assert message in capsys.readouterr().err
