@@ -4,6 +4,7 @@ from rcd_mm import compat  # noqa: F401  (first: it must act before MMPretrain's
 
 # isort: split
 from rcd_mm import datasets, engine, evaluation, models  # noqa: F401
+from rcd_mm.apis.adopt import adopt
 from rcd_mm.apis.calibrate import calibrate
 from rcd_mm.apis.evaluate import evaluate
 from rcd_mm.apis.export import export
@@ -19,6 +20,7 @@ __all__ = [
     "Prediction",
     "RCDError",
     "__version__",
+    "adopt",
     "calibrate",
     "evaluate",
     "export",

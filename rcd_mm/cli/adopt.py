@@ -1,0 +1,36 @@
+"""Teach a trained MMPretrain classifier to answer "unknown", without retraining it."""
+
+import argparse
+import textwrap
+
+from rcd_mm.apis.adopt import DEFAULT_SCORE, adopt
+from rcd_mm.cli.common import ACCEPT_HELP, promise
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("config", metavar="CONFIG", help="the config that trained the ImageClassifier")
+    add("checkpoint", metavar="CHECKPOINT", help="its .pth file")
+    add("data", metavar="DATA", help="photos that it was not trained on, as class folders or a CSV: all, or its val/")
+    add("--out", required=True, metavar="MODEL", help="the folder to write")
+    add(
+        "--classes",
+        nargs="+",
+        metavar="NAME",
+        help="the names in the order of the logits, or a file with one a line (default: the checkpoint's or config's)",
+    )
+    add(
+        "--score", default=DEFAULT_SCORE, metavar="NAME", help="a fitted one needs DATA's train/ (default: %(default)s)"
+    )
+    add("--accept", type=float, metavar="SHARE", help=f"{ACCEPT_HELP} (default: 0.95, or what the photos allow)")
+    add("--overwrite", action="store_true", help="replace a model that is in --out")
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def run(args: argparse.Namespace) -> int:
+    classes = args.classes[0] if args.classes and len(args.classes) == 1 else args.classes
+    options = {name: getattr(args, name) for name in ("score", "accept", "overwrite", "device")}
+    model = adopt(args.config, args.checkpoint, args.data, args.out, classes=classes, **options)
+    print(f"Saved the model in {model.folder}: {len(model.classes)} classes, with the same logits as the original.")
+    print(textwrap.fill(promise(model.threshold), 100))
+    return 0
