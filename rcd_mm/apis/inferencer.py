@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.config import Config
-from mmengine.dataset import default_collate
 from mmpretrain.apis import ImageClassificationInferencer
 from mmpretrain.structures import DataSample
+from mmpretrain.visualization import UniversalVisualizer
 
 from rcd_mm.apis.model import load_classifier
 from rcd_mm.datasets import find_images, load_image
 from rcd_mm.datasets.names import UNKNOWN_NAME
 from rcd_mm.engine.images import Preprocessing, batched, prefetched, stack_pixels
+from rcd_mm.errors import RCDError
 from rcd_mm.osr.outputs import UNKNOWN
 
 
 class OpenSetInferencer(ImageClassificationInferencer):
     """As in MMPretrain, arrays are BGR and each result is a dictionary. A rejected image has the `pred_label` -1 and
-    the `pred_class` "unknown". Results also hold `known`, `closest`, `known_score` and `threshold`.
+    the `pred_class` "unknown". Results also hold `path`, `known`, `closest`, `known_score` and `threshold`.
     """
 
     def __init__(self, model: str | Path, device: str | None = None) -> None:
@@ -28,6 +29,11 @@ class OpenSetInferencer(ImageClassificationInferencer):
         classifier._config = Config({"test_pipeline": classifier.pipeline})
         # The last name is the one that the label -1 draws.
         super().__init__(classifier, pretrained=False, classes=[*classifier.classes, UNKNOWN_NAME])
+
+    def __call__(self, inputs: Any, return_datasamples: bool = False, batch_size: int = 1, **options: Any) -> list:
+        if batch_size < 1:
+            raise RCDError(f"The batch size must be 1 or more; got {batch_size}.")
+        return super().__call__(inputs, return_datasamples, batch_size, **options)
 
     def _init_pipeline(self, cfg: Config) -> Callable:
         return Preprocessing(cfg.test_pipeline)
@@ -39,8 +45,9 @@ class OpenSetInferencer(ImageClassificationInferencer):
 
     def preprocess(self, inputs: list, batch_size: int = 1) -> Iterator[dict[str, Any]]:
         images = prefetched(lambda image: self.pipeline({"img": _swap_channels(image)}), inputs)
-        for batch in batched(images, batch_size):
-            yield default_collate([{"inputs": pixels} for pixels in stack_pixels(batch)])
+        for sources, batch in zip(batched(inputs, batch_size), batched(images, batch_size), strict=True):
+            paths = (str(source) if isinstance(source, str | Path) else None for source in sources)
+            yield {"inputs": stack_pixels(batch), "data_samples": [DataSample(metainfo={"img_path": p}) for p in paths]}
 
     @torch.no_grad()
     def forward(self, inputs: dict[str, Any], **kwargs: Any) -> list[DataSample]:
@@ -51,18 +58,37 @@ class OpenSetInferencer(ImageClassificationInferencer):
                 sample.pred_label = torch.full_like(sample.pred_label, UNKNOWN)
         return samples
 
-    def visualize(self, ori_inputs: list, preds: list[DataSample], **options: Any) -> Any:
-        if not (options.get("show") or options.get("show_dir")):
+    def visualize(
+        self,
+        ori_inputs: list,
+        preds: list[DataSample],
+        show: bool = False,
+        show_dir: str | Path | None = None,
+        **options: Any,
+    ) -> list[np.ndarray] | None:
+        """The stock method reads files with OpenCV, draws arrays as RGB, and lets files of one name overwrite."""
+        if not show and show_dir is None:
             return None
-        # The stock method reads files with OpenCV, and would print the last class's probability beside "unknown".
-        images = [np.array(load_image(_swap_channels(image))) for image in ori_inputs]
-        return super().visualize(images, [DataSample(pred_label=sample.pred_label) for sample in preds], **options)
+        visualizer, drawings = UniversalVisualizer(), []
+        for image, sample, name in zip(ori_inputs, preds, _drawing_names(preds), strict=True):
+            # The label -1 would print the last class's probability beside "unknown".
+            shown = DataSample(pred_label=sample.pred_label) if sample.pred_label == UNKNOWN else sample
+            out_file = None if show_dir is None else str(Path(show_dir, f"{name}.png"))
+            pixels = np.array(load_image(_swap_channels(image)))
+            drawings.append(
+                visualizer.visualize_cls(
+                    pixels, shown, self.classes, show=show, name=name, out_file=out_file, **options
+                )
+            )
+        visualizer.close()
+        return drawings
 
     def postprocess(self, preds: list[DataSample], visualization: Any, return_datasamples: bool = False) -> list:
         if return_datasamples:
             return preds
         return [
             {
+                "path": sample.img_path,
                 "pred_scores": sample.pred_score.cpu().numpy(),
                 "pred_label": int(sample.pred_label),
                 "pred_score": float(sample.pred_score.max()),
@@ -74,6 +100,13 @@ class OpenSetInferencer(ImageClassificationInferencer):
             }
             for sample in preds
         ]
+
+
+def _drawing_names(samples: list[DataSample]) -> list[str]:
+    """A file's stem or an array's position. If any two are alike, every name starts with its position."""
+    names = [Path(sample.img_path).stem if sample.img_path else str(row) for row, sample in enumerate(samples)]
+    distinct = len(set(map(str.casefold, names))) == len(names)
+    return names if distinct else [f"{row}_{name}" for row, name in enumerate(names)]
 
 
 def _swap_channels(image: Any) -> Any:
