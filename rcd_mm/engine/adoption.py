@@ -174,5 +174,5 @@ def _check_equal(logits: Tensor, expected: Any) -> None:
     if not error <= TOLERANCE * largest:
         raise RCDError(
             f"rebuilt, its logits differ from the original's by {error:.2g}, where the largest is {largest:.2g}. "
-            "Look for a random step or a loader option in the test pipeline, or a head or preprocessor of your own."
+            "Look for a random step or a loader option in the test pipeline, or a head or preprocessor that does more."
         )
