@@ -1,0 +1,111 @@
+import pytest
+import torch
+from mmpretrain.registry import MODELS
+
+import rcd_mm
+from rcd_mm import RCDError
+from rcd_mm.apis.runs import train
+from rcd_mm.engine.stock_checkpoint import TRUST_VARIABLE
+from tests.mixing.stock import (
+    BACKBONES,
+    RESNET,
+    assert_model_repeats_its_test,
+    random_classifier,
+    save_stock,
+    shipped_weights,
+    stock_config,
+)
+from tests.tiny import tiny_config
+
+
+def config_with(backbone, photos, folder, **options):
+    cfg = tiny_config(photos, folder, options=options)
+    cfg.model.backbone = backbone
+    return cfg
+
+
+def starting_from(checkpoint, route, backbone, photos, folder):
+    """A run whose rate is 0, so that it ships the weights that it started from."""
+    cfg = config_with(backbone, photos, folder, **{"optim_wrapper.optimizer.lr": 0.0, "model.neck.num_steps": 1})
+    cfg.train_cfg.epochs = 1
+    if route == "load_from":
+        cfg.load_from = str(checkpoint)
+    else:
+        cfg.model.backbone.init_cfg = dict(type="Pretrained", checkpoint=str(checkpoint), prefix="backbone")
+    return cfg
+
+
+@pytest.mark.parametrize("name", BACKBONES)
+def test_rcd_trains_saves_and_loads(name, photos, tmp_path):
+    metrics = train(config_with(BACKBONES[name], photos, tmp_path, **{"train_cfg.epochs": 6}), quiet=True)
+    assert metrics["acc"] > 0.9
+    assert_model_repeats_its_test(rcd_mm.load(tmp_path), tmp_path, photos)
+
+
+def test_a_swin_with_the_published_window_and_image_size_builds():
+    arch = dict(embed_dims=8, depths=[1] * 4, num_heads=[1] * 4)
+    head = dict(type="OpenSetLinearHead", num_classes=3)
+    model = MODELS.build(dict(type="OpenSetClassifier", backbone=dict(type="SwinTransformer", arch=arch), head=head))
+    assert model.head.in_channels == 8 * 2**3
+
+
+@pytest.mark.parametrize("route", ["load_from", "init_cfg"])
+@pytest.mark.parametrize("name", ["resnet", "swin", "vit", "convnext"])
+def test_starts_from_a_stock_checkpoint(name, route, photos, tmp_path):
+    cfg = stock_config(BACKBONES[name])
+    stock = random_classifier(cfg)
+    _, checkpoint = save_stock(tmp_path, cfg, stock)
+    train(starting_from(checkpoint, route, BACKBONES[name], photos, tmp_path / "run"), quiet=True)
+    shipped = shipped_weights(tmp_path / "run")
+    for key, weight in stock.backbone.named_parameters(prefix="backbone"):
+        assert torch.equal(shipped[key], weight), key
+    checkpoint.unlink()
+    assert rcd_mm.load(tmp_path / "run").description["record"]["pretraining"] == "a checkpoint"
+
+
+def test_a_vit_checkpoint_of_another_image_size_is_resized(photos, tmp_path):
+    cfg = stock_config({**BACKBONES["vit"], "img_size": 16})
+    stock = random_classifier(cfg)
+    _, checkpoint = save_stock(tmp_path, cfg, stock)
+    train(starting_from(checkpoint, "load_from", BACKBONES["vit"], photos, tmp_path / "run"), quiet=True)
+    table = shipped_weights(tmp_path / "run")["backbone.pos_embed"]
+    assert table.shape[1] == 1 + 4 * 4
+    assert torch.equal(table[:, 0], stock.backbone.pos_embed[:, 0])
+
+
+def test_a_swin_checkpoint_with_the_old_name_of_its_last_norm_loads(photos, tmp_path):
+    stock = random_classifier(stock_config(BACKBONES["swin"]))
+    old = {key.replace("backbone.norm1.", "backbone.norm."): value for key, value in stock.state_dict().items()}
+    torch.save({"state_dict": old}, tmp_path / "old.pth")
+    train(starting_from(tmp_path / "old.pth", "load_from", BACKBONES["swin"], photos, tmp_path / "run"), quiet=True)
+    assert torch.equal(shipped_weights(tmp_path / "run")["backbone.norm1.weight"], stock.backbone.norm1.weight)
+
+
+def test_refuses_the_checkpoint_of_another_backbone(photos, tmp_path):
+    cfg = stock_config(BACKBONES["convnext"])
+    _, checkpoint = save_stock(tmp_path, cfg, random_classifier(cfg))
+    with pytest.raises(RCDError, match="does not fit this model"):
+        train(starting_from(checkpoint, "load_from", RESNET, photos, tmp_path / "run"), quiet=True)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="older torch loads any checkpoint")
+@pytest.mark.parametrize("route", ["load_from", "init_cfg"])
+def test_a_stock_training_checkpoint_loads_once_it_is_trusted(route, stock_run, photos, tmp_path, monkeypatch):
+    _, checkpoint = stock_run
+    monkeypatch.delenv(TRUST_VARIABLE, raising=False)
+    with pytest.raises(RCDError, match=f"{checkpoint.name} .*{TRUST_VARIABLE}=1"):
+        train(starting_from(checkpoint, route, RESNET, photos, tmp_path), quiet=True)
+    monkeypatch.setenv(TRUST_VARIABLE, "1")
+    train(starting_from(checkpoint, route, RESNET, photos, tmp_path), quiet=True)
+    stored = torch.load(checkpoint, weights_only=False)["state_dict"]
+    assert torch.equal(shipped_weights(tmp_path)["backbone.conv1.weight"], stored["backbone.conv1.weight"])
+
+
+def test_a_stock_preprocessor_and_pipeline_travel_with_the_model(photos, tmp_path):
+    cfg = config_with(RESNET, photos, tmp_path)
+    cfg.data_preprocessor = dict(num_classes=1000, mean=[10, 20, 30], std=[40, 50, 60], to_rgb=False)
+    cfg.test_dataloader.dataset.pipeline[1].crop_size = (32, 24)
+    train(cfg, quiet=True)
+    model = rcd_mm.load(tmp_path)
+    assert model.classifier.data_preprocessor.mean.flatten().tolist() == [10, 20, 30]
+    assert_model_repeats_its_test(model, tmp_path, photos)
