@@ -7,6 +7,7 @@ import torch
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
+from rcd_mm.errors import RCDError
 from rcd_mm.models.heads.base import OpenSetHead
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 
@@ -59,6 +60,8 @@ class FlowHead(OpenSetHead):
         density_weight: float = 1.0,
         **kwargs: Any,
     ) -> None:
+        if channels % 2:
+            raise RCDError(f"model.head.channels must be even, since the flow halves the embedding; got {channels}.")
         super().__init__(in_channels, num_classes, **kwargs)
         self.embed = nn.Sequential(nn.Linear(in_channels, channels), nn.BatchNorm1d(channels, affine=False))
         self.fc = nn.Linear(channels, num_classes)
