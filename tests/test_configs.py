@@ -1,0 +1,149 @@
+"""Every shipped config, and every method on each of the paper's recipes."""
+
+import math
+from copy import deepcopy
+from functools import cache
+
+import pytest
+
+from rcd_mm.apis import configs
+from rcd_mm.apis.configs import config_names, load_config, load_method, method_names
+from rcd_mm.apis.runs import train
+from rcd_mm.engine.record import image_size
+from rcd_mm.engine.staged_loop import StagedTrainLoop
+from tests.datasets.layouts import write_aircraft, write_cars, write_cub
+from tests.models.parts import copy_of_state, differences
+from tests.tiny import SIDE
+
+PAPER_DATA = ("aircraft", "cub", "cars", "aircraft_vs_cub", "aircraft_vs_cars")
+PAPER_RECIPES = [f"{backbone}_{data}" for backbone in ("swinb", "resnet50") for data in PAPER_DATA]
+BASELINES = [method for method in method_names() if method not in ("plain", "rcd")]
+# Options that keep a network's kind and shrink it.
+NARROW = {
+    "swin": {"embed_dim": 8, "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1)},
+    "resnet": {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)},
+    "facebook/dinov2": {"embed_dim": 12, "depth": 1, "num_heads": 2},
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:Only use 'alpha'")
+
+
+class FirstStepDone(Exception):
+    pass
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _read_each_file_once():
+    read = cache(configs.read_config)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(configs, "read_config", lambda path: deepcopy(read(path)))
+        yield
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory, photos):
+    """A folder that has the data where the configs look for it."""
+    data = tmp_path_factory.mktemp("workplace") / "data"
+    write_aircraft(data / "fgvc-aircraft-2013b", 1)
+    write_cub(data / "CUB_200_2011", 1)
+    write_cars(data / "stanford_cars", 1)
+    (data / "photos").symlink_to(photos)
+    return data.parent
+
+
+def shrink(cfg):
+    backbone = cfg.model.backbone
+    if backbone.type == "TimmEncoder":
+        (narrow,) = (options for kind, options in NARROW.items() if backbone.model_name.startswith(kind))
+        backbone.update(pretrained=False, **narrow)
+        configs.set_image_size(cfg, SIDE)
+    for loader in configs.loader_configs(cfg):
+        loader.update(num_workers=0, batch_size=2)
+    cfg.train_cfg.precision = "fp32"
+    cfg.train_dataloader.dataset.holdout = 0  # A class has a single training image.
+
+
+def assert_takes_a_step(cfg, workplace, tmp_path, monkeypatch):
+    run_iter, classes = StagedTrainLoop.run_iter, cfg.model.head.num_classes
+
+    def first_step(loop, index, batch):
+        model = loop.runner.model
+        before = copy_of_state(model)
+        # The warm-up's first rate is too small to move a float32 weight.
+        for group in loop.runner.optim_wrapper.param_groups:
+            group["lr"] = 0.1
+        run_iter(loop, index, batch)
+        assert math.isfinite(loop.runner.message_hub.get_scalar("train/loss").current())
+        assert differences(before, model.state_dict()) & dict(model.named_parameters()).keys()
+        assert classes in (None, len(model.classes))
+        raise FirstStepDone
+
+    monkeypatch.chdir(workplace)
+    monkeypatch.setattr(StagedTrainLoop, "run_iter", first_step)
+    shrink(cfg)
+    cfg.work_dir = str(tmp_path)
+    with pytest.raises(FirstStepDone):
+        train(cfg, quiet=True)
+
+
+@pytest.mark.parametrize("name", config_names())
+def test_a_shipped_config_takes_a_training_step(name, workplace, tmp_path, monkeypatch):
+    assert_takes_a_step(load_config(name), workplace, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("method", BASELINES)
+def test_a_baseline_takes_a_training_step_on_a_recipe_of_the_paper(method, workplace, photos, tmp_path, monkeypatch):
+    cfg = load_config(f"{method}/swinb_cub")
+    if cfg.method.get("extra_data"):
+        configs.set_background(cfg, photos / "train" / "unknown")
+    assert_takes_a_step(cfg, workplace, tmp_path, monkeypatch)
+
+
+def assert_is_the_papers_recipe(cfg, recipe):
+    backbone, data = recipe.split("_", 1)
+    network, rate = {"swinb": ("swin_base_patch4_window7_224.", 2e-4), "resnet50": ("resnet50.", 1e-3)}[backbone]
+    side = 224 if data == "cars" else 448
+    optimizer = cfg.optim_wrapper.optimizer
+    assert (optimizer.type, optimizer.lr, optimizer.weight_decay) == ("SGD", rate, 1e-4)
+    assert cfg.model.backbone.model_name.startswith(network)
+    assert cfg.model.backbone.pretrained is True
+    assert (
+        {image_size(each.pipeline) for each in configs.dataset_configs(cfg)} == {cfg.model.backbone.img_size} == {side}
+    )
+    assert (cfg.data_name, cfg.backbone_name) == (data, backbone)
+    assert cfg.model.head.num_classes == {"cub": 100, "cars": 98}.get(data, 50)
+    assert cfg.custom_hooks == [{"type": "CalibrationHook", "rule": "paper", "accept": 0.9}]
+
+
+@pytest.mark.parametrize("recipe", PAPER_RECIPES)
+def test_rcd_has_the_papers_values(recipe):
+    model = load_config(f"rcd/{recipe}").model
+    assert (model.neck.num_steps, model.head.num_reserved, model.score) == (2, 1024, "max_logit")
+    assert (model.loss_nc.loss_weight, model.loss_pcl.loss_weight) == (1, 1)
+    assert "loss" not in model.head, "the paper smooths no labels"
+
+
+@pytest.mark.parametrize("method", method_names())
+def test_a_method_combines_with_every_recipe_of_the_paper(method):
+    own = load_method(method)
+    for recipe in PAPER_RECIPES:
+        cfg = load_config(f"{method}/{recipe}")
+        assert_is_the_papers_recipe(cfg, recipe)
+        assert (cfg.method.name, cfg.method.fidelity) == (method, own.method.fidelity)
+        assert (cfg.model.type, cfg.model.score) == (own.model.type, own.model.score)
+        assert (cfg.model.head.type, cfg.train_cfg.type) == (own.model.head.type, own.train_cfg.type)
+        assert cfg.train_cfg.epochs == (600 if method == "ce_plus" else 100)
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in PAPER_RECIPES if f"rcd/{recipe}" in config_names()])
+def test_a_shipped_rcd_config_equals_the_method_put_on_the_plain_recipe(recipe):
+    combined = load_config(f"plain/{recipe}")
+    configs.set_method(combined, "rcd")
+    assert combined.to_dict() == load_config(f"rcd/{recipe}").to_dict()
+
+
+@pytest.mark.parametrize(("backbone", "epochs"), [("resnet50", 6), ("swinb", 3)])
+def test_lius_context_stage_is_shorter_on_swin(backbone, epochs):
+    training = load_config(f"liu/{backbone}_cub").train_cfg
+    assert [stage.name for stage in training.stages] == ["context", "debias"]
+    assert training.stages[0].share * training.epochs == epochs

@@ -1,0 +1,98 @@
+"""Every method and every score, as the registries list them: trained, saved, loaded and asked."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import rcd_mm
+from rcd_mm.apis.configs import load_method, method_names
+from rcd_mm.engine import calibration
+from rcd_mm.engine.images import Preprocessing, stack_pixels
+from rcd_mm.osr.scores import SCORES
+from rcd_mm.osr.scores.trained import TrainedScore
+from tests.tiny import BACKBONE, KNOWN, SIDE
+
+pytestmark = pytest.mark.filterwarnings("ignore:The score", "ignore:Only use 'alpha'")
+
+
+@pytest.fixture(autouse=True)
+def _short_score_training(monkeypatch):
+    monkeypatch.setattr(TrainedScore.__init__, "__defaults__", (5,))
+
+
+@pytest.fixture(scope="module")
+def images(photos):
+    return [path for name in KNOWN for path in sorted((photos / "test" / name).iterdir())]
+
+
+def fit(photos, out, method, finetune):
+    options = {"train_dataloader.num_workers": 0, "train_cfg.precision": "fp32"}
+    if method == "moep_ae":
+        options["model.head.target_size"] = 16
+    tiny = {"backbone": BACKBONE, "weights": "none", "image_size": SIDE, "epochs": 4}
+    if method == "gcpl" and not finetune:
+        tiny["epochs"] = None  # Its squared distances start far longer than smoothed labels allow, and settle slowly.
+    return rcd_mm.fit(photos, out, method=method, finetune=finetune, cfg_options=options, **tiny)
+
+
+def answers_when_calibrated(images, monkeypatch):
+    """A list that will get the scores and the threshold of the model in memory, before it is saved."""
+    answers, calibrate = [], calibration.calibrate
+
+    def calibrate_and_ask(model, *args, **kwargs):
+        calibrate(model, *args, **kwargs)
+        pixels = [Preprocessing(model.pipeline)({"img_path": str(path)}) for path in images]
+        with torch.no_grad():
+            samples = model.predict(model.data_preprocessor.normalise(stack_pixels(pixels)))
+        answers.extend((sample.known_score, sample.threshold) for sample in samples)
+
+    monkeypatch.setattr(calibration, "calibrate", calibrate_and_ask)
+    return answers
+
+
+def assert_same_answers(predictions, answers):
+    scores, thresholds = zip(*answers, strict=True)
+    spread = max(scores) - min(scores)
+    assert spread > 0
+    assert [each.score for each in predictions] == pytest.approx(scores, abs=1e-3 * spread)
+    assert tuple(each.threshold for each in predictions) == thresholds
+
+
+@pytest.mark.parametrize("finetune", [False, True], ids=["frozen", "fine-tuned"])
+@pytest.mark.parametrize("method", method_names())
+def test_a_method_learns_the_classes_and_loads_with_the_same_scores(
+    method, finetune, photos, images, tmp_path, monkeypatch
+):
+    answers = answers_when_calibrated(images, monkeypatch)
+    fit(photos, tmp_path, method, finetune)
+    model = rcd_mm.load(tmp_path)
+    predictions = model.predict(images)
+    assert [each.closest for each in predictions] == [Path(path).parent.name for path in images]
+    assert_same_answers(predictions, answers)
+    record, stated = model.description["record"], load_method(method).method
+    assert (record["method"]["name"], record["method"]["fidelity"]) == (method, stated.fidelity)
+    assert record["frozen"] is not finetune
+    assert set(record["approximations"]) >= set(stated.get("approximations", []))
+
+
+@pytest.fixture(scope="module")
+def suits_every_score(photos, tmp_path_factory):
+    """CAMV's head is linear and has a score of its own."""
+    small = tmp_path_factory.mktemp("small")
+    for name in (*KNOWN, "unknown"):
+        shutil.copytree(photos / "train" / name, small / "train" / name, ignore=shutil.ignore_patterns("[23]?.png"))
+    return small, fit(small, tmp_path_factory.mktemp("model"), "camv", finetune=False).folder
+
+
+@pytest.mark.parametrize("score", sorted(SCORES))
+def test_a_score_is_saved_with_the_model_and_loads_with_the_same_scores(
+    score, suits_every_score, images, tmp_path, monkeypatch
+):
+    data, folder = suits_every_score
+    answers = answers_when_calibrated(images, monkeypatch)
+    rcd_mm.calibrate(folder, data, score=score, out=tmp_path)
+    model = rcd_mm.load(tmp_path)
+    assert model.classifier.decision.score.name == score
+    assert_same_answers(model.predict(images), answers)
