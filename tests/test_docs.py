@@ -1,0 +1,94 @@
+"""The pages about methods say what the code does, and their example runs."""
+
+import json
+import re
+import runpy
+import shlex
+import sys
+from functools import reduce
+from pathlib import Path
+
+import pytest
+from mmpretrain.registry import MODELS
+
+from rcd_mm.apis.configs import load_config, method_names
+from rcd_mm.cli import main
+from rcd_mm.osr.scores import SCORES, build_score
+from tests.models.parts import classifier
+from tests.tiny import BACKBONE, KNOWN, SIDE
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples" / "my_method"
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def code_blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_the_page_of_methods_is_current():
+    render = runpy.run_path(str(ROOT / "tools" / "write_methods_doc.py"))["render"]
+    assert page("methods.md") == render(), "Run `python tools/write_methods_doc.py`."
+
+
+def test_the_page_of_methods_names_the_heads_that_decide_which_scores_suit():
+    models = {method: classifier(method) for method in method_names()}
+
+    def named(need):
+        return set(re.findall(r"`(\w+)`", re.search(rf"^\| {need} \|.*", page("methods.md"), re.MULTILINE)[0]))
+
+    assert named("linear layer") == {name for name, model in models.items() if not model.suits(build_score("react"))}
+    assert named("head's score") == {name for name, model in models.items() if model.suits(build_score("head"))}
+
+
+def test_rcds_config_keys_have_the_values_that_its_page_gives():
+    cfg = load_config("rcd/swinb_aircraft")
+    stated = dict(re.findall(r"^\| `(\w+\.[\w.]+)` \| `?([\w.]+)`? \|", page("method.md"), re.MULTILINE))
+    assert len(stated) > 10
+    assert stated == {
+        key: str(reduce(lambda part, name: part.get(name, "unset"), key.split("."), cfg)) for key in stated
+    }
+
+
+def test_the_guide_quotes_the_example_as_it_is():
+    source = "".join(path.read_text(encoding="utf-8") for path in EXAMPLE.glob("*.py"))
+    config, _, head, score = code_blocks("extending.md", "python")
+    assert all(block in source for block in (config, head, score))
+
+
+@pytest.fixture
+def forget_example(monkeypatch):
+    """Returns the process to the state of a new one, in which the example was never imported."""
+
+    def forget():
+        sys.modules.pop("cosine", None)
+        MODELS.module_dict.pop("CosineHead", None)
+        SCORES.pop("above_usual", None)
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield forget
+    forget()
+
+
+def test_the_guides_commands_train_and_use_a_method_from_outside(photos, tmp_path, monkeypatch, capsys, forget_example):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "photos").symlink_to(photos)
+    monkeypatch.chdir(tmp_path)
+    fit, predict = (shlex.split(line)[1:] for line in code_blocks("extending.md", "bash")[0].splitlines())
+    tiny = ["--backbone", BACKBONE, "--weights", "none", "--image-size", str(SIDE), "--epochs", "4"]
+    assert main([*fit, *tiny, "--split", "photos/split.json"]) == 0
+    assert "Cosine head on test_resnet, with the score above_usual." in capsys.readouterr().out
+
+    forget_example()
+    assert main(predict[: predict.index("--import")]) == 2
+    assert "--import" in capsys.readouterr().err
+
+    assert main([*predict, "--format", "json"]) == 0
+    rows = [(Path(row["path"]).parent.name, row) for row in json.loads(capsys.readouterr().out)]
+    assert all(row["closest"] == name for name, row in rows if name in KNOWN)
+    accepted = [row["known"] for name, row in rows if name in KNOWN]
+    assert sum(accepted) >= 0.8 * len(accepted) > 0
+    assert not any(row["known"] for name, row in rows if name == "grey")

@@ -1,0 +1,104 @@
+"""Write docs/methods.md from configs/*/method.py and the registry of scores."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rcd_mm.apis.configs import load_method, method_names
+from rcd_mm.osr.scores import SCORES, build_score
+
+PAGE = Path(__file__).parents[1] / "docs" / "methods.md"
+
+_NEEDS = {
+    "needs_training_images": "training images",
+    "needs_last_layer": "linear layer",
+    "needs_head_score": "head's score",
+    "perturbs_input": "input gradient",
+}
+
+_TEMPLATE = """\
+<!-- Written by `python tools/write_methods_doc.py`. Change that script, a method.py or a score, and run it again. -->
+
+# Methods and scores
+
+A *method* trains the network. A *score* turns the network's outputs into one number an image, which is higher for
+known classes. [extending.md](extending.md) shows how to add either.
+
+## Methods
+
+```bash
+rcd fit photos --out model --method arpl
+rcd train arpl/swinb_cub    # any method on any recipe in configs/plain/
+```
+
+The recipe gives the data, backbone, epochs and optimiser, unless `configs/NAME/method.py` changes them.
+[method.md](method.md) describes RCD.
+
+- *Checked against the authors' code*: the formulas were compared with that code. No published figure was reproduced.
+- *Reconstructed*: the source, or a part of it, was not available or leaves the method open. The figures are those of
+  this implementation, and say little about the published method.
+
+{methods}
+
+## Scores
+
+```bash
+rcd fit photos --out model --score knn
+rcd fit photos --out model --score energy --cfg-options model.score.temperature=2
+rcd calibrate model photos --score knn    # changes the score of a trained model
+rcd evaluate model photos --score all     # compares those that suit the model
+```
+
+| Needs | Meaning |
+|---|---|
+| training images | It is fitted on their features or logits, and saved with the model |
+| linear layer | The logits must be a linear layer of the features, which rules out `arpl` and `gcpl` |
+| head's score | The head must bring a score, as those of `camv` and `openhybrid` do |
+| input gradient | Each image takes a backward pass and a second forward pass |
+
+Each score's formula is in its docstring, under `rcd_mm/osr/scores/`.
+
+{scores}
+"""
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ("| " + " | ".join(cell.replace("|", r"\|") or "-" for cell in row) + " |" for row in (header, *rows))
+    return "\n".join([next(lines), "|---" * len(header) + "|", *lines])
+
+
+def _method_row(name: str) -> list[str]:
+    cfg = load_method(name)
+    method, score = cfg.method, f"`{build_score(cfg.model.score).name}`"
+    if in_fit := method.get("variants", {}).get("fit", {}).get("model.score"):
+        score += f"; `{in_fit}` in `rcd fit`"
+    title = method.title + (" (needs background images)" if method.get("extra_data") else "")
+    approximations = "; ".join(method.get("approximations", []))
+    return [f"`{name}`", title, method.source, score, method.fidelity, method.get("ours", ""), approximations]
+
+
+def _score_row(name: str) -> list[str]:
+    score = build_score(name)
+    options = ", ".join(f"`{option}={value}`" for option, value in score.spec().items() if option != "type")
+    needs = ", ".join(label for flag, label in _NEEDS.items() if getattr(score, flag))
+    return [
+        f"`{name}`",
+        score.summary,
+        options,
+        score.source,
+        score.fidelity,
+        needs,
+        "yes" if score.exportable else "no",
+    ]
+
+
+def render() -> str:
+    method_columns = ("Name", "Title", "Source", "Score", "Fidelity", "Our choices", "Approximations")
+    score_columns = ("Name", "What it is", "Options", "Source", "Fidelity", "Needs", "Exports to ONNX")
+    return _TEMPLATE.format(
+        methods=_table(method_columns, map(_method_row, method_names())),
+        scores=_table(score_columns, map(_score_row, sorted(SCORES))),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
