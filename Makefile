@@ -10,7 +10,7 @@ install: $(VENV)/.installed
 # MMEngine requires the OpenCV build that links libGL. A machine without libGL gets the headless build instead.
 $(VENV)/.installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --no-compile -e ".[dev]"
+	$(BIN)/python -m pip install -e ".[dev]"
 	$(BIN)/python -c "import cv2" 2>/dev/null || { \
 		$(BIN)/python -m pip uninstall -y opencv-python opencv-python-headless && \
 		$(BIN)/python -m pip install opencv-python-headless; }

@@ -59,6 +59,8 @@ def load_config(config: str | Path) -> Config:
 
 def load_method(method: str | Path) -> Config:
     path = CONFIGS / method / METHOD_FILE if method in method_names() else Path(method)
+    if method in config_names():
+        return load_config(method)
     if not path.is_file():
         names = method_names()
         raise RCDError(f"There is no method {str(method)!r}.{suggest(str(method), names)} Methods: {', '.join(names)}.")

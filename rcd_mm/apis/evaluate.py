@@ -10,6 +10,7 @@ import numpy as np
 from rcd_mm.apis.model import load_classifier
 from rcd_mm.apis.photos import KnownPhotos, readable, seen_in
 from rcd_mm.datasets import OpenSetFolders
+from rcd_mm.datasets.folders import listing_data_once
 from rcd_mm.engine.calibration import fit_data, score_images
 from rcd_mm.engine.collect import labels_of, samples_of
 from rcd_mm.engine.testing import plotted_rows, predictions_of, write_test
@@ -42,6 +43,7 @@ class Evaluation:
     unreadable: int
 
 
+@listing_data_once()
 def evaluate(
     model: str | Path,
     data: str | Path,

@@ -10,6 +10,7 @@ from rcd_mm.apis import configs
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.runs import train
 from rcd_mm.datasets.check import check_data
+from rcd_mm.datasets.folders import listing_data_once
 from rcd_mm.engine.binding import build_part
 from rcd_mm.engine.checkpoints import remove_checkpoints
 from rcd_mm.engine.feature_cache import cached_digests
@@ -29,6 +30,7 @@ _LEAST_STEPS_AN_EPOCH = 8
 _BACKBONE_RATE_WITHOUT_BATCH_NORM = 0.003
 
 
+@listing_data_once()
 def fit(
     data: str | Path,
     out: str | Path,
@@ -74,7 +76,7 @@ def fit(
     cfg.custom_hooks[0].accept = accept
     cfg.test_pipeline = cfg.test_dataloader.dataset.pipeline
     cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
-    _adapt_to_images(cfg, data, split)
+    _adapt_to_images(cfg, split)
     configs.set_options(cfg, cfg_options or {})
 
     text = cfg.pretty_text
@@ -104,7 +106,8 @@ def _recipe(backbone: str, weights: str | Path | None, finetune: bool) -> Config
     return cfg
 
 
-def _adapt_to_images(cfg: Config, data: str | Path, split: str | Path | None) -> None:
+def _adapt_to_images(cfg: Config, split: str | Path | None) -> None:
+    data = cfg.train_dataloader.dataset.data_root
     report = check_data(data, split, decode_test=False, known_readable=cached_digests())
     for warning in report.warnings:
         console.print(f"Warning: {warning}")

@@ -20,7 +20,7 @@ from mmpretrain.registry import DATASETS, RUNNERS
 
 from rcd_mm.apis.configs import loader_configs
 from rcd_mm.datasets.catalogue import TEST
-from rcd_mm.datasets.folders import read_data
+from rcd_mm.datasets.folders import listing_data_once, read_data
 from rcd_mm.engine.binding import build_part
 from rcd_mm.engine.checkpoints import latest_checkpoint
 from rcd_mm.errors import RCDError
@@ -128,6 +128,7 @@ def _has_test_images(cfg: Config) -> bool:
     return len(DATASETS.build({**dataset, "pipeline": ()})) > 0
 
 
+@listing_data_once()
 def train(cfg: Config, quiet: bool = False) -> dict[str, float]:
     """Train, calibrate, save and, if there are test images, test. Returns the metrics in the first process.
 
@@ -149,6 +150,7 @@ def train(cfg: Config, quiet: bool = False) -> dict[str, float]:
     return _metrics(cfg)
 
 
+@listing_data_once()
 def test(cfg: Config, checkpoint: str | Path) -> dict[str, float]:
     """Calibrate a checkpoint on the held-out images and test it."""
     cfg.load_from, cfg.resume = str(checkpoint), False

@@ -125,6 +125,9 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         wrapper = Config(deepcopy(dict(self._optim_wrapper_cfg)))
         wrapper.merge_from_dict(stage.optim_wrapper)
         runner.optim_wrapper = runner.build_optim_wrapper(wrapper.to_dict())
+        for group in runner.optim_wrapper.optimizer.param_groups:
+            # Each step would otherwise walk through a whole frozen backbone, three times.
+            group["params"] = [weight for weight in group["params"] if weight.requires_grad]
         runner.param_schedulers = None
         runner.scale_lr(runner.optim_wrapper, runner.auto_scale_lr)
         schedulers = deepcopy(self._scheduler_cfgs if stage.param_scheduler is None else stage.param_scheduler)

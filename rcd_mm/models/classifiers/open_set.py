@@ -37,6 +37,13 @@ class Inference(NamedTuple):
     counterfactuals: list[Tensor]
 
 
+def target_of(data_samples: list[DataSample]) -> Tensor:
+    """N labels, or N x k weights under Mixup."""
+    if "gt_score" in data_samples[0]:
+        return torch.stack([sample.gt_score for sample in data_samples])
+    return torch.cat([sample.gt_label for sample in data_samples])
+
+
 @MODELS.register_module()
 class OpenSetClassifier(BaseClassifier, StagedPart):
     """backbone -> adapter -> neck -> head -> score -> threshold.
@@ -161,14 +168,10 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         raise RCDError(f"mode must be 'tensor', 'predict', or 'loss' with data samples; got {mode!r}.")
 
     def loss(self, inputs: Tensor, data_samples: list[DataSample]) -> dict[str, Tensor]:
-        if "gt_score" in data_samples[0]:
-            target = torch.stack([sample.gt_score for sample in data_samples])
-        else:
-            target = torch.cat([sample.gt_label for sample in data_samples])
         vector, _ = self.encode(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
             images = self._target_images(inputs, data_samples)
-            return self.feature_loss(self.adapter(vector), target.to(inputs.device), images)
+            return self.feature_loss(self.adapter(vector), target_of(data_samples).to(inputs.device), images)
 
     def feature_loss(self, features: Tensor, target: Tensor, images: Tensor | None) -> dict[str, Tensor]:
         return self.head.loss(self.neck(features), target, images)

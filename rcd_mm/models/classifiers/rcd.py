@@ -43,28 +43,39 @@ class RCDClassifier(OpenSetClassifier):
             self.neck.resize_pool(stage.settings["pool_size"])
             self.learning_counterfactual = stage.settings["learning_counterfactual"]
 
-    def feature_loss(self, features: Tensor, target: Tensor, images: Tensor | None) -> dict[str, Tensor]:
+    def is_learning_counterfactual(self) -> bool:
         if self.learning_counterfactual is None:
             raise RCDError("RCDClassifier trains in stages: set train_cfg.type='RCDTrainLoop'.")
+        return self.learning_counterfactual
+
+    def feature_loss(self, features: Tensor, target: Tensor, images: Tensor | None) -> dict[str, Tensor]:
         pool, causal = self.neck.trace(features)
+        if self.is_learning_counterfactual():
+            pool.append(self.neck.sources[len(pool)](causal[-1]))
+        return self.stage_loss(self.head, pool, causal, target)
+
+    def stage_loss(
+        self, head: ExpandedLinearHead, pool: list[Tensor], causal: list[Tensor], target: Tensor
+    ) -> dict[str, Tensor]:
+        """`pool` is x_1 .. x_t, with the one that is being learnt; `causal` is c_0 onwards."""
         if self.learning_counterfactual:
-            newest = self.neck.sources[len(pool)](causal[-1])
-            losses = self._counterfactual_loss(newest, pool, target)
-            pool = [*pool, newest]
+            losses = self.counterfactual_loss(head, pool[-1], pool[:-1], target)
         else:
             # Eq. 9. The gradient reaches the backbone through the frozen branches as well.
-            losses = {**self.head.loss(causal[-1], target), "loss_nc": self.loss_nc(pool, causal[1:])}
+            losses = {**head.loss(causal[-1], target), "loss_nc": self.loss_nc(pool, causal[1:])}
         # ME is satisfied by x_1 = 0 too; |x_t| / |x| shows whether that happened.
-        length = features.detach().norm(dim=1).mean()
+        length = causal[0].detach().norm(dim=1).mean()
         return losses | {f"norm_ratio_{n}": x.detach().norm(dim=1).mean() / length for n, x in enumerate(pool, 1)}
 
-    def _counterfactual_loss(self, newest: Tensor, pool: list[Tensor], target: Tensor) -> dict[str, Tensor]:
+    def counterfactual_loss(
+        self, head: ExpandedLinearHead, newest: Tensor, pool: list[Tensor], target: Tensor
+    ) -> dict[str, Tensor]:
         """Eq. 7, with the new counterfactual in the place of the image's feature."""
         if not pool:
-            return {"loss_me": self.loss_me(self.head.all_logits(newest))}
+            return {"loss_me": self.loss_me(head.all_logits(newest))}
         _, *remainders = accumulate(pool, sub, initial=newest)
         return {
-            **self.head.loss(remainders[-1], target),
+            **head.loss(remainders[-1], target),
             "loss_nc": self.loss_nc(pool, remainders),
-            "loss_pcl": self.loss_pcl(self.head.all_logits(remainders[-1]), dominant_label(target)),
+            "loss_pcl": self.loss_pcl(head.all_logits(remainders[-1]), dominant_label(target)),
         }

@@ -1,0 +1,10 @@
+# RCD read literally: a copy of the whole network computes each counterfactual. docs/method.md compares the readings.
+_base_ = ["swinb_aircraft.py"]
+
+method = dict(
+    name="rcd_snapshots",
+    title="RCD (snapshots)",
+    ours="A copy of the network for each counterfactual, and the stages' lengths.",
+    approximations=["the snapshots are our reconstruction"],
+)
+model = dict(type="SnapshotRCDClassifier")
