@@ -34,11 +34,13 @@ def config_names() -> list[str]:
 
 def read_config(path: Path) -> Config:
     try:
-        # Reformatting the text, which MMEngine does at each checkpoint, takes longer than a short epoch.
-        return Config.fromfile(path, format_python_code=False)
+        cfg = Config.fromfile(path)
     except Exception as error:  # A config is the user's program, and can fail in any way.
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise RCDError(f"Cannot read the config {path} ({cause}).") from error
+    # Reformatting the text, which MMEngine does at each checkpoint, takes longer than a short epoch.
+    # `fromfile` accepts this option but does not pass it on.
+    return Config(cfg._cfg_dict, cfg.text, cfg.filename, cfg.env_variables, format_python_code=False)
 
 
 def load_config(config: str | Path) -> Config:

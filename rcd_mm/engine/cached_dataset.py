@@ -27,6 +27,11 @@ class CachedFeatures(torch.utils.data.Dataset):
         self.get_data_info = self.dataset.get_data_info
         self.samples = samples_of(self.dataset)
         self.columns: Columns = {}
+        # Making these anew at each read would take a sixth of a training step.
+        self._data_samples = [
+            DataSample(metainfo={"sample_idx": at, "tier": sample["tier"]}, gt_label=torch.tensor([sample["gt_label"]]))
+            for at, sample in enumerate(self.samples)
+        ]
 
     def fill(self, model: OpenSetClassifier, thumbnail_side: int | None = None) -> None:
         def work(samples: Sequence[Sample]) -> Columns:
@@ -36,19 +41,15 @@ class CachedFeatures(torch.utils.data.Dataset):
             return columns
 
         self.columns = over_ranks(work, self.samples)
+        for data_sample, thumbnail in zip(self._data_samples, self.columns.get("thumbnails", ()), strict=False):
+            data_sample.thumbnail = thumbnail
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = self.samples[index]
-        data_sample = DataSample(
-            metainfo={"sample_idx": index, "tier": sample["tier"]}, gt_label=torch.tensor([sample["gt_label"]])
-        )
-        if "thumbnails" in self.columns:
-            data_sample.thumbnail = self.columns["thumbnails"][index]
         view = int(torch.randint(self.views, ())) if self.views > 1 else 0
-        return {"inputs": self.columns["vectors"][index, view], "data_samples": data_sample}
+        return {"inputs": self.columns["vectors"][index, view], "data_samples": self._data_samples[index]}
 
 
 def _thumbnails(samples: Sequence[Sample], pipeline: Sequence[dict[str, Any]], side: int) -> Tensor:
