@@ -1,24 +1,27 @@
 """What every run of the study shares: the two settings, the validation folds and the stored figures."""
 
-import json
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from statistics import mean
+from tempfile import mkdtemp
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from mmpretrain.registry import HOOKS
 
 from benchmarks.study import variants  # noqa: F401  (registers them)
 from rcd_mm.apis import configs
 from rcd_mm.apis.runs import train
 from rcd_mm.datasets import OpenSetFolders
+from rcd_mm.engine.binding import bound_model, build_part, inference_pipeline
 from rcd_mm.engine.calibration import fit_data, score_images
-from rcd_mm.engine.checkpoints import remove_checkpoints
 from rcd_mm.engine.collect import samples_of
-from rcd_mm.engine.model_folder import WEIGHTS_FILE, load_model
 from rcd_mm.engine.testing import predictions_of
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.osr.scores import SCORES
@@ -27,13 +30,15 @@ from rcd_mm.tabular import read_table, write_csv
 
 RESULTS = Path(__file__).parent / "results"
 DATA_SETS = ("birds", "grocery")
-FROZEN, FINETUNED = "DINOv2-S, frozen", "ResNet-18, fine-tuned"
+FROZEN, FINETUNED = "frozen", "fine-tuned"
+FINETUNED_SIDE, FINETUNED_EPOCHS = 96, 8
 SEEDS = FOLDS = (0, 1, 2)
-RATE = "optim_wrapper.optimizer.lr"
 OWN_SCORE = "own"
 TUNED_SCORES = (OWN_SCORE, "max_logit", "msp")
-VALIDATION_COLUMNS = ("step", "setting", "trial", "classes", "data", "fold", "score", "acc", "oscr")
+VALIDATION_COLUMNS = ("trial", "classes", "data", "fold", "score", "acc", "oscr")
 _TRAINING_SHARE = 0.7
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -50,39 +55,56 @@ class Places:
     work: Path
 
 
-def build(setting: str, trial: Trial, data: Path, split: Path | None, seed: int, folder: Path) -> Config:
+@cache
+def known_training_images(places: Places, data: str) -> dict[str, list[Path]]:
+    root, images = places.data / data, defaultdict(list)
+    for sample in samples_of(OpenSetFolders(root, split=root / "split.json", holdout=0)):
+        images[sample["label_name"]].append(Path(sample["img_path"]).absolute())
+    return dict(images)
+
+
+@cache
+def background_for(places: Places, data: str) -> Path:
+    """Links to the other data set's known training images."""
+    (other,) = set(DATA_SETS) - {data}
+    folder = Path(mkdtemp(dir=places.work))
+    for number, path in enumerate(path for paths in known_training_images(places, other).values() for path in paths):
+        (folder / f"{number}{path.suffix}").symlink_to(path)
+    return folder
+
+
+def build(places: Places, setting: str, trial: Trial, data: str, seed: int, labels: Path | None = None) -> Config:
+    """The trial on a data set, or on a labels file made from it. Every method gets the recipe's own augmentation."""
     cfg = configs.load_config("plain/dinov2_folders" if setting == FROZEN else "plain/resnet18_folders")
-    configs.set_method(cfg, trial.method)
     if setting == FINETUNED:
-        configs.set_image_size(cfg, 96)
-        cfg.train_cfg.epochs = 8
+        configs.set_image_size(cfg, FINETUNED_SIDE)
+        cfg.train_cfg.epochs = FINETUNED_EPOCHS
         cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
-    configs.set_data(cfg, data, split)
+    pipelines = cfg.to_dict()["train_dataloader"]["dataset"]["pipeline"], inference_pipeline(cfg)
+    configs.set_method(cfg, trial.method)
+    configs.set_pipelines(cfg, *pipelines)
+    cfg.train_cfg.cached_views = int(setting == FROZEN)
+    if setting == FROZEN and trial.method == "camv":
+        cfg.model.backbone.type = "RememberingEncoder"
+    if cfg.method.get("extra_data"):
+        configs.set_background(cfg, background_for(places, data))
+    configs.set_data(cfg, labels or places.data / data, None if labels else places.data / data / "split.json")
     configs.set_seed(cfg, seed)
     configs.set_options(cfg, trial.options)
     for loader in configs.loader_configs(cfg):
         loader.num_workers = 0
-    cfg.default_hooks.checkpoint.update(min_seconds=600, save_last=False)
-    cfg.work_dir = str(folder)
+    cfg.default_hooks.checkpoint.update(min_seconds=3600, save_last=False)
+    cfg.work_dir = mkdtemp(dir=places.work)
     return cfg
 
 
-def run(cfg: Config) -> None:
-    """Train and test, and keep only the results."""
-    train(cfg, quiet=True)
-    remove_checkpoints(cfg.work_dir)
-    Path(cfg.work_dir, WEIGHTS_FILE).unlink()
-
-
-def write_fold(places: Places, data: str, fold: int, classes: int) -> Path:
+@cache
+def fold_labels(places: Places, data: str, fold: int, classes: int) -> Path:
     """A labels file over the known classes' training images alone, in which a third of those classes play unknown.
 
     `classes` limits the known ones; 0 keeps all.
     """
-    root = places.data / data
-    images = defaultdict(list)
-    for sample in samples_of(OpenSetFolders(root, split=root / "split.json", holdout=0)):
-        images[sample["label_name"]].append(Path(sample["img_path"]).absolute())
+    images = known_training_images(places, data)
     names = random.Random(0).sample(sorted(images), len(images))
     stand_ins = names[fold :: len(FOLDS)]
     known = [name for name in names if name not in stand_ins]
@@ -97,63 +119,75 @@ def write_fold(places: Places, data: str, fold: int, classes: int) -> Path:
     return path
 
 
-def stored(name: str, columns: Sequence[str]) -> list[dict[str, str]]:
+def stored(name: str, columns: Sequence[str] = VALIDATION_COLUMNS) -> list[Row]:
     path = RESULTS / f"{name}.csv"
     return [row.cells for row in read_table(path, columns)] if path.exists() else []
 
 
-def store(name: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+def store(name: str, columns: Sequence[str], rows: Iterable[Row]) -> None:
     def cell(value: Any) -> Any:
-        return round(value, 5) if isinstance(value, float) else value
+        return float(f"{value:.5g}") if isinstance(value, float) else value
 
     write_csv(RESULTS / f"{name}.csv", columns, ([cell(row.get(key)) for key in columns] for row in rows))
+
+
+def is_stored(name: str, columns: Sequence[str], key: Row) -> bool:
+    return any(all(row[column] == str(value) for column, value in key.items()) for row in stored(name, columns))
+
+
+@HOOKS.register_module()
+class ValidationHook(Hook):
+    """Takes the calibration's place: measures each score on the fold's "test" part, and saves no model."""
+
+    def __init__(self, step: str, key: Row, scores: Sequence[str]) -> None:
+        self.step, self.key, self.scores = step, key, scores
+
+    def after_train(self, runner: Runner) -> None:
+        rows = [self.key | figures for figures in self._measure(runner)]
+        store(self.step, VALIDATION_COLUMNS, stored(self.step) + rows)
+        console.print(self.step, *self.key.values(), *(f"{row['score']} {row['oscr']:.3f}" for row in rows[:3]))
+
+    def _measure(self, runner: Runner) -> Iterator[Row]:
+        model = bound_model(runner)
+        training, tested = samples_of(build_part(runner.cfg, "train")), samples_of(build_part(runner.cfg, "test"))
+        scores = {name: model.decision.score if name == OWN_SCORE else SCORES[name]() for name in self.scores}
+        scores = {name: score for name, score in scores.items() if model.suits(score)}
+        needed = any(score.needs_training_images for score in scores.values())
+        data = fit_data(model, training if needed else [], runner.seed)
+        for score in scores.values():
+            score.fit(data)
+        columns = score_images(model, tested, list(scores.values()))
+        for name, score in scores.items():
+            metrics = summarise(predictions_of(model.classes, tested, columns["closest"], columns[score.name]))
+            yield {"score": name, "acc": metrics["acc"], "oscr": metrics["oscr/all"]}
 
 
 def validate(
     places: Places,
     step: str,
-    setting: str,
     trials: Iterable[Trial],
+    setting: str = FROZEN,
     scores: Sequence[str] = TUNED_SCORES,
     classes: int = 0,
 ) -> None:
     """Add each trial's validation figures to `results/STEP.csv`. Fine-tuning gets the first fold alone."""
-    folds = {
-        (data, fold): write_fold(places, data, fold, classes)
-        for data in DATA_SETS
-        for fold in (FOLDS if setting == FROZEN else FOLDS[:1])
-    }
     for trial in trials:
-        for (data, fold), labels in folds.items():
-            key = dict(zip(VALIDATION_COLUMNS, map(str, (step, setting, trial.name, classes, data, fold)), strict=False))
-            if any(key.items() <= row.items() for row in stored(step, VALIDATION_COLUMNS)):
-                continue
-            cfg = build(setting, trial, labels, None, fold, places.work / f"validation_{step}_{setting[:3]}")
-            cfg.train_dataloader.dataset.holdout = 0
-            cfg.test_pipeline = cfg.test_dataloader.dataset.pipeline
-            cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
-            train(cfg, quiet=True)
-            rows = [key | figures for figures in _measure(cfg.work_dir, labels, scores)]
-            store(step, VALIDATION_COLUMNS, stored(step, VALIDATION_COLUMNS) + rows)
-            console.print(json.dumps([*key.values(), {row["score"]: round(row["oscr"], 3) for row in rows[:3]}]))
+        for data in DATA_SETS:
+            for fold in FOLDS if setting == FROZEN else FOLDS[:1]:
+                key = {"trial": trial.name, "classes": classes, "data": data, "fold": fold}
+                if is_stored(step, VALIDATION_COLUMNS, key):
+                    continue
+                cfg = build(places, setting, trial, data, fold, fold_labels(places, data, fold, classes))
+                cfg.train_dataloader.dataset.holdout = 0
+                if classes:
+                    configs.limit_batch_size(cfg)
+                cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
+                cfg.custom_hooks = [{"type": "ValidationHook", "step": step, "key": key, "scores": scores}]
+                train(cfg, quiet=True)
 
 
-def _measure(folder: str, labels: Path, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    model, _ = load_model(folder)
-    training, tested = (samples_of(OpenSetFolders(labels, part, holdout=0)) for part in ("train", "test"))
-    scores = {name: SCORES[name]() for name in names if name != OWN_SCORE and model.suits(SCORES[name])}
-    data = fit_data(model, training if any(score.needs_training_images for score in scores.values()) else [])
-    for score in scores.values():
-        score.fit(data)
-    scores = {OWN_SCORE: model.decision.score, **scores}
-    columns = score_images(model, tested, list(scores.values()))
-    for name, score in scores.items():
-        metrics = summarise(predictions_of(model.classes, tested, columns["closest"], columns[score.name]))
-        yield {"score": name, "acc": metrics["acc"], "oscr": metrics["oscr/all"]}
-
-
-def mean_oscr(rows: Iterable[Mapping[str, str]], *keys: str) -> dict[tuple[str, ...], float]:
+def means(rows: Iterable[Row], *keys: str, of: str = "oscr") -> dict[tuple[str, ...], float]:
     groups = defaultdict(list)
     for row in rows:
-        groups[tuple(row[key] for key in keys)].append(float(row["oscr"]))
+        groups[tuple(row[key] for key in keys)].append(float(row[of]))
     return {key: mean(values) for key, values in groups.items()}

@@ -1,7 +1,8 @@
-"""Other readings of the paper, and ideas beyond it. They stay here, outside the package, to keep the study repeatable."""
+"""Other readings of the paper, and ideas beyond it. They are no part of the package; the study needs them to rerun."""
 
+import hashlib
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +13,15 @@ from torch import Tensor, nn
 from rcd_mm.engine.rcd_loop import rcd_stages
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.models.backbones.pooling import encode
+from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 from rcd_mm.models.classifiers.open_set import Inference, target_of
 from rcd_mm.models.classifiers.rcd import RCDClassifier
+from rcd_mm.models.heads.base import class_means
 from rcd_mm.models.heads.linear import ExpandedLinearHead
 from rcd_mm.models.losses.rcd import NegativeCorrelationLoss
+from rcd_mm.models.necks.adapter import FeatureAdapter
 from rcd_mm.models.necks.pool import CounterfactualBranch
+from rcd_mm.models.stage import Stage, TrainingFeatures
 from rcd_mm.osr.outputs import Outputs
 
 
@@ -109,3 +114,53 @@ class BlendHead(ExpandedLinearHead):
             "loss_ce": F.cross_entropy(self.all_logits(features), F.pad(soft, (0, self.num_reserved))),
             "loss_blend": self.blend_weight * missed.mean(),
         }
+
+
+@MODELS.register_module()
+class WhiteningAdapter(FeatureAdapter):
+    """First shrinks the directions in which images of one class differ, such as pose and background."""
+
+    whitening: Tensor
+
+    def __init__(self, in_channels: int, shrinkage: float = 0.5, **kwargs: Any) -> None:
+        super().__init__(in_channels, **kwargs)
+        self.shrinkage = shrinkage
+        self.register_buffer("whitening", torch.eye(in_channels))
+
+    def begin_stage(self, stage: Stage, training_features: TrainingFeatures) -> None:
+        if self.measured:
+            return
+        features, labels = training_features()
+        spread, axes = torch.linalg.eigh(
+            (features - class_means(features, labels, int(labels.max()) + 1)[labels]).T.cov()
+        )
+        self.whitening.copy_(axes * spread.lerp(spread.mean(), self.shrinkage).rsqrt() @ axes.T)
+        super().begin_stage(stage, lambda: (features @ self.whitening, labels))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features @ self.whitening)
+
+
+@MODELS.register_module()
+class NoisyAdapter(FeatureAdapter):
+    """Dropout on the backbone's vector, in the place of the augmentation that cached features lack."""
+
+    def __init__(self, in_channels: int, dropout: float = 0.3, **kwargs: Any) -> None:
+        super().__init__(in_channels, **kwargs)
+        self.dropout = dropout
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(self.centre + F.dropout(features - self.centre, self.dropout, self.training))
+
+
+@MODELS.register_module()
+class RememberingEncoder(TimmEncoder):
+    """Keeps the one frozen backbone's maps in memory across runs. CAMV would otherwise compute them in each."""
+
+    maps: ClassVar[dict[bytes, Tensor]] = {}
+
+    def feature_map(self, images: Tensor) -> Tensor:
+        keys = [hashlib.sha256(image.contiguous().cpu().numpy()).digest() for image in images]
+        if new := [at for at, key in enumerate(keys) if key not in self.maps]:
+            self.maps.update(zip((keys[at] for at in new), super().feature_map(images[new]), strict=True))
+        return torch.stack([self.maps[key] for key in keys])

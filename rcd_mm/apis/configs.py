@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine.config import Config, ConfigDict
 
-from rcd_mm.engine.binding import inference_pipeline
+from rcd_mm.engine.binding import build_part, inference_pipeline
 from rcd_mm.engine.record import image_size
 from rcd_mm.errors import RCDError, suggest
 
@@ -16,6 +16,7 @@ CONFIGS = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "co
 METHOD_FILE = "method.py"
 
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+_LEAST_STEPS_AN_EPOCH = 8
 _SIZE_KEYS = ("short_side", "crop_size", "scale")
 # What belongs to a recipe, and so stays when its method is replaced.
 _RECIPE_MODEL_KEYS = ("backbone", "adapter", "frozen_backbone", "data_preprocessor", "train_cfg")
@@ -152,6 +153,12 @@ def set_seed(cfg: Config, seed: int) -> None:
     if not 0 <= seed < 2**32:
         raise RCDError(f"A seed must be from 0 to {2**32 - 1}; got {seed}.")
     cfg.merge_from_dict({"randomness.seed": seed, "train_dataloader.dataset.seed": seed})
+
+
+def limit_batch_size(cfg: Config) -> None:
+    """A few photos in one large batch would get too few steps to learn from."""
+    most = max(2, len(build_part(cfg, "train")) // _LEAST_STEPS_AN_EPOCH)
+    cfg.train_dataloader.batch_size = min(cfg.train_dataloader.batch_size, most)
 
 
 def set_pipelines(cfg: Config, training: list[dict[str, Any]], testing: list[dict[str, Any]]) -> None:

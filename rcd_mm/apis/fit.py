@@ -11,7 +11,6 @@ from rcd_mm.apis.model import Model
 from rcd_mm.apis.runs import train
 from rcd_mm.datasets.check import check_data
 from rcd_mm.datasets.folders import listing_data_once
-from rcd_mm.engine.binding import build_part
 from rcd_mm.engine.checkpoints import remove_checkpoints
 from rcd_mm.engine.feature_cache import cached_digests
 from rcd_mm.engine.model_folder import holds_model, refuse_to_overwrite
@@ -25,7 +24,6 @@ DEFAULT_METHOD = "rcd"
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 DEFAULT_IMAGE_SIZE = 224
 CONFIG_FILE = "fit_config.py"
-_LEAST_STEPS_AN_EPOCH = 8
 # At the rate that suits a ResNet, a network without BatchNorm forgets its pretraining.
 _BACKBONE_RATE_WITHOUT_BATCH_NORM = 0.003
 
@@ -115,5 +113,4 @@ def _adapt_to_images(cfg: Config, split: str | Path | None) -> None:
         raise RCDError(" ".join(report.errors))
     if report.left_out:
         cfg.train_dataloader.dataset.exclude = report.left_out
-    most = max(2, len(build_part(cfg, "train")) // _LEAST_STEPS_AN_EPOCH)
-    cfg.train_dataloader.batch_size = min(cfg.train_dataloader.batch_size, most)
+    configs.limit_batch_size(cfg)

@@ -1,0 +1,39 @@
+"""Runs steps of the study. Each adds what is missing to benchmarks/study/results, so it can be stopped and rerun."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.study import trials
+from benchmarks.study.confounder import confounder
+from benchmarks.study.protocol import FINETUNED, FROZEN, Places, validate
+from benchmarks.study.testing import BEYOND, test
+from rcd_mm.apis.configs import method_names
+
+STEPS = {
+    "tuning": lambda places, methods: validate(
+        places, "tuning", [trial for method in methods if method != BEYOND for trial in trials.rates_of(method)]
+    ),
+    "readings": lambda places, _: validate(places, "readings", trials.readings()),
+    "finetuned": lambda places, _: validate(places, "finetuned", trials.finetuned_readings(), FINETUNED),
+    "ablations": lambda places, _: validate(places, "ablations", trials.ablations()),
+    "beyond": lambda places, _: validate(places, "beyond", trials.beyond() + trials.controls()),
+    "confounder": lambda places, _: confounder(places),
+    "test-frozen": lambda places, methods: test(places, FROZEN, methods),
+    "test-finetuned": lambda places, _: test(places, FINETUNED, ["plain", "rcd"]),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
+    parser.add_argument("steps", nargs="+", choices=STEPS)
+    parser.add_argument("--data", type=Path, default=Path("data"), help="holds birds/ and grocery/")
+    parser.add_argument("--work-dir", type=Path, default=Path("work_dirs/study"))
+    parser.add_argument("--methods", nargs="+", default=[*method_names(), BEYOND], help="for tuning and test-frozen")
+    args = parser.parse_args()
+    args.work_dir.mkdir(parents=True, exist_ok=True)
+    for step in args.steps:
+        STEPS[step](Places(args.data.absolute(), args.work_dir.absolute()), args.methods)
+
+
+if __name__ == "__main__":
+    main()

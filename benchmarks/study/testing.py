@@ -1,0 +1,78 @@
+"""The one look at the test sets, with the choices that validation made."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.study import trials
+from benchmarks.study.protocol import DATA_SETS, FROZEN, OWN_SCORE, SEEDS, Places, Trial, build, store, stored
+from rcd_mm.apis.runs import train
+from rcd_mm.bench.ranking import RANKED_BY, Row
+from rcd_mm.engine.model_folder import WEIGHTS_FILE
+from rcd_mm.evaluation.results import METRICS_FILE, read_run
+from rcd_mm.osr.intervals import holm, paired_delong
+from rcd_mm.progress import console
+
+REFERENCE = "plain"
+BEYOND = "rcd_beyond"
+FIGURES = ("acc", "auroc/all", RANKED_BY, "accept_rate", "reject_rate/all")
+RUN_COLUMNS = ("data", "method", "trial", "score", "seed", *FIGURES)
+COMPARISON_COLUMNS = ("data", "method", "low", "high", "against", "gap", "p", "holm")
+
+
+def chosen(setting: str, method: str) -> Trial:
+    if setting != FROZEN:
+        step, candidates = "finetuned", [trial for trial in trials.finetuned_readings()[:2] if trial.method == method]
+    elif method == BEYOND:
+        step, candidates = "beyond", trials.beyond()
+    else:
+        step, candidates = "tuning", trials.rates_of(method)
+    trial, score = trials.best(step, candidates)
+    return trial if score == OWN_SCORE else replace(trial, options={**trial.options, "model.score": score})
+
+
+def best_baseline(setting: str) -> str:
+    """By validation, so that the test set does not choose the opponent. Methods with extra images do not count."""
+    if setting != FROZEN:
+        return REFERENCE
+    methods = {row["trial"].partition(",")[0] for row in stored("tuning")} - {"rcd", "entropic"}
+    return trials.best("tuning", [trial for method in sorted(methods) for trial in trials.rates_of(method)])[0].method
+
+
+def _folder(places: Places, setting: str, data: str, method: str) -> Path:
+    return places.work / "test" / setting / data / method
+
+
+def test(places: Places, setting: str, methods: list[str]) -> None:
+    for seed in SEEDS:
+        for method in methods:
+            for data in DATA_SETS:
+                folder = _folder(places, setting, data, method) / f"seed{seed}"
+                if not (folder / METRICS_FILE).is_file():
+                    cfg = build(places, setting, chosen(setting, method), data, seed)
+                    cfg.work_dir = str(folder)
+                    console.print(setting, data, method, seed, f"{train(cfg, quiet=True)[RANKED_BY]:.3f}")
+                    (folder / WEIGHTS_FILE).unlink()
+    _store(places, setting)
+
+
+def _store(places: Places, setting: str) -> None:
+    """Each run's figures, and the intervals and tests, which need the predictions that are too large to keep."""
+    runs, comparisons, against = [], [], best_baseline(setting)
+    for data in DATA_SETS:
+        rows = {
+            folder.name: Row.from_runs([read_run(marker.parent) for marker in folder.glob(f"*/{METRICS_FILE}")])
+            for folder in sorted(_folder(places, setting, data, "").iterdir())
+        }
+        others = [method for method in rows if method != against]
+        tests = [paired_delong(rows[method].ranked_components, rows[against].ranked_components) for method in others]
+        outcomes = {
+            method: {"gap": test.difference, "p": test.p_value, "holm": corrected}
+            for method, test, corrected in zip(others, tests, holm([test.p_value for test in tests]), strict=True)
+        }
+        for method, row in rows.items():
+            key = {"data": data, "method": method}
+            low, high = row.intervals[RANKED_BY]
+            comparisons.append(key | {"low": low, "high": high, "against": against} | outcomes.get(method, {}))
+            runs += [key | {"trial": chosen(setting, method).name} | run.record | run.metrics | key for run in row.runs]
+    store(f"test_{setting}", RUN_COLUMNS, runs)
+    store(f"comparisons_{setting}", COMPARISON_COLUMNS, comparisons)

@@ -1,0 +1,97 @@
+"""Everything that the study tries on the validation folds, and the choices that follow from those figures."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.study.protocol import Trial, means, stored
+
+RATE = "optim_wrapper.optimizer.lr"
+RATES = (0.003, 0.01, 0.03)
+NC_WEIGHT, PCL_WEIGHT = "model.loss_nc.loss_weight", "model.loss_pcl.loss_weight"
+SMOOTHING = "model.head.loss.smoothing"
+
+
+def rates_of(method: str) -> list[Trial]:
+    return [Trial(f"{method}, rate {rate}", method, {RATE: rate}) for rate in RATES]
+
+
+def best(step: str, trials: list[Trial]) -> tuple[Trial, str]:
+    """The trial and score with the highest mean validation OSCR over both data sets."""
+    by_name = {trial.name: trial for trial in trials}
+    figures = means((row for row in stored(step) if row["trial"] in by_name), "trial", "score")
+    if not figures:
+        raise SystemExit(f"Run the step {step} first: it has no figure for {trials[0].name}.")
+    name, score = max(figures, key=figures.__getitem__)
+    return by_name[name], score
+
+
+def tuned(method: str, changes: Mapping[str, Mapping[str, Any]]) -> list[Trial]:
+    """Named changes to a method at its best rate."""
+    trial, _ = best("tuning", rates_of(method))
+    return [replace(trial, name=name, options={**trial.options, **change}) for name, change in changes.items()]
+
+
+_OURS = "Ours: a branch on the pooled vector"
+_READINGS = {
+    "Snapshots of the network": {"model.type": "SnapshotRCDClassifier"},
+    "Stage 1 classifies x_t alone": {"model.type": "NewestAloneRCD"},
+    "Stage 1 trains the backbone too": {"train_cfg.type": "BackboneTooLoop"},
+    "Pearson across the batch": {"model.loss_nc.type": "BatchCorrelationLoss"},
+}
+ATTENDING = Trial(
+    "Branches that attend to the map",
+    "rcd",
+    {"model.type": "AttendingRCD", "model.neck.source": {"type": "AttendingBranch"}},
+)
+
+
+def readings() -> list[Trial]:
+    return tuned("rcd", {_OURS: {}, **_READINGS})
+
+
+def finetuned_readings() -> list[Trial]:
+    """Those that a frozen backbone would not do justice to."""
+    names = ("Snapshots of the network", "Stage 1 trains the backbone too")
+    changed = [Trial(name, "rcd", _READINGS[name]) for name in names]
+    return [Trial("Plain classifier", "plain"), Trial(_OURS, "rcd"), ATTENDING, *changed]
+
+
+def ablations() -> list[Trial]:
+    changes: dict[str, dict[str, Any]] = {"The paper's: T = 2, u = 1024, both weights 1": {}}
+    changes |= {f"T = {steps}": {"model.neck.num_steps": steps} for steps in (1, 4)}
+    changes |= {f"u = {reserved}": {"model.head.num_reserved": reserved} for reserved in (0, 128, 2048)}
+    changes |= {f"NC weight {weight}": {NC_WEIGHT: weight} for weight in (0, 0.1, 10)}
+    changes |= {f"PCL weight {weight}": {PCL_WEIGHT: weight} for weight in (0, 10)}
+    return tuned("rcd", changes | {"No label smoothing, as in the paper": {SMOOTHING: 0.0}})
+
+
+def _blends(weight: float, smoothing: float = 0.2) -> dict[str, Any]:
+    head = {"type": "BlendHead", "blend_weight": weight, "smoothing": smoothing, "num_reserved": 128}
+    return {"model.score": "head", **{f"model.head.{key}": value for key, value in head.items()}}
+
+
+_WHITENED = {"model.adapter.type": "WhiteningAdapter"}
+_NOISE = {"model.adapter.type": "NoisyAdapter"}
+
+
+def beyond() -> list[Trial]:
+    weak = {NC_WEIGHT: 0.1}
+    return tuned(
+        "rcd",
+        {
+            "RCD + blends 0.2": _blends(0.2) | weak,
+            "RCD + blends 1": _blends(1.0) | weak,
+            "RCD + blends 0.2, no smoothing": _blends(0.2, smoothing=0) | weak,
+            "RCD + whitening": _WHITENED | weak,
+            "RCD + whitening + blends 0.2": _WHITENED | _blends(0.2) | weak,
+            "RCD + feature dropout": _NOISE | weak,
+        },
+    )
+
+
+def controls() -> list[Trial]:
+    """The same additions without RCD, which show whose gain it is."""
+    return tuned(
+        "plain", {"Plain + blends 0.2": _blends(0.2), "Plain + whitening": _WHITENED, "Plain + feature dropout": _NOISE}
+    )
