@@ -5,6 +5,7 @@ default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
     checkpoint=dict(type="SafeCheckpointHook", interval=1, max_keep_ckpts=2),
     results=dict(type="ResultsHook"),
+    visualization=dict(type="OpenSetVisualizationHook", enable=False),
 )
 visualizer = dict(type="UniversalVisualizer", vis_backends=[dict(type="LocalVisBackend")])
 env_cfg = dict(cudnn_benchmark=True, dist_cfg=dict(backend="nccl"))

@@ -7,6 +7,7 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 
 from rcd_mm.engine.binding import build_part, inference_pipeline
+from rcd_mm.engine.images import SIZE_KEYS
 from rcd_mm.engine.record import image_size
 from rcd_mm.errors import RCDError, suggest
 
@@ -17,7 +18,6 @@ METHOD_FILE = "method.py"
 
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 _LEAST_STEPS_AN_EPOCH = 8
-_SIZE_KEYS = ("short_side", "crop_size", "scale")
 # What belongs to a recipe, and so stays when its method is replaced.
 _RECIPE_MODEL_KEYS = ("backbone", "adapter", "frozen_backbone", "data_preprocessor", "train_cfg")
 _RECIPE_TRAINING_KEYS = ("epochs", "precision", "cached_views", "val_interval")
@@ -176,9 +176,12 @@ def set_image_size(cfg: Config, side: int | None) -> None:
 
     def scaled(pipeline: list[dict[str, Any]]) -> list[dict[str, Any]]:
         present = image_size(pipeline) or side
+
+        def resized(size: Any) -> Any:
+            return tuple(map(resized, size)) if isinstance(size, list | tuple) else round(size * side / present)
+
         return [
-            {key: round(value * side / present) if key in _SIZE_KEYS else value for key, value in step.items()}
-            for step in pipeline
+            {key: resized(value) if key in SIZE_KEYS else value for key, value in step.items()} for step in pipeline
         ]
 
     set_pipelines(cfg, scaled(cfg.train_dataloader.dataset.pipeline), scaled(inference_pipeline(cfg)))

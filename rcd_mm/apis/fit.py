@@ -11,6 +11,7 @@ from rcd_mm.apis.model import Model
 from rcd_mm.apis.runs import train
 from rcd_mm.datasets.check import check_data
 from rcd_mm.datasets.folders import listing_data_once
+from rcd_mm.datasets.holdout import FIT_HOLDOUT
 from rcd_mm.engine.checkpoints import remove_checkpoints
 from rcd_mm.engine.feature_cache import cached_digests
 from rcd_mm.engine.model_folder import holds_model, refuse_to_overwrite
@@ -96,7 +97,7 @@ def _recipe(backbone: str, weights: str | Path | None, finetune: bool) -> Config
     cfg.model.data_preprocessor = {key: [255 * value for value in getattr(settings, key)] for key in ("mean", "std")}
     if finetune:
         cfg.train_dataloader.sampler = {"type": "EvenClassSampler"}
-        cfg.train_dataloader.dataset.holdout = 0.2
+        cfg.train_dataloader.dataset.holdout = FIT_HOLDOUT
         cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
         if pretrained and not has_batch_norm(backbone):
             slower = {"backbone": {"lr_mult": _BACKBONE_RATE_WITHOUT_BATCH_NORM}}

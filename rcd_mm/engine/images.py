@@ -17,14 +17,21 @@ Result = TypeVar("Result")
 Sample = dict[str, Any]
 
 BATCH_SIZE = 32
+SIZE_KEYS = ("short_side", "crop_size", "scale", "size")
 _MAX_THREADS = 8
+
+
+def _build_step(step: dict[str, Any]) -> Any:
+    """Under any default scope. JSON turns pairs into lists, and MMCV takes only tuples."""
+    pairs = {key: tuple(step[key]) for key in (*SIZE_KEYS, "scale_factor") if isinstance(step.get(key), list)}
+    return TRANSFORMS.build({**step, **pairs, "_scope_": "mmpretrain"})
 
 
 class Preprocessing:
     """A pipeline without its packing step: from a sample to an H x W x 3 BGR array."""
 
     def __init__(self, pipeline: Sequence[dict[str, Any]]) -> None:
-        self.steps = [TRANSFORMS.build(step) for step in pipeline if "Pack" not in step["type"]]
+        self.steps = [_build_step(step) for step in pipeline if "Pack" not in step["type"]]
 
     def __call__(self, sample: Sample) -> np.ndarray:
         sample = dict(sample)
