@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks.study import trials
 from benchmarks.study.confounder import confounder
+from benchmarks.study.promise import promise
 from benchmarks.study.protocol import FINETUNED, FROZEN, Places, validate
 from benchmarks.study.testing import BEYOND, test
 from rcd_mm.apis.configs import method_names
@@ -18,6 +19,7 @@ STEPS = {
     "ablations": lambda places, _: validate(places, "ablations", trials.ablations()),
     "beyond": lambda places, _: validate(places, "beyond", trials.beyond() + trials.controls()),
     "confounder": lambda places, _: confounder(places),
+    "promise": lambda places, _: promise(places),
     "test-frozen": lambda places, methods: test(places, FROZEN, methods),
     "test-finetuned": lambda places, _: test(places, FINETUNED, ["plain", "rcd"]),
 }

@@ -27,6 +27,8 @@ def chosen(setting: str, method: str) -> Trial:
     else:
         step, candidates = "tuning", trials.rates_of(method)
     trial, score = trials.best(step, candidates)
+    if method in trials.SCORES_OF_PLAIN:
+        return replace(trial, method=method)
     return trial if score == OWN_SCORE else replace(trial, options={**trial.options, "model.score": score})
 
 

@@ -10,9 +10,16 @@ RATE = "optim_wrapper.optimizer.lr"
 RATES = (0.003, 0.01, 0.03)
 NC_WEIGHT, PCL_WEIGHT = "model.loss_nc.loss_weight", "model.loss_pcl.loss_weight"
 SMOOTHING = "model.head.loss.smoothing"
+SCORES_OF_PLAIN = ("gmvae", "opengan")
+CLASS_COUNTS = (2, 5, 10, 0)
+EPOCHS = (10, 20, 40)
+FIT_SCORES = ("max_logit", "msp", "energy", "margin", "gen", "postmax", "class_cosine", "costarr", "knn", "nnguide")
+FIT_SCORES += ("fdbd", "mahalanobis_pp")
 
 
 def rates_of(method: str) -> list[Trial]:
+    """The trials that tune a method. One that only scores the plain classifier's network takes over its tuning."""
+    method = "plain" if method in SCORES_OF_PLAIN else method
     return [Trial(f"{method}, rate {rate}", method, {RATE: rate}) for rate in RATES]
 
 
