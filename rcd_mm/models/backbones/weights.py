@@ -3,10 +3,11 @@
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from rcd_mm.errors import RCDError
 
@@ -41,24 +42,30 @@ def _dinov2_to_timm(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return converted
 
 
-def load_weights_file(network: nn.Module, path: str | Path) -> None:
-    """Fill every weight of a timm network from a file, or say which ones the file lacks."""
+def load_weights_file(network: Any, path: str | Path) -> None:
+    """Fill every weight of a timm network from a file, or say how the file differs."""
     if not Path(path).is_file():
         raise RCDError(f"The weights file {path} does not exist.")
     try:
         is_safetensors = str(path).lower().endswith(".safetensors")
-        state = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-        state = state.get("state_dict", state)
+        stored: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+        state = stored.get("state_dict", stored)
         if "embeddings.cls_token" in state:
             state = _dinov2_to_timm(state)
         # timm's filter for the architecture resizes position tables to the image size.
         adapt = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
-        missing = network.load_state_dict(adapt(state, network) if adapt else state, strict=False).missing_keys
+        missing, spare = network.load_state_dict(adapt(state, network) if adapt else state, strict=False)
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
         raise RCDError(f"{path} does not hold weights for this backbone ({cause}). Check --backbone.") from error
-    if missing:
-        raise RCDError(
-            f"{path} does not hold weights for this backbone: it lacks {len(missing)} tensors, "
-            f"such as {missing[0]}. Check --backbone."
-        )
+    # A ResNet-34's file fills every weight of a ResNet-18, so only the classifier may be left over.
+    classifier = network.pretrained_cfg.get("classifier") or ()
+    layers = [classifier] if isinstance(classifier, str) else classifier
+    heads = {layer.partition(".")[0] for layer in layers}  # LeViT's `head.linear` has a `head.bn` beside it.
+    spare = [key for key in spare if key.partition(".")[0] not in heads]
+    for fault, keys in (("it lacks", missing), ("there is no place for", spare)):
+        if keys:
+            raise RCDError(
+                f"{path} does not hold weights for this backbone: {fault} {len(keys)} tensors, "
+                f"such as {keys[0]}. Check --backbone."
+            )
