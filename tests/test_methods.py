@@ -32,8 +32,6 @@ def fit(photos, out, method, finetune):
     if method == "moep_ae":
         options["model.head.target_size"] = 16
     tiny = {"backbone": BACKBONE, "weights": "none", "image_size": SIDE, "epochs": 4}
-    if method == "gcpl" and not finetune:
-        tiny["epochs"] = None  # Its squared distances start far longer than smoothed labels allow, and settle slowly.
     return rcd_mm.fit(photos, out, method=method, finetune=finetune, cfg_options=options, **tiny)
 
 

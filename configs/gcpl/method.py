@@ -10,7 +10,8 @@ method = dict(
 
 model = dict(
     type="OpenSetClassifier",
-    head=dict(type="PrototypeHead", channels=128, temperature=1.0, pull_weight=0.001),
+    # No label smoothing, whatever the recipe: squared distances start far longer than smoothed labels allow.
+    head=dict(type="PrototypeHead", channels=128, temperature=1.0, pull_weight=0.001, loss=dict(type="SmoothedCELoss")),
     score="max_logit",
 )
 train_cfg = dict(type="StagedTrainLoop")
