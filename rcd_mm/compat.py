@@ -1,6 +1,7 @@
 """Every workaround for the age of the mm stack. Nothing else in the package patches anything."""
 
 import warnings
+from typing import Any
 
 import mmpretrain.utils.dependency
 import torch
@@ -21,3 +22,9 @@ if mmpretrain.utils.dependency.WITH_MULTIMODAL:
 def cpu_autocast_enabled() -> bool:
     """Torch 2.4 changed how this is asked."""
     return torch.is_autocast_enabled("cpu") if torch.__version__ >= "2.4" else torch.is_autocast_cpu_enabled()
+
+
+def excuse_rebuilt_tables(module: torch.nn.Module, keys: Any) -> None:
+    """A hook for after `load_state_dict`. SwinV2 drops these tables as it loads, and torch then finds them missing."""
+    tables = ("relative_position_index", "relative_coords_table")
+    keys.missing_keys[:] = [key for key in keys.missing_keys if not key.endswith(tables)]

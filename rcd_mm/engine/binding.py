@@ -17,6 +17,12 @@ def bare_model(runner: Runner) -> Any:
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
+def model_config(cfg: Config) -> dict[str, Any]:
+    """What the runner builds the model from: it hands a top-level `data_preprocessor` to a model that has none."""
+    shared = {"data_preprocessor": cfg.data_preprocessor.to_dict()} if cfg.get("data_preprocessor") else {}
+    return shared | cfg.model.to_dict()
+
+
 def inference_pipeline(cfg: Config) -> list[dict[str, Any]]:
     """The one pipeline that calibration, testing and the saved model share."""
     steps = cfg.test_dataloader.dataset.pipeline if cfg.get("test_dataloader") else cfg.test_pipeline
@@ -36,6 +42,10 @@ def bound_model(runner: Runner) -> OpenSetClassifier:
     """The runner's model, with its `classes` and `pipeline` filled in."""
     model = bare_model(runner)
     if not model.classes:
+        if model.data_preprocessor.batch_augments and runner.cfg.train_dataloader.dataset.get("background"):
+            raise RCDError(
+                "Mixup and CutMix cannot mix background images, which have no class. Remove model.train_cfg."
+            )
         classes = build_part(runner.cfg, "train").classes
         if len(classes) != model.head.num_classes:
             raise RCDError(

@@ -8,6 +8,7 @@ import mmpretrain
 import timm
 import torch
 from mmengine.config import Config
+from mmengine.utils import to_2tuple
 
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.version import __version__
@@ -16,9 +17,14 @@ _METHOD_FIELDS = ("name", "title", "fidelity", "source", "ours", "extra_data")
 
 
 def image_size(pipeline: list[dict[str, Any]]) -> int | None:
-    """The side of the square that a pipeline ends in."""
-    sizes = [step.get("crop_size", step.get("scale")) for step in pipeline]
-    return next((size for size in reversed(sizes) if isinstance(size, int)), None)
+    """The side of the square that a pipeline ends in, if it ends in one.
+
+    >>> [image_size([{"scale": 256}, {"crop_size": crop}, {}]) for crop in (224, (224, 224), [224, 112])]
+    [224, 224, None]
+    """
+    sizes = (step.get("crop_size", step.get("scale")) for step in reversed(pipeline))
+    width, height = to_2tuple(next(filter(None, sizes), None))
+    return width if width == height else None
 
 
 def _pretraining(cfg: Config) -> str:

@@ -21,6 +21,24 @@ TRUST_VARIABLE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 _DERIVED = re.compile(r"^data_preprocessor\.|(relative_position_index|relative_coords_table|num_batches_tracked)$")
 
 
+def needs_trust(checkpoint: str | Path) -> RCDError:
+    """For a checkpoint that safe loading has refused."""
+    return RCDError(
+        f"{checkpoint} is damaged, or holds more than tensors and plain data, as MMEngine's training checkpoints do. "
+        f"If you trust it, set {TRUST_VARIABLE}=1."
+    )
+
+
+def named_checkpoints(config: Any) -> Iterator[str]:
+    """What a run may load: `load_from`, and the checkpoint of any `init_cfg`."""
+    if isinstance(config, dict):
+        yield from (config[key] for key in ("load_from", "checkpoint") if isinstance(config.get(key), str))
+        config = list(config.values())
+    if isinstance(config, list):
+        for item in config:
+            yield from named_checkpoints(item)
+
+
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The weights and the metadata. Only the user's own setting of torch's variable turns safe loading off."""
     if not path.is_file():
@@ -32,10 +50,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except pickle.UnpicklingError as error:
         if trusted:
             raise RCDError(f"{path} is damaged, or is not a checkpoint.") from error
-        raise RCDError(
-            f"{path} is damaged, or holds more than tensors and plain data, as MMEngine's training checkpoints do. "
-            f"If you trust it, set {TRUST_VARIABLE}=1."
-        ) from error
+        raise needs_trust(path) from error
     except ImportError as error:
         raise RCDError(f"{path} needs a module that is not installed ({error}).") from error
     except Exception as error:  # A broken archive fails in many ways.

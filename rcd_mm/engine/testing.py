@@ -10,9 +10,12 @@ import torch
 from mmengine.dist import collect_results, is_main_process
 from mmengine.hooks import Hook
 from mmengine.runner import Runner, TestLoop
+from mmpretrain.engine import VisualizationHook
 from mmpretrain.registry import HOOKS, LOOPS
 from mmpretrain.structures import DataSample
 
+from rcd_mm.datasets.images import load_image
+from rcd_mm.datasets.names import UNKNOWN_NAME
 from rcd_mm.engine.binding import bare_model, bound_model
 from rcd_mm.engine.cached_dataset import CachedFeatures, with_cached_features
 from rcd_mm.engine.collect import samples_of
@@ -21,6 +24,7 @@ from rcd_mm.engine.record import training_record
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.results import write_results
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.osr.outputs import UNKNOWN
 
 _PLOTTED_IMAGES = 600
 
@@ -114,3 +118,37 @@ class ResultsHook(Hook):
             runner.work_dir, model, dataset, predictions, plotted, record, runner.message_hub.get_info("history")
         )
         runner.logger.info(f"Wrote metrics.json and predictions.csv in {runner.work_dir}")
+
+
+@HOOKS.register_module()
+class OpenSetVisualizationHook(VisualizationHook):
+    """Draws every `interval`-th photo, for `--show-dir` of MMPretrain's `tools/test.py`.
+
+    The stock hook shows no rejection, gives unknown images the last class's name, and cannot draw cached features.
+    """
+
+    def after_val_iter(self, runner: Runner, batch_idx: int, data_batch: Any, outputs: Sequence[DataSample]) -> None:
+        self._draw(runner, "val", outputs, step=runner.epoch)
+
+    def after_test_iter(self, runner: Runner, batch_idx: int, data_batch: Any, outputs: Sequence[DataSample]) -> None:
+        self._draw(runner, "test", outputs, step=0)
+
+    def _draw(self, runner: Runner, part: str, outputs: Sequence[DataSample], step: int) -> None:
+        if not self.enable:
+            return
+        dataset, classes = getattr(runner, f"{part}_dataloader").dataset, [*bound_model(runner).classes, UNKNOWN_NAME]
+        for sample in outputs:
+            if sample.sample_idx % self.interval:
+                continue
+            path = dataset.get_data_info(sample.sample_idx)["img_path"]
+            name = f"{part}_{sample.sample_idx}_{Path(path).stem}"
+            rejected = DataSample(gt_label=sample.gt_label).set_pred_label(UNKNOWN)
+            self._visualizer.visualize_cls(
+                np.array(load_image(path)),
+                sample if sample.get("accepted", True) else rejected,
+                classes,
+                name=name,
+                step=step,
+                out_file=self.out_dir and str(Path(self.out_dir, f"{name}_{step}.png")),
+                **self.draw_args,
+            )

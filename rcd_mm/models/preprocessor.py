@@ -31,4 +31,6 @@ class OpenSetDataPreprocessor(ClsDataPreprocessor):
     def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
         if isinstance(data["inputs"], Tensor) and data["inputs"].ndim == 2:
             return {"inputs": self.cast_data(data["inputs"]), "data_samples": data.get("data_samples")}
+        # MMPretrain would one-hot encode at test too, where unknown images have the label -1.
+        self.to_onehot = training and self.batch_augments is not None
         return super().forward(data, training)

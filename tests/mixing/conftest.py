@@ -1,5 +1,6 @@
 import pytest
 from mmengine.runner import Runner
+from mmpretrain.visualization import UniversalVisualizer
 
 import rcd_mm
 from rcd_mm.apis.runs import train
@@ -41,3 +42,16 @@ def stock_run(photos, tmp_path_factory):
     Runner.from_cfg(cfg).train()
     cfg.dump(folder / "config.py")
     return folder / "config.py", folder / "epoch_4.pth"
+
+
+@pytest.fixture
+def captions(monkeypatch):
+    """A list that gets the text of each drawing."""
+    noted, get_image = [], UniversalVisualizer.get_image
+
+    def noting_captions(self):
+        noted.extend(text.get_text() for text in self.ax_save.texts)
+        return get_image(self)
+
+    monkeypatch.setattr(UniversalVisualizer, "get_image", noting_captions)
+    return noted

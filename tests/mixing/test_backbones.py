@@ -1,6 +1,5 @@
 import pytest
 import torch
-from mmpretrain.registry import MODELS
 
 import rcd_mm
 from rcd_mm import RCDError
@@ -15,6 +14,7 @@ from tests.mixing.stock import (
     shipped_weights,
     stock_config,
 )
+from tests.models.parts import build
 from tests.tiny import tiny_config
 
 
@@ -42,11 +42,23 @@ def test_rcd_trains_saves_and_loads(name, photos, tmp_path):
     assert_model_repeats_its_test(rcd_mm.load(tmp_path), tmp_path, photos)
 
 
-def test_a_swin_with_the_published_window_and_image_size_builds():
+def on_swin(kind="SwinTransformer", **options):
     arch = dict(embed_dims=8, depths=[1] * 4, num_heads=[1] * 4)
+    if kind == "SwinTransformerV2":
+        arch["extra_norm_every_n_blocks"] = 0
     head = dict(type="OpenSetLinearHead", num_classes=3)
-    model = MODELS.build(dict(type="OpenSetClassifier", backbone=dict(type="SwinTransformer", arch=arch), head=head))
-    assert model.head.in_channels == 8 * 2**3
+    return build(dict(type="OpenSetClassifier", backbone=dict(type=kind, arch=arch, **options), head=head))
+
+
+@pytest.mark.parametrize("options", [{}, dict(img_size=384, window_size=12), dict(kind="SwinTransformerV2")], ids=str)
+def test_a_swin_with_a_published_window_and_image_size_builds(options):
+    assert on_swin(**options).head.in_channels == 8 * 2**3
+
+
+def test_a_swin_whose_window_is_too_large_is_refused_with_the_remedy():
+    with pytest.raises(RCDError, match=r"128 x 128 pixels.*pad_small_map=True"):
+        on_swin(img_size=128)
+    assert on_swin(img_size=128, pad_small_map=True).head.in_channels == 8 * 2**3
 
 
 @pytest.mark.parametrize("route", ["load_from", "init_cfg"])
@@ -109,3 +121,10 @@ def test_a_stock_preprocessor_and_pipeline_travel_with_the_model(photos, tmp_pat
     model = rcd_mm.load(tmp_path)
     assert model.classifier.data_preprocessor.mean.flatten().tolist() == [10, 20, 30]
     assert_model_repeats_its_test(model, tmp_path, photos)
+
+
+def test_the_stock_preprocessors_type_is_refused(photos, tmp_path):
+    cfg = config_with(RESNET, photos, tmp_path)
+    cfg.data_preprocessor = dict(type="ClsDataPreprocessor")
+    with pytest.raises(RCDError, match="Leave the type out"):
+        train(cfg, quiet=True)

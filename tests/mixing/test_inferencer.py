@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from mmpretrain.visualization import UniversalVisualizer
 from PIL import Image
 
 from rcd_mm import OpenSetInferencer, RCDError
@@ -42,16 +41,9 @@ def test_data_samples_keep_the_rejection(inferencer, model, photos):
     assert [model.classes[sample.closest_label] for sample in samples] == [answer.closest for answer in answers]
 
 
-def test_show_dir_draws_every_image_with_its_answer(inferencer, model, photos, tmp_path, monkeypatch):
+def test_show_dir_draws_every_image_with_its_answer(inferencer, model, photos, tmp_path, captions):
     answers = model.predict(sorted(photos.glob("test/*/*.png")))
     known, rejected = (next(answer for answer in answers if answer.known == wanted) for wanted in (True, False))
-    captions, get_image = [], UniversalVisualizer.get_image
-
-    def noting_captions(self):
-        captions.extend(text.get_text() for text in self.ax_save.texts)
-        return get_image(self)
-
-    monkeypatch.setattr(UniversalVisualizer, "get_image", noting_captions)
     red_in_bgr = np.full((40, 40, 3), (0, 0, 255), np.uint8)
     first, *_ = inferencer([known.path, rejected.path, red_in_bgr], show_dir=tmp_path / "a" / "b", resize=200)
     assert captions[:2] == [

@@ -1,5 +1,6 @@
 """Our parts under MMPretrain's scripts, beside its classifier, and from another library's scope."""
 
+import csv
 import json
 import runpy
 import sys
@@ -69,6 +70,25 @@ def test_a_shipped_config_under_the_stock_scripts(stock_tool, photos, tmp_path):
     assert json.loads((stock / "metrics.json").read_text()) == pytest.approx(metrics)
     assert len(list(drawn.glob("*.png"))) == 2
     assert_model_repeats_its_test(rcd_mm.load(stock), stock, photos)
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["images", "cached features"])
+def test_drawings_name_unknown_photos_and_rejections(frozen, photos, tmp_path, captions):
+    cfg = tiny_config(photos, tmp_path, "plain", frozen, options={"custom_hooks.0.accept": 0.5})
+    cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+    cfg.default_hooks.visualization.update(enable=True, interval=4, out_dir=str(tmp_path / "drawn"), draw_score=False)
+    runs.train(cfg, quiet=True)
+    with open(tmp_path / "predictions.csv", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))[::4]
+    answers = [each.prediction for each in rcd_mm.load(tmp_path).predict(photos / row["id"] for row in rows)]
+    named = {name: f"{label} ({name})" for label, name in enumerate(KNOWN)}
+    assert None in answers
+    assert any(answers)
+    assert captions == [
+        f"Ground truth: {named.get(row['label'], '-1 (unknown)')}\nPrediction: {named.get(answer, '-1 (unknown)')}"
+        for row, answer in zip(rows, answers, strict=True)
+    ]
+    assert len(list((tmp_path / "drawn").iterdir())) == len(rows)
 
 
 def test_our_metrics_on_a_stock_classifier(stock_run, stock_tool, photos, tmp_path, monkeypatch):

@@ -113,13 +113,36 @@ def test_a_position_table_is_resized_to_the_image(tmp_path):
         (lambda path: path.write_text("<html>Not found</html>"), "does not hold weights"),
         (lambda path: torch.save(timm_network("test_vit").state_dict(), path), r"lacks \d+ tensors"),
         (lambda path: torch.save(timm_network("test_resnet", in_chans=1).state_dict(), path), "size mismatch"),
+        (
+            lambda path: torch.save(timm_network("test_resnet", layers=(1, 2, 1, 1)).state_dict(), path),
+            r"no place for \d+ tensors, such as layer2\.1\.",
+        ),
     ],
-    ids=["missing", "not weights", "another network", "other shapes"],
+    ids=["missing", "not weights", "another network", "other shapes", "a deeper network"],
 )
 def test_a_wrong_weights_file_is_refused(write, message, tmp_path):
     write(tmp_path / "weights.pth")
     with pytest.raises(RCDError, match=message):
         encoder_from(tmp_path / "weights.pth")
+
+
+def test_a_file_may_hold_two_classifiers_with_their_norms(tmp_path):
+    small = {"embed_dim": (16, 32, 48), "depth": (1, 1, 1), "num_heads": (1, 1, 1)}
+    reference = timm.create_model("levit_128s", img_size=SIDE, **small)
+    encoder = encoder_from(saved(reference, tmp_path), "levit_128s", **small)
+    assert "head_dist.bn.weight" in reference.state_dict().keys() - encoder.network.state_dict().keys()
+    assert not differences(encoder.network.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_only_a_frozen_backbone_stays_in_eval_mode(frozen):
+    backbone = {"type": "TimmEncoder", "model_name": "test_resnet", "pretrained": False}
+    head = {"type": "OpenSetLinearHead", "num_classes": 2}
+    model = build({"type": "OpenSetClassifier", "backbone": backbone, "head": head, "frozen_backbone": frozen})
+    for mode in (True, False, True):
+        assert model.train(mode) is model
+        for name, module in model.named_modules():
+            assert module.training == (mode and not (frozen and name.startswith("backbone"))), name
 
 
 @pytest.mark.parametrize(("name", "hint"), [("resnet_18", "resnet18"), ("resnet18.a1_in1", "resnet18.a1_in1k")])

@@ -1,6 +1,7 @@
 """One way to read a vector or a map from timm's backbones and from MMPretrain's own."""
 
 import torch
+from mmengine.utils import to_2tuple
 from torch import Tensor, nn
 
 from rcd_mm.errors import RCDError
@@ -31,10 +32,18 @@ def feature_channels(backbone: nn.Module, with_map: bool) -> int:
     """d. MMPretrain's backbones do not state it, so they are run once on a blank image."""
     if isinstance(backbone, TimmEncoder):
         return backbone.map_channels if with_map else backbone.vector_channels
-    size = getattr(backbone, "img_size", _PROBE_SIDE)
-    shape = (size, size) if isinstance(size, int) else size
+    height, width = _image_size(backbone)
     backbone.eval()
-    with torch.no_grad():
-        vector, _ = encode(backbone, torch.zeros(1, 3, *shape), with_map)
+    try:
+        with torch.no_grad():
+            vector, _ = encode(backbone, torch.zeros(1, 3, height, width), with_map)
+    except AssertionError as error:
+        raise RCDError(f"The backbone cannot take images of {width} x {height} pixels: {error}") from error
     backbone.train()
     return vector.shape[1]
+
+
+def _image_size(backbone: nn.Module) -> tuple[int, int]:
+    """The size that it was built for, if any. Swin keeps it only in its patch embedding."""
+    stated = (getattr(part, name, None) for part in backbone.modules() for name in ("img_size", "init_input_size"))
+    return to_2tuple(next(filter(None, stated), _PROBE_SIDE))

@@ -12,10 +12,12 @@ from mmpretrain.registry import MODELS
 from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
+from rcd_mm.compat import excuse_rebuilt_tables
 from rcd_mm.errors import RCDError
 from rcd_mm.models.backbones.pooling import encode, feature_channels
 from rcd_mm.models.heads.base import OpenSetHead
 from rcd_mm.models.necks.pool import CounterfactualPoolNeck
+from rcd_mm.models.preprocessor import OpenSetDataPreprocessor
 from rcd_mm.models.stage import Stage, StagedPart, TrainingFeatures
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import Score, build_score
@@ -57,6 +59,8 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         train_cfg: `dict(augments=[...])` for Mixup and CutMix, as in MMPretrain.
     """
 
+    is_init: bool
+
     def __init__(
         self,
         backbone: dict[str, Any],
@@ -75,6 +79,11 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         if train_cfg and "augments" in train_cfg:
             preprocessor["batch_augments"] = train_cfg
         super().__init__(data_preprocessor=MODELS.build(preprocessor))
+        if not isinstance(self.data_preprocessor, OpenSetDataPreprocessor):
+            raise RCDError(
+                f"data_preprocessor.type is {preprocessor['type']!r}, which is not an OpenSetDataPreprocessor. "
+                "Leave the type out."
+            )
 
         head_type = MODELS.get(head["type"]) if isinstance(head["type"], str) else head["type"]
         if not (isinstance(head_type, type) and issubclass(head_type, OpenSetHead)):
@@ -83,6 +92,7 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
                 "If it is your own, name its module in custom_imports or with --import."
             )
         self.backbone = MODELS.build(backbone)
+        self.backbone.register_load_state_dict_post_hook(excuse_rebuilt_tables)
         width = {"in_channels": feature_channels(self.backbone, head_type.needs_map)}
         self.adapter = MODELS.build({**adapter, **width}) if adapter else nn.Identity()
         self.neck = MODELS.build({**neck, **width}) if neck else nn.Identity()
@@ -122,9 +132,11 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
             self.is_init = True
 
     def train(self, mode: bool = True) -> "OpenSetClassifier":
-        super().train(mode)
-        if self.frozen_backbone:
-            self.backbone.eval()
+        self.training = mode
+        for part in self.children():
+            # A frozen backbone was put in eval mode when it was built, and stays there.
+            if not (self.frozen_backbone and part is self.backbone):
+                part.train(mode)
         return self
 
     def score_needs_images(self, score: Score) -> bool:
@@ -138,7 +150,8 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
     def infer(self, inputs: Tensor) -> Inference:
         vector, feature_map = self.encode(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
-            features, pool = self.adapter(vector), []
+            features = self.adapter(vector)
+            pool: list[Tensor] = []
             if isinstance(self.neck, CounterfactualPoolNeck):
                 pool, (*_, features) = self.neck.trace(features)
             else:

@@ -69,6 +69,10 @@ class Score(nn.Module):
         """The scores of one chunk of images, whose tensors keep the precision that the network gave them."""
         raise NotImplementedError
 
+    def perturb(self, network: Callable[[Tensor], Tensor], inputs: Tensor, std: Tensor) -> Tensor:
+        """The images to score in the place of `inputs`. Called only if `perturbs_input` is set."""
+        raise NotImplementedError
+
     def chunk_rows(self, outputs: Outputs) -> int:
         """How many images `compute` receives at once."""
         return rows_per_chunk(max(outputs.features.shape[1], outputs.logits.shape[1]), outputs.logits.device)
