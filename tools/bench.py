@@ -1,0 +1,9 @@
+#!/usr/bin/env python
+"""The same as `rcd bench`."""
+
+import sys
+
+from rcd_mm.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(command="bench"))
