@@ -2,52 +2,29 @@
 
 import json
 import os
-import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from uuid import uuid4
 
 import torch
-from filelock import FileLock, Timeout
 from mmengine.config import Config
-from mmengine.dist import barrier, is_distributed, is_main_process
+from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.logging import MMLogger
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 from mmpretrain.registry import DATASETS, RUNNERS
 
-from rcd_mm.apis.configs import loader_configs
+from rcd_mm.apis import configs
 from rcd_mm.datasets.catalogue import TEST
 from rcd_mm.datasets.folders import listing_data_once, read_data
 from rcd_mm.engine.binding import build_part
-from rcd_mm.engine.checkpoints import latest_checkpoint
+from rcd_mm.engine.checkpoints import check_loadable, latest_checkpoint
+from rcd_mm.engine.processes import exclusive, is_first_process, prepare_launcher
 from rcd_mm.errors import RCDError
 from rcd_mm.evaluation.results import METRICS_FILE
 from rcd_mm.progress import console
-
-LOCK_FILE = ".lock"
-# Loader workers of a killed run hold its lock until they notice, which takes them up to five seconds.
-SECONDS_TO_WAIT_FOR_LOCK = 6
-
-
-def is_first_process() -> bool:
-    """Right before the process group exists, too."""
-    return int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0))) == 0
-
-
-@contextmanager
-def exclusive(folder: str | Path, distributed: bool = False) -> Iterator[None]:
-    """Keep other runs out of this folder. The operating system frees the lock however the run ends."""
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(Path(folder, LOCK_FILE), timeout=SECONDS_TO_WAIT_FOR_LOCK)
-    try:
-        held = lock.acquire() if not distributed or is_first_process() else nullcontext()
-    except Timeout as error:
-        raise RCDError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from error
-    with held:
-        yield
 
 
 def _fit_to_data(cfg: Config) -> None:
@@ -65,14 +42,21 @@ def _fit_to_data(cfg: Config) -> None:
 
 def _fit_to_machine(cfg: Config) -> None:
     on_gpu = torch.cuda.is_available()
-    for loader in loader_configs(cfg):
+    for loader in configs.loader_configs(cfg):
         loader.setdefault("pin_memory", on_gpu)
         loader.num_workers = min(loader.get("num_workers", 0), os.cpu_count() or 1)
-    if cfg.get("launcher") == "pytorch" and not on_gpu:
-        # MMEngine would select a CUDA device, whatever the backend.
-        if not is_distributed():
-            torch.distributed.init_process_group("gloo")
-        cfg.model_wrapper_cfg = {"type": "MMDistributedDataParallel", "device_ids": None, "broadcast_buffers": False}
+    prepare_launcher(cfg)
+
+
+def _has_published_model(cfg: Config) -> bool:
+    """Whether `model` is the shipped config's, apart from a plan's grid, which the published figures are found by."""
+    method = cfg.get("method", {}).get("name")
+    try:
+        shipped = configs.load_config(f"{method}/{cfg.get('backbone_name')}_{cfg.get('data_name')}")
+        configs.set_options(shipped, cfg.get("grid_point", {}))
+    except RCDError:
+        return False
+    return cfg.model == shipped.model
 
 
 @contextmanager
@@ -91,24 +75,43 @@ def _logging(cfg: Config, quiet: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _runner(cfg: Config, quiet: bool = False) -> Iterator[Runner]:
+def _prepared(cfg: Config) -> Iterator[None]:
+    """Complete the config and hold its work directory."""
     init_default_scope(cfg.get("default_scope", "mmpretrain"))
+    if cfg.get("paper") and not _has_published_model(cfg):
+        cfg.paper = {}
     _fit_to_data(cfg)
     _fit_to_machine(cfg)
-    if cfg.get("load_from") and "://" not in cfg.load_from and not Path(cfg.load_from).is_file():
-        raise RCDError(f"There is no checkpoint {cfg.load_from}.")
-    with exclusive(cfg.work_dir, cfg.get("launcher", "none") != "none"), _logging(cfg, quiet):
+    with exclusive(cfg.work_dir, cfg.get("launcher", "none") != "none"):
+        yield
+
+
+@contextmanager
+def _runner(cfg: Config, quiet: bool = False) -> Iterator[Runner]:
+    if cfg.get("load_from") and "://" not in cfg.load_from:
+        check_loadable(cfg.load_from)
+    with _logging(cfg, quiet):
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
         try:
+            if len(set(all_gather_object(Path(cfg.get("load_from") or "").name))) > 1:
+                raise RCDError(f"The nodes find different checkpoints. Put {cfg.work_dir} on a disk that they share.")
             yield runner
-        except pickle.UnpicklingError as error:
-            raise RCDError(
-                f"{cfg.load_from} is damaged, or holds more than tensors and plain data. If you trust it, "
-                "set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
-            ) from error
         finally:
             runner.visualizer.close()
         barrier()
+
+
+def _choose_checkpoint(cfg: Config, resume: bool, quiet: bool) -> None:
+    if cfg.get("resume") and cfg.get("load_from") and not resume:
+        return
+    latest, resume = latest_checkpoint(cfg.work_dir), resume or cfg.get("resume")
+    cfg.resume = bool(resume and latest)
+    if cfg.resume:
+        cfg.load_from = str(latest)
+    elif latest and is_first_process():
+        console.print(f"Starting afresh. To go on with the earlier run instead, stop now and pass --resume {latest}")
+    elif resume and not quiet and is_first_process():
+        console.print(f"{cfg.work_dir} has no checkpoint yet, so the run starts from the beginning.")
 
 
 def _metrics(cfg: Config) -> dict[str, float]:
@@ -116,44 +119,41 @@ def _metrics(cfg: Config) -> dict[str, float]:
     return json.loads(path.read_bytes()) if is_main_process() and path.is_file() else {}
 
 
-def _has_test_images(cfg: Config) -> bool:
+def has_test_images(cfg: Config) -> bool:
     """Asked before training, so that a fault in the test data does not come to light days later."""
     if not cfg.get("test_dataloader"):
         return False
     dataset = cfg.test_dataloader.dataset
     shared = dataset.type == "OpenSetFolders" and dataset.data_root == cfg.train_dataloader.dataset.data_root
     if shared and not read_data(Path(dataset.data_root)).part(TEST):
-        console.print(f"{dataset.data_root} has no test part, so the model will be saved untested.")
         return False
     return len(DATASETS.build({**dataset, "pipeline": ()})) > 0
 
 
 @listing_data_once()
-def train(cfg: Config, quiet: bool = False) -> dict[str, float]:
+def train(cfg: Config, quiet: bool = False, resume: bool = False) -> dict[str, float]:
     """Train, calibrate, save and, if there are test images, test. Returns the metrics in the first process.
 
-    With `quiet`, the log goes to its file alone.
+    With `quiet`, the log goes to its file alone. `resume` goes on from the work directory's last checkpoint if there
+    is one, and otherwise starts as the config says, from its `load_from` too.
     """
-    if cfg.get("resume") and not cfg.get("load_from"):
-        latest = latest_checkpoint(cfg.work_dir)
-        cfg.resume, cfg.load_from = latest is not None, latest and str(latest)
-        if latest is None and not quiet:
-            console.print(f"{cfg.work_dir} has no checkpoint yet, so the run starts from the beginning.")
-    tested = _has_test_images(cfg)
-    with _runner(cfg, quiet) as runner:
-        if is_main_process():
-            # An earlier run's figures must not pass for this one's.
-            Path(cfg.work_dir, METRICS_FILE).unlink(missing_ok=True)
-        runner.train()
-        if tested:
-            runner.test()
-    return _metrics(cfg)
+    tested = has_test_images(cfg)
+    if cfg.get("test_dataloader") and not tested and is_first_process():
+        console.print("The data has no test part, so the model will be saved untested.")
+    with _prepared(cfg):
+        _choose_checkpoint(cfg, resume, quiet)
+        with _runner(cfg, quiet) as runner:
+            runner.train()
+            if tested:
+                runner.test()
+        return _metrics(cfg)
 
 
 @listing_data_once()
 def test(cfg: Config, checkpoint: str | Path) -> dict[str, float]:
     """Calibrate a checkpoint on the held-out images and test it."""
     cfg.load_from, cfg.resume = str(checkpoint), False
-    with _runner(cfg) as runner:
-        runner.test()
-    return _metrics(cfg)
+    with _prepared(cfg):
+        with _runner(cfg) as runner:
+            runner.test()
+        return _metrics(cfg)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -39,15 +39,16 @@ class PlannedRun:
         return "/".join(_file_name(part) for part in parts if part)
 
     def build(self) -> Config:
-        if self.method in configs.method_names() and _is_recipe(self.config):
+        if self.method in configs.method_names() and self.config in _recipes():
             cfg = configs.load_config(f"{self.method}/{self.config}")
         else:
-            cfg = configs.load_config(f"plain/{self.config}" if _is_recipe(self.config) else self.config)
+            cfg = _load(self.config)
             if self.method:
                 configs.set_method(cfg, self.method)
-        configs.set_data(cfg, self.data.get("root"), self.data.get("split"))
-        if self.data_name:
+        # A published data set keeps its name in any folder, since the paper's figures are found by it.
+        if self.data_name and cfg.get("data_name", "folders") == "folders":
             cfg.data_name = self.data_name
+        configs.set_data(cfg, self.data.get("root"), self.data.get("split"))
         # Only a method that cannot do without background images gets them, so that the others stay comparable.
         if self.data.get("background") and cfg.get("method", {}).get("extra_data"):
             configs.set_background(cfg, self.data["background"])
@@ -64,8 +65,13 @@ def plan_names() -> list[str]:
 def read_plan(
     plan: str | Path, data: Mapping[str, str] | None = None, options: Mapping[str, Any] | None = None
 ) -> list[PlannedRun]:
-    """The runs of a file or of a shipped plan, seed by seed. `data` replaces the plan's; `options` add to its own."""
-    path = Path(plan) if Path(plan).is_file() else PLANS / f"{Path(plan).stem}.py"
+    """The runs of a file or of a shipped plan, seed by seed.
+
+    `data` with a "root" replaces the plan's data, and otherwise adds to each of them. `options` add to the plan's.
+    """
+    path = Path(plan)
+    if not path.is_file() and path.parent.name in ("", PLANS.name):
+        path = PLANS / f"{path.stem}.py"
     if not path.is_file():
         names = plan_names()
         raise RCDError(f"There is no plan {plan}.{suggest(Path(plan).stem, names)} Shipped: {', '.join(names)}.")
@@ -73,55 +79,95 @@ def read_plan(
     contents.pop("custom_imports", None)
     runs: list[PlannedRun] = []
     try:
-        groups = contents.pop("groups", [{}])
-        for group in groups:
-            settings = _DEFAULTS | _known_keys(contents, _DEFAULTS) | _known_keys(group, _DEFAULTS)
-            settings["options"] = {**contents.get("options", {}), **group.get("options", {}), **(options or {})}
-            if data:
-                settings["data"] = {Path(data["root"]).resolve().stem if "root" in data else "": data}
+        shared = _DEFAULTS | _known_keys(contents, [*_DEFAULTS, "groups"], "it")
+        for group in _listed("groups", shared.get("groups", {})):
+            settings = shared | _known_keys(group, _DEFAULTS, "a group")
+            settings["options"] = _dictionary("options", shared["options"]) | _dictionary(
+                "options", settings["options"]
+            )
+            settings["options"].update(options or {})
+            settings["data"] = _sources(settings["data"], data or {}, path.parent)
             runs += _expand(settings, path.parent)
-    except (RCDError, TypeError, AttributeError) as error:
+    except RCDError as error:
         raise RCDError(f"The plan {path} is not valid: {error}") from error
     if repeated := [name for name, times in Counter(run.name for run in runs).items() if times > 1]:
         raise RCDError(f"The plan {path} holds the run {repeated[0]} twice. Put what tells them apart in `grid`.")
     return sorted(runs, key=lambda run: run.seed)
 
 
-def _known_keys(settings: Mapping[str, Any], allowed: Any) -> dict[str, Any]:
-    kept = {key: value for key, value in settings.items() if not key.startswith("_")}
+def _dictionary(name: str, value: Any) -> dict[str, Any]:
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise RCDError(f"{name} must be a dictionary with names as its keys; got {value!r}.")
+    return dict(value)
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if not (values := list(values) if isinstance(values, list | tuple | range) else [values]):
+        raise RCDError(f"{name} is empty.")
+    return values
+
+
+def _known_keys(settings: Any, allowed: Collection[str], owner: str) -> dict[str, Any]:
+    kept = {key: value for key, value in _dictionary(owner, settings).items() if not key.startswith("_")}
     if stray := [key for key in kept if key not in allowed]:
-        raise RCDError(f"it sets {stray[0]!r}.{suggest(stray[0], allowed)} The keys are {', '.join(allowed)}.")
+        raise RCDError(
+            f"{owner} sets {stray[0]!r}.{suggest(stray[0], allowed)} The keys are {', '.join(allowed)}; "
+            "a variable of your own begins with an underscore."
+        )
     return kept
 
 
+def _located(name: Any, beside: Path, is_there: Callable[[Path], bool] = Path.is_file) -> str:
+    """A path may be given from the plan's own folder."""
+    if not isinstance(name, str | Path):
+        raise RCDError(f"{name!r} is neither a name nor a path.")
+    return str(beside / name if is_there(beside / name) else name)
+
+
+def _sources(planned: Any, given: Mapping[str, str], beside: Path) -> dict[str | None, dict[str, str]]:
+    if "root" in given:
+        return {Path(given["root"]).resolve().stem: dict(given)}
+    if misplaced := _dictionary("data", planned).keys() & set(_DATA_KEYS):
+        raise RCDError(f"data must name each data set, as in data = {{'birds': dict({min(misplaced)}=...)}}.")
+    sources: dict[str | None, dict[str, str]] = {}
+    for name, source in planned.items():
+        paths = _known_keys({"root": source} if isinstance(source, str | Path) else source, _DATA_KEYS, f"data.{name}")
+        sources[name] = {key: _located(path, beside, Path.exists) for key, path in paths.items()} | dict(given)
+    return sources or {None: dict(given)}
+
+
 def _expand(settings: dict[str, Any], beside: Path) -> Iterator[PlannedRun]:
-    def listed(key: str, values: Any) -> list[Any]:
-        if not (values := list(values) if isinstance(values, list | tuple) else [values]):
-            raise RCDError(f"{key} is empty.")
-        return values
-
-    def located(name: str | None) -> Any:
-        """A config or method file may be named from the plan's own folder."""
-        return str(beside / name) if name and (beside / name).is_file() else name
-
-    methods = configs.method_names() if settings["methods"] == "all" else listed("methods", settings["methods"])
+    """A misspelt config or method is refused now, and not when its turn comes."""
+    recipes = [_located(name, beside) for name in _listed("configs", settings["configs"])]
+    for recipe in recipes:
+        _load(recipe)
+    named = configs.method_names() if settings["methods"] in ("all", ["all"]) else settings["methods"]
+    methods = [None if name is None else _located(name, beside) for name in _listed("methods", named)]
     for method in filter(None, methods):
-        configs.load_method(located(method))
-    seeds = listed("seeds", settings["seeds"])
-    if not all(isinstance(seed, int) for seed in seeds):
-        raise RCDError(f"seeds must be whole numbers; got {seeds}.")
-    grid = {key: listed(key, values) for key, values in settings["grid"].items()}
-    data = settings["data"].items() or [(None, {})]
+        configs.load_method(method)
+    if isinstance(settings["seeds"], int):
+        raise RCDError("seeds must be a list, such as [0, 1, 2]: one number could be a seed or a count.")
+    seeds = _listed("seeds", settings["seeds"])
+    if not all(isinstance(seed, int) and seed >= 0 for seed in seeds):
+        raise RCDError(f"seeds must be whole numbers from 0; got {seeds}.")
+    grid = {key: _listed(key, values) for key, values in _dictionary("grid", settings["grid"]).items()}
     for (data_name, source), config, method, values, seed in product(
-        data, listed("configs", settings["configs"]), methods, product(*grid.values()), seeds
+        settings["data"].items(), recipes, methods, product(*grid.values()), seeds
     ):
-        source = _known_keys({"root": source} if isinstance(source, str) else source, _DATA_KEYS)
         point = dict(zip(grid, values, strict=True))
-        yield PlannedRun(located(config), located(method), data_name, source, settings["options"], point, seed)
+        yield PlannedRun(config, method, data_name, source, settings["options"], point, seed)
 
 
-def _is_recipe(name: str) -> bool:
-    return (configs.CONFIGS / "plain" / f"{name}.py").is_file()
+def _load(config: str) -> Config:
+    if config in _recipes():
+        return configs.load_config(f"plain/{config}")
+    if Path(config).name == config and not Path(config).is_file():
+        raise RCDError(f"there is no file or recipe {config}.{suggest(config, _recipes())}")
+    return configs.load_config(config)
+
+
+def _recipes() -> list[str]:
+    return [name.removeprefix("plain/") for name in configs.config_names() if name.startswith("plain/")]
 
 
 def _label(name: str) -> str:

@@ -1,23 +1,25 @@
 """The `rcd` command. Each module here with a `run` is a subcommand, and its docstring is the help."""
 
 import argparse
+import errno
 import importlib
 import os
 import pkgutil
 import shlex
 import signal
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from rcd_mm.apis.runs import is_first_process
 from rcd_mm.errors import RCDError
 from rcd_mm.progress import console
 from rcd_mm.version import __version__
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def commands() -> dict[str, ModuleType]:
@@ -50,19 +52,24 @@ def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
     module = commands()[args.command]
     received: list[int] = []
     try:
-        with _interrupted_by_signals(received):
+        with _interrupted_by_signals(received), _plain_warnings():
             _import_own_parts(args.imports)
             return module.run(args)
     except BaseException as error:
         # A signal reaches loader workers and other ranks too, and their deaths surface as all kinds of errors.
         if received:
-            _say_how_to_go_on(module, arguments, command)
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                console.print(f"Stopped.{_how_to_go_on(module, arguments, command)}")
             return 128 + received[0]
         if isinstance(error, BrokenPipeError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         if not isinstance(error, RCDError | OSError):
             raise
+        if isinstance(error, OSError) and error.errno in _DISK_FULL:
+            cause = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Free some space."
+            console.print(f"Error: {cause}{_how_to_go_on(module, arguments, command)}")
+            return 2
         # An error from a loader worker arrives wrapped in that worker's traceback.
         message = str(error).rpartition(f"{RCDError.__module__}.{RCDError.__name__}: ")[2]
         console.print(f"Error: {' '.join(message.splitlines())}")
@@ -73,7 +80,8 @@ def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
 def _interrupted_by_signals(received: list[int]) -> Iterator[None]:
     def interrupt(number: int, frame: object) -> None:
         received.append(number)
-        if len(received) == 1:
+        # A later one counts only if the first was lost, as in a destructor. It must not cut the cleaning up short.
+        if len(received) == 1 or sys.exc_info()[0] is None:
             raise KeyboardInterrupt
 
     previous = {number: signal.signal(number, interrupt) for number in _STOP_SIGNALS}
@@ -85,17 +93,29 @@ def _interrupted_by_signals(received: list[int]) -> Iterator[None]:
             signal.signal(number, signal.SIG_IGN if received else handler)
 
 
-def _say_how_to_go_on(module: ModuleType, arguments: list[str], command: str | None) -> None:
-    if not is_first_process():
-        return
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Without the file, line and source that Python prints, which mean nothing to the command's user."""
+    usual = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
+
+
+def _how_to_go_on(module: ModuleType, arguments: list[str], command: str | None) -> str:
     if not hasattr(module, "resuming"):
-        console.print("Stopped.")
-        return
-    if "RCD_COMMAND" in os.environ:  # set by tools/dist_train.sh
+        return ""
+    if "RCD_COMMAND" in os.environ:  # set by tools/launch.py
         words = shlex.split(os.environ["RCD_COMMAND"])
+    elif command:
+        words = [sys.executable, sys.argv[0], *arguments]
+    elif Path(sys.argv[0]).name == "__main__.py":
+        words = [sys.executable, "-m", "rcd_mm", *arguments]
     else:
-        words = [sys.executable, sys.argv[0], *arguments] if command else ["rcd", *arguments]
-    console.print(f"Stopped. To go on, run:\n{shlex.join(module.resuming(words))}")
+        words = ["rcd", *arguments]
+    return f" To go on, run:\n{shlex.join(module.resuming(words))}"
 
 
 def _import_own_parts(names: Sequence[str]) -> None:

@@ -4,11 +4,11 @@ import argparse
 import os
 from pathlib import Path
 
-from rcd_mm.apis.runs import is_first_process
 from rcd_mm.bench.plan import plan_names, read_plan
 from rcd_mm.bench.sweep import status, sweep
 from rcd_mm.bench.tables import write_tables
 from rcd_mm.cli.common import add_launcher, add_training_inputs, quoted
+from rcd_mm.engine.processes import is_first_process
 from rcd_mm.errors import RCDError
 from rcd_mm.evaluation.results import read_run
 from rcd_mm.progress import console
@@ -47,6 +47,6 @@ def run(args: argparse.Namespace) -> int:
             print(write_tables(finished, out), end="")
             console.print(f"Wrote table.md, .csv and .tex in {out}. For plots: rcd report {quoted(out)} --out r.html")
         if failures:
-            console.print(f"{len(failures)} of {len(runs)} runs failed, and are not in the table:")
+            console.print(f"{len(failures)} of {len(runs)} runs failed, and are in no table:")
             console.print("\n".join(f"  {name}: {cause}" for name, cause in failures.items()))
     return 1 if failures else 0

@@ -5,6 +5,7 @@ import argparse
 from rcd_mm.apis import configs
 from rcd_mm.apis.runs import train
 from rcd_mm.cli.common import add_config, config_from, print_metrics, with_resume_flag
+from rcd_mm.errors import RCDError
 
 resuming = with_resume_flag
 
@@ -31,10 +32,12 @@ def run(args: argparse.Namespace) -> int:
         cfg.optim_wrapper.type = "AmpOptimWrapper"
         cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
     if args.auto_scale_lr:
+        if "base_batch_size" not in cfg.get("auto_scale_lr", {}):
+            raise RCDError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
         cfg.auto_scale_lr.enable = True
     for loader in configs.loader_configs(cfg) if args.no_persistent_workers else ():
         loader.persistent_workers = False
-    if args.resume:
-        cfg.resume, cfg.load_from = True, None if args.resume == "auto" else args.resume
-    print_metrics(train(cfg))
+    if args.resume not in (None, "auto"):
+        cfg.resume, cfg.load_from = True, args.resume
+    print_metrics(train(cfg, resume=args.resume == "auto"))
     return 0

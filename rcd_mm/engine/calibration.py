@@ -5,12 +5,13 @@ from itertools import count, islice
 
 import torch
 from mmengine.dist import barrier, is_main_process
-from mmengine.hooks import EMAHook, Hook
+from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 from torch import Tensor
 
 from rcd_mm.datasets import file_digest
+from rcd_mm.engine.averaging import swap_averaged_weights
 from rcd_mm.engine.binding import bound_model, build_part, known_training_samples
 from rcd_mm.engine.collect import Columns, collect, collect_outputs, labels_of, samples_of
 from rcd_mm.engine.images import Sample
@@ -130,10 +131,8 @@ class CalibrationHook(Hook):
             raise RCDError(f"This model could not be saved: {error}") from error
 
     def after_train(self, runner: Runner) -> None:
-        for hook in runner.hooks:
-            if isinstance(hook, EMAHook):
-                # The averaged weights are the ones that checkpoints hold and tests use.
-                hook._swap_ema_parameters()
+        # They stay in place: a test that follows starts a new average from them.
+        swap_averaged_weights(runner)
         model = self._calibrate(runner)
         runner.message_hub.update_info("history", runner.train_loop.history)
         if is_main_process():
@@ -144,7 +143,9 @@ class CalibrationHook(Hook):
 
     def before_test(self, runner: Runner) -> None:
         if not self._calibrated:
+            swap_averaged_weights(runner)
             self._calibrate(runner)
+            swap_averaged_weights(runner)
 
     def _calibrate(self, runner: Runner) -> OpenSetClassifier:
         model = bound_model(runner)

@@ -7,17 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 
 from rcd_mm.engine.binding import bare_model, bound_model, known_training_samples
+from rcd_mm.engine.settings import first_change, flat_settings
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.errors import RCDError
-from rcd_mm.files import replacing, write_text
+from rcd_mm.evaluation.results import METRICS_FILE
+from rcd_mm.files import PARTIAL_SUFFIX, replacing, write_text
 
 POINTER_FILE = "last_checkpoint"
+# They say where the first weights come from, how memory is saved, or what is done after training.
+_FREE_ON_RESUMING = ("pretrained", "init_cfg", "with_cp", "score")
 
 
 def latest_checkpoint(work_dir: str | Path) -> Path | None:
@@ -33,6 +38,20 @@ def remove_checkpoints(work_dir: str | Path) -> None:
     Path(work_dir, POINTER_FILE).unlink(missing_ok=True)
     for path in Path(work_dir).glob("epoch_[0-9]*.pth*"):
         path.unlink(missing_ok=True)
+
+
+def check_loadable(path: str | Path) -> None:
+    if not Path(path).is_file():
+        raise RCDError(f"There is no checkpoint {path}. Name an epoch_N.pth that training wrote.")
+    try:
+        contents = torch.load(path, map_location="meta")
+    except Exception as error:  # What a damaged file raises depends on where it is damaged.
+        raise RCDError(
+            f"{path} is damaged, or holds more than tensors and plain data. Name another epoch_N.pth or, if you trust "
+            "this one, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
+        ) from error
+    if not isinstance(contents, dict):
+        raise RCDError(f"{path} is not a checkpoint. Name an epoch_N.pth that training wrote.")
 
 
 def _without_numpy(value: Any) -> Any:
@@ -61,6 +80,25 @@ def _identity(runner: Runner) -> dict[str, Any]:
     }
 
 
+def _settings(runner: Runner) -> dict[str, str]:
+    """A changed rate, say, would be overwritten from the checkpoint, and then apply from the next stage on."""
+    cfg = runner.cfg.to_dict()
+    settings = {
+        "model": cfg["model"],
+        "optim_wrapper": {key: cfg["optim_wrapper"].get(key) for key in ("optimizer", "paramwise_cfg")},
+        "param_scheduler": cfg.get("param_scheduler"),
+        "train_dataloader.dataset.pipeline": cfg["train_dataloader"]["dataset"].get("pipeline"),
+    }
+    return flat_settings(settings, _FREE_ON_RESUMING)
+
+
+def _another_run(aspect: str, then: Any, now: Any) -> RCDError:
+    return RCDError(
+        f"The checkpoint belongs to another run. Its {aspect}: {then}; this run's: {now}. "
+        "Use its settings, seed and data, or start a new run in another folder."
+    )
+
+
 def _refuse_differences(saved: dict[str, Any], present: dict[str, Any]) -> None:
     for aspect, now in present.items():
         then = saved[aspect]
@@ -69,10 +107,7 @@ def _refuse_differences(saved: dict[str, Any], present: dict[str, Any]) -> None:
         if aspect == "classes" and set(then) != set(now):
             then, now = [name for name in then if name not in now], [name for name in now if name not in then]
             aspect = "classes that the other lacks"
-        raise RCDError(
-            f"The checkpoint belongs to another run. Its {aspect}: {then}; this run's: {now}. "
-            "Use its settings, seed and data, or start a new run in another folder."
-        )
+        raise _another_run(aspect, then, now)
 
 
 def _refuse_unloaded(runner: Runner, state: dict[str, Any], prefix: str) -> None:
@@ -83,6 +118,11 @@ def _refuse_unloaded(runner: Runner, state: dict[str, Any], prefix: str) -> None
         raise RCDError(
             f"The checkpoint does not fit this model: {len(unloaded)} tensors are missing or of another shape, "
             f"such as {unloaded[0]}. Use the config that it was trained with."
+        )
+    if not prefix and (unused := sorted(shapes.keys() - bare_model(runner).state_dict().keys())):
+        raise RCDError(
+            f"The checkpoint does not fit this model, which lacks {len(unused)} of its tensors, such as {unused[0]}. "
+            "Use the config that it was trained with."
         )
 
 
@@ -112,6 +152,10 @@ class SafeCheckpointHook(Hook):
 
     @master_only
     def before_train(self, runner: Runner) -> None:
+        # An earlier run's figures must not pass for this one's.
+        Path(runner.work_dir, METRICS_FILE).unlink(missing_ok=True)
+        for unfinished in Path(runner.work_dir).glob(f"epoch_*.pth{PARTIAL_SUFFIX}"):
+            unfinished.unlink()
         if runner.epoch == 0:
             Path(runner.work_dir, POINTER_FILE).unlink(missing_ok=True)
 
@@ -134,7 +178,7 @@ class SafeCheckpointHook(Hook):
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         self._identity = self._identity or _identity(runner)
-        checkpoint["meta"].update(run=self._identity, history=runner.train_loop.history)
+        checkpoint["meta"].update(run=self._identity, settings=_settings(runner), history=runner.train_loop.history)
         # Safe loading refuses MMEngine's log buffers and NumPy's numbers.
         hub = checkpoint["message_hub"]
         hub["resumed_keys"] = {key: kept for key, kept in hub["resumed_keys"].items() if key in hub["runtime_info"]}
@@ -149,6 +193,8 @@ class SafeCheckpointHook(Hook):
                 latest = latest_checkpoint(runner.work_dir) or "an epoch_N.pth of this run"
                 raise RCDError(f"This checkpoint holds no training state. Resume from {latest}, or use load_from.")
             _refuse_differences(meta["run"], _identity(runner))
+            if change := first_change(meta["settings"], _settings(runner)):
+                raise _another_run(*change)
             # The optimiser and schedulers must exist in that stage's shape before their state is loaded.
             loop.enter_stage_of(meta["epoch"] - 1)
             loop.history = meta["history"]

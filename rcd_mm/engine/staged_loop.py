@@ -15,6 +15,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmpretrain.registry import LOOPS
 from torch import Tensor
 
+from rcd_mm.engine.averaging import averaged_models, passing_changes_to_averages, restart_averages
 from rcd_mm.engine.binding import bare_model, bound_model, known_training_samples
 from rcd_mm.engine.cached_dataset import CachedFeatures, with_cached_features
 from rcd_mm.engine.collect import collect, labels_of
@@ -140,11 +141,13 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         stage, done = self._timeline[self._epoch]
         self.enter_stage_of(self._epoch)
         model = bare_model(runner)
-        if done == 0 and isinstance(model, StagedPart):
-            with torch.no_grad():
-                model.begin_stage(stage, self._training_features)
-
         self._seed_epoch()
+        if done == 0:
+            restart_averages(runner)
+            if isinstance(model, StagedPart):
+                with torch.no_grad():
+                    model.begin_stage(stage, self._training_features)
+
         # No accumulated gradient may cross the end of an epoch, since a checkpoint would lose it.
         runner.optim_wrapper.initialize_count_status(runner.model, 0, len(self.dataloader))
         runner.call_hook("before_train_epoch")
@@ -157,10 +160,15 @@ class StagedTrainLoop(EpochBasedTrainLoop):
 
         if runner.distributed:
             # Running statistics differ between ranks, and a checkpoint holds rank 0's.
-            for buffer in model.buffers():
-                broadcast(buffer)
+            for network in (model, *averaged_models(runner)):
+                for buffer in network.buffers():
+                    broadcast(buffer)
+        # The last step can spoil the weights though its loss was finite, and they must not reach a checkpoint.
+        trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
+        if spoilt := next((name for name, weight in trained if not weight.isfinite().all()), None):
+            raise self._diverged(f"{spoilt} is no longer finite")
         if done + 1 == stage.epochs and isinstance(model, StagedPart):
-            with torch.no_grad():
+            with torch.no_grad(), passing_changes_to_averages(runner):
                 model.finish_stage(stage, self._training_features)
         self._record_epoch(stage)
         runner.call_hook("after_train_epoch")
@@ -176,13 +184,16 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         terms = dict(zip(outputs, values.tolist(), strict=True))
         if not math.isfinite(terms["loss"]):
             broken = [f"{name} is {v}" for name, v in terms.items() if "loss_" in name and not math.isfinite(v)]
-            raise RCDError(
-                f"In epoch {self._epoch + 1}, stage {self._timeline[self._epoch][0].name}, "
-                f"{' and '.join(broken) or 'the loss is not finite'}. Lower optim_wrapper.optimizer.lr."
-            )
+            raise self._diverged(" and ".join(broken) or "the loss is not finite")
         self._totals.update(terms)
         runner.call_hook("after_train_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs)
         self._iter += 1
+
+    def _diverged(self, symptom: str) -> RCDError:
+        return RCDError(
+            f"In epoch {self._epoch + 1}, stage {self._timeline[self._epoch][0].name}, {symptom}. "
+            "Start again with a lower optim_wrapper.optimizer.lr."
+        )
 
     def _seed_epoch(self) -> None:
         """Each epoch draws its own random numbers, so a checkpoint needs no generator's state."""
