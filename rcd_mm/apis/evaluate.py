@@ -8,17 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from rcd_mm.apis.model import load_classifier
-from rcd_mm.apis.photos import KnownPhotos, readable, seen_in
+from rcd_mm.apis.photos import KnownPhotos, print_notes, readable, seen_in
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.folders import listing_data_once
+from rcd_mm.datasets.names import quoted
 from rcd_mm.engine.calibration import fit_data, score_images
 from rcd_mm.engine.collect import labels_of, samples_of
+from rcd_mm.engine.images import Sample
 from rcd_mm.engine.testing import plotted_rows, predictions_of, write_test
 from rcd_mm.errors import RCDError
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.models.classifiers.open_set import Decision, OpenSetClassifier
+from rcd_mm.osr.outputs import UNKNOWN
 from rcd_mm.osr.scores import SCORES, Score
+from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_mm.osr.thresholds import fit_threshold, images_needed
 from rcd_mm.progress import console, track
 
@@ -61,13 +65,12 @@ def evaluate(
     classifier, description = load_classifier(model, device)
     source = {"data_root": data, "part": "test", "split": split, "classes": classifier.classes, "unknown": unknown}
     listed = samples_of(OpenSetFolders(**source))  # type: ignore[arg-type]
+    print_notes(data)
     samples = readable(listed)
     if not samples:
         raise RCDError(f"None of the test images in {data} can be read.")
     unreadable = {sample["sample_id"] for sample in listed} - {sample["sample_id"] for sample in samples}
-    for role, use in (("training", "the model was trained on"), ("held_out", "set the model's threshold")):
-        if seen := sum(seen_in(classifier, role, samples)):
-            console.print(f"Warning: {seen:,} of the {len(samples):,} test images are ones that {use}.")
+    _describe(classifier, samples)
 
     decisions = _decisions(classifier, data, score)
     kept_rows = plotted_rows(len(samples)) if out else []
@@ -82,9 +85,19 @@ def evaluate(
         results[name] = Evaluation(metrics, predictions, _levels(decision, predictions), len(unreadable))
         if out:
             classifier.decision = decision
-            folder = Path(out, name) if score == ALL_SCORES else Path(out)
+            folder = Path(out, name if score == ALL_SCORES else "").expanduser()
             write_test(folder, classifier, dataset, predictions, columns["features"], record)
     return results
+
+
+def _describe(model: OpenSetClassifier, samples: list[Sample]) -> None:
+    """The unknown classes are named, since a misspelt known one would otherwise hide among them."""
+    unknown = [sample["label_name"] for sample in samples if sample["gt_label"] == UNKNOWN]
+    names = f" ({quoted(sorted(set(unknown)))})" if unknown else ""
+    console.print(f"Testing on {len(samples) - len(unknown):,} known images and {len(unknown):,} unknown ones{names}.")
+    for role, use in (("training", "the model was trained on"), ("held_out", "set the model's threshold")):
+        if seen := sum(seen_in(model, role, samples)):
+            console.print(f"Warning: {seen:,} of the {len(samples):,} test images are ones that {use}.")
 
 
 def _decisions(model: OpenSetClassifier, data: str | Path, score: str | None) -> list[Decision]:
@@ -104,13 +117,13 @@ def _decisions(model: OpenSetClassifier, data: str | Path, score: str | None) ->
         for decision in decisions:
             values = decision.evidence["held_out_scores"] = columns[decision.score.name]
             decision.threshold = fit_threshold(values.numpy(), own.threshold.level, own.threshold.rule, correct)
-    else:
+    elif own.threshold:
         console.print(f"{data} lacks the images that set the model's threshold, so other scores get none.")
     return [own, *decisions] if score == ALL_SCORES else decisions
 
 
 def _fit_all(model: OpenSetClassifier, photos: KnownPhotos) -> list[Score]:
-    """Every other score that suits the head and needs no pass over the images of its own."""
+    """Every other score that suits the head and needs neither training nor a pass over the images of its own."""
     try:
         training = photos.for_fitting_a_score()
     except RCDError:
@@ -120,8 +133,8 @@ def _fit_all(model: OpenSetClassifier, photos: KnownPhotos) -> list[Score]:
     for name, kind in track(sorted(SCORES.items()), "Fitting scores"):
         if name == model.decision.score.name or not model.suits(kind) or (kind.needs_training_images and not training):
             continue
-        if kind.perturbs_input:
-            console.print(f"Left out {name}, which needs a pass of its own: ask for it with --score {name}.")
+        if kind.perturbs_input or issubclass(kind, TrainedScore):
+            console.print(f"Left out {name}, which takes minutes: ask for it with --score {name}.")
             continue
         try:
             (score := kind()).fit(data)

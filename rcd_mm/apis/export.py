@@ -7,6 +7,7 @@ import warnings
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,28 +32,28 @@ class _Graph(nn.Module):
         self.register_buffer("threshold", torch.tensor(threshold.value if threshold else -np.inf, dtype=torch.float64))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        preprocessor = self.classifier.data_preprocessor
-        pixels = images.permute(0, 3, 1, 2).float()
-        pixels = pixels if preprocessor.to_rgb else pixels.flip(1)
-        outputs, _ = self.classifier.infer((pixels - preprocessor.mean) / preprocessor.std)
+        bgr = images.permute(0, 3, 1, 2).float().flip(1)
+        outputs, _ = self.classifier.infer(self.classifier.data_preprocessor.normalise(bgr))
         score = self.score(outputs)
         return torch.where(score >= self.threshold, outputs.logits.argmax(1), UNKNOWN), score, outputs.logits
 
 
-def export(model: str | Path, path: str | Path) -> None:
-    """Write `path`, once onnxruntime has run it and agreed with the model."""
+def export(model: str | Path, path: str | Path) -> dict[str, Any]:
+    """Write `path`, once onnxruntime has run it and agreed with the model. Returns the file's metadata."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise RCDError("Exporting needs three more packages: pip install onnx onnxruntime onnxscript")
     import onnx
 
-    if Path(path).suffix.lower() != ".onnx":
+    path = Path(path).expanduser()
+    if path.suffix.lower() != ".onnx":
         raise RCDError(f"The file to write must end in .onnx; got {path}.")
     classifier, _ = load_model(Path(model).expanduser())
     score, threshold = classifier.decision.score, classifier.decision.threshold
     if not score.exportable:
         raise RCDError(f"ONNX cannot express the score {score.name}. Choose another with `rcd calibrate --score`.")
     preprocess, rng = Preprocessing(classifier.pipeline), np.random.default_rng(0)
-    noise = rng.integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
+    # Colour fields, large enough for a pipeline that crops without resizing.
+    noise = rng.integers(256, size=(3, 8, 8, 3), dtype=np.uint8).repeat(128, axis=1).repeat(128, axis=2)
     images = torch.from_numpy(np.stack([preprocess({"img": image}) for image in noise]))
     graph = _Graph(classifier).eval().requires_grad_(False)
 
@@ -77,7 +78,7 @@ def export(model: str | Path, path: str | Path) -> None:
         "threshold": threshold.value if threshold else None,
         "score": score.name,
         "image_size": list(images.shape[1:3]),
-        "short_side": classifier.pipeline[0].get("short_side"),
+        "short_side": _short_side(classifier.pipeline, min(images.shape[1:3])),
         "pipeline": classifier.pipeline,
     }
     onnx.helper.set_model_props(proto, {key: json.dumps(value) for key, value in metadata.items()})
@@ -85,6 +86,15 @@ def export(model: str | Path, path: str | Path) -> None:
     _verify(contents, graph, images)
     with replacing(path) as partial:
         partial.write_bytes(contents)
+    return metadata
+
+
+def _short_side(pipeline: list[dict[str, Any]], least: int) -> int | None:
+    """None unless the pipeline only resizes to this shorter side and cuts out the centre."""
+    match pipeline:
+        case [{"type": "LoadPhoto", "short_side": int(side)}, {"type": "CenterCrop"}, {"type": "PackOpenSetInputs"}]:
+            return side if side >= least else None
+    return None
 
 
 def _verify(contents: bytes, graph: _Graph, images: Tensor) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from io import IOBase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.device import get_device
-from PIL import Image
 
 from rcd_mm.datasets.images import ImageSource, load_image
 from rcd_mm.engine.folding import fold_batch_norms
@@ -63,7 +63,7 @@ class Model:
     def __init__(self, folder: str | Path, device: str | None = None, precision: str = "fp32") -> None:
         if precision not in PRECISIONS:
             raise RCDError(f"precision must be one of {', '.join(PRECISIONS)}; got {precision!r}.")
-        self.folder, self.precision = Path(folder), precision
+        self.folder, self.precision = Path(folder).expanduser(), precision
         self.classifier, self.description = load_classifier(folder, device)
         self.classifier.requires_grad_(False)
         self.classes: list[str] = self.classifier.classes
@@ -82,6 +82,9 @@ class Model:
     def stream(self, images: Images, batch_size: int = BATCH_SIZE) -> Iterator[Prediction]:
         """`predict` for any number of images: it holds only a few batches at a time."""
         _check_batch_size(batch_size)
+        return self._stream(images, batch_size)
+
+    def _stream(self, images: Images, batch_size: int) -> Iterator[Prediction]:
         for batch in batched(prefetched(self._read, _each(images), 2 * batch_size), batch_size):
             answers = iter(self._answer([pixels for _, pixels in batch if not isinstance(pixels, RCDError)]))
             for path, pixels in batch:
@@ -118,10 +121,12 @@ class Model:
                 features.append(self.classifier.infer(self._inputs(batch)).outputs.features.cpu().numpy())
         return np.concatenate(features) if features else np.zeros((0, 0), np.float32)
 
-    def _pixels(self, image: ImageSource) -> np.ndarray:
+    def _pixels(self, image: ImageSource | RCDError) -> np.ndarray:
+        if isinstance(image, RCDError):
+            raise image
         return self._preprocess({"img": image, "img_path": None})
 
-    def _read(self, image: ImageSource) -> tuple[str | None, np.ndarray | RCDError]:
+    def _read(self, image: ImageSource | RCDError) -> tuple[str | None, np.ndarray | RCDError]:
         path = str(image) if isinstance(image, str | Path) else None
         try:
             return path, self._pixels(image)
@@ -158,9 +163,17 @@ def load(folder: str | Path, device: str | None = None, precision: str = "fp32")
     return Model(folder, device, precision)
 
 
-def _each(images: Any) -> Iterable[ImageSource]:
-    is_one = isinstance(images, str | Path | Image.Image) or (isinstance(images, np.ndarray) and images.ndim in (2, 3))
-    return [images] if is_one else images
+def _each(images: Any) -> Iterator[ImageSource | RCDError]:
+    """Images in memory are copied at once: threads read them later, when a video reader has refilled its frame."""
+    if isinstance(images, np.ndarray):
+        is_many = images.ndim == 4 or images.dtype.kind in "UO"
+    else:
+        is_many = isinstance(images, Iterable) and not isinstance(images, str | bytes | torch.Tensor | IOBase)
+    for image in images if is_many else [images]:
+        try:
+            yield image if isinstance(image, str | Path) else load_image(image)
+        except RCDError as error:
+            yield error
 
 
 def _check_batch_size(batch_size: int) -> None:

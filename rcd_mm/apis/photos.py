@@ -8,6 +8,7 @@ import torch
 from rcd_mm.datasets.catalogue import TRAIN, VAL, Entry
 from rcd_mm.datasets.folders import read_data
 from rcd_mm.datasets.images import file_digest, load_image
+from rcd_mm.datasets.names import quoted
 from rcd_mm.datasets.selection import Selection
 from rcd_mm.engine.calibration import image_keys
 from rcd_mm.engine.feature_cache import cached_digests
@@ -17,6 +18,12 @@ from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.progress import console, track
 
 _SMALL_SIDE = 8
+
+
+def print_notes(data: str | Path) -> None:
+    """What was skipped or reinterpreted in listing the data."""
+    for note in read_data(Path(data).expanduser()).notes:
+        console.print(f"Warning: {note}")
 
 
 def readable(samples: Sequence[Sample]) -> list[Sample]:
@@ -81,9 +88,13 @@ class KnownPhotos:
         fresh = self._where(candidates, "training", False)
         if not fresh:
             found = "only images that the model was trained on" if candidates else "no image to calibrate on"
-            raise RCDError(f"{self.data} has {found}. Give class folders of new photos of its classes, or a val/.")
+            raise RCDError(
+                f"{self.data} has {found}. Give new photos of the model's classes ({quoted(self.model.classes)}), "
+                "as class folders or under val/."
+            )
         if len(fresh) < len(candidates):
             console.print(f"Left out {len(candidates) - len(fresh):,} images that the model was trained on.")
-        if absent := len(self.model.classes) - len({sample["gt_label"] for sample in fresh}):
-            console.print(f"Warning: {absent} of the model's classes have no image here, so the promise omits them.")
+        labels = {sample["gt_label"] for sample in fresh}
+        if absent := [name for label, name in enumerate(self.model.classes) if label not in labels]:
+            console.print(f"Warning: The promise omits classes with no image here ({len(absent)}): {quoted(absent)}.")
         return fresh

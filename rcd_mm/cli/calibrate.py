@@ -21,5 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in ("accept", "score", "out", "overwrite", "device")}
     model = calibrate(args.model, args.data, **options)
-    print(f"Saved the model in {model.folder}.\n{textwrap.fill(promise(model.threshold), 100)}")
+    print(f"Saved the model in {model.folder}, with the score {model.classifier.decision.score.name}.")
+    print(textwrap.fill(promise(model.threshold), 100))
     return 0

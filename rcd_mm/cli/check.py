@@ -1,30 +1,26 @@
 """Show what `fit` would find in the data, and what is wrong with it."""
 
-from __future__ import annotations
-
 import argparse
-from typing import TYPE_CHECKING
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from rcd_mm.datasets.check import CheckReport
+from rcd_mm.cli.common import DATA_HELP, add_split, results_console
+from rcd_mm.datasets.catalogue import PARTS
+from rcd_mm.datasets.check import CheckReport, check_data
+from rcd_mm.datasets.names import UNKNOWN_NAME
+from rcd_mm.osr.outputs import ALL_TIERS
+from rcd_mm.osr.thresholds import highest_level
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", metavar="DATA", help="class folders, a folder with train/, val/ and test/ of them, or a CSV file"
-    )
-    parser.add_argument("--split", metavar="FILE", help="a JSON file that names the known and the unknown classes")
+    parser.add_argument("data", metavar="DATA", help=DATA_HELP)
+    add_split(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from rcd_mm.datasets.check import check_data
-
     report = check_data(args.data, args.split)
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = results_console()
     if report.counts:
         console.print(_table(report))
     lines = [f"Warning: {warning}" for warning in report.warnings]
@@ -33,14 +29,22 @@ def run(args: argparse.Namespace) -> int:
     lines += [f"Error: {error}" for error in report.errors]
     if report.left_out:
         lines.append(f"Images that `rcd fit` leaves out: {len(report.left_out)}.")
+    lines = lines or ["No problems found."]
+    if report.held_out:
+        lines.append(
+            f"`rcd fit` trains on {report.training:,} images and holds out {report.held_out:,}, "
+            f"enough for --accept {highest_level(report.held_out):g}."
+        )
+    elif report.training:
+        lines.append(
+            f"`rcd fit` trains on {report.training:,} images. They are too few to hold out any for a threshold."
+        )
     # Bytes of a file name that are not UTF-8 cannot be printed as they are.
-    console.print("\n".join(lines or ["No problems found."]).encode(errors="backslashreplace").decode(), soft_wrap=True)
+    console.print("\n".join(lines).encode(errors="backslashreplace").decode(), soft_wrap=True)
     return 1 if report.errors or report.unreadable else 0
 
 
 def _table(report: CheckReport) -> Table:
-    from rcd_mm.datasets.catalogue import PARTS
-
     totals = {part: sum(counts.get(part, 0) for counts in report.counts.values()) for part in PARTS}
     parts = [part for part in PARTS if totals[part]]
     table = Table(show_footer=True)
@@ -49,5 +53,7 @@ def _table(report: CheckReport) -> Table:
     for part in parts:
         table.add_column(part, footer=str(totals[part]), justify="right")
     for name, counts in report.counts.items():
-        table.add_row(Text(name), Text(report.tiers.get(name, "")), *(str(counts.get(part, 0)) for part in parts))
+        tier = report.tiers.get(name, "")
+        tier = UNKNOWN_NAME if tier == ALL_TIERS else tier
+        table.add_row(Text(name), Text(tier), *(str(counts.get(part, 0)) for part in parts))
     return table

@@ -85,12 +85,21 @@ def with_resume_flag(words: list[str]) -> list[str]:
 def promise(threshold: Threshold | None) -> str:
     if threshold is None:
         return "No image was held out, so the model has no threshold and accepts everything. Run `rcd calibrate`."
-    low, high = accept_range(threshold)
+    level, (low, high) = f"{threshold.level * 100:g}%", accept_range(threshold)
+    if threshold.rule == "conformal":
+        claim = f"On average, a threshold set this way accepts at least {level} of future photos of the known classes"
+    else:
+        claim = f"The rule {threshold.rule} aims to accept {level} of future photos of the known classes"
     return (
-        f"On average, the threshold accepts at least {threshold.level * 100:g}% of future photos of the known classes, "
-        f"if they resemble the {threshold.images:,} held-out ones. From that many, expect between {low:.1%} and "
-        f"{high:.1%} (nine times out of ten). It promises nothing about unknown images: `rcd evaluate` measures those."
+        f"{claim}, if they resemble the {threshold.images:,} held-out ones. With that many, the share for this one "
+        f"model lies between {low:.1%} and {high:.1%}, nine times out of ten. Nothing is promised about unknown "
+        "images: `rcd evaluate` measures those."
     )
+
+
+def score_text(score: float) -> str:
+    """With digits enough for probabilities, whose thresholds crowd just below 1."""
+    return f"{score:#.7g}"
 
 
 def quoted(path: str | Path) -> str:

@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 
 from rcd_mm.apis.evaluate import ALL_SCORES, Evaluation, evaluate
-from rcd_mm.cli.common import DATA_HELP, add_model, add_split, print_metrics, quoted, results_console
+from rcd_mm.cli.common import DATA_HELP, add_model, add_split, print_metrics, quoted, results_console, score_text
 from rcd_mm.errors import RCDError
 from rcd_mm.evaluation.summary import TITLES
 from rcd_mm.progress import console
@@ -60,7 +60,7 @@ def _levels(result: Evaluation) -> Table:
     table = _table("--accept", "Threshold", "Known accepted", "Unknown rejected")
     for level in result.levels:
         accepted = "" if level.known_accepted is None else f"{level.known_accepted:.3f}"
-        table.add_row(f"{level.accept:g}", f"{level.threshold:.4g}", accepted, f"{level.unknown_rejected:.3f}")
+        table.add_row(f"{level.accept:g}", score_text(level.threshold), accepted, f"{level.unknown_rejected:.3f}")
     return table
 
 

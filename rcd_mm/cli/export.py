@@ -3,6 +3,8 @@
 import argparse
 
 from rcd_mm.apis.export import export
+from rcd_mm.cli.common import promise
+from rcd_mm.progress import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    export(args.model, args.file)
-    print(f"Wrote {args.file}. It takes uint8 RGB images; its metadata holds the classes and the resize rule.")
+    metadata = export(args.model, args.file)
+    height, width = metadata["image_size"]
+    print(f"Wrote {args.file}. It takes uint8 RGB images, N x {height} x {width} x 3. Its metadata names the classes.")
+    if side := metadata["short_side"]:
+        print(f"Resize a photo's shorter side to {side} and cut out the centre, as examples/onnx_predict.py does.")
+    else:
+        steps = ", ".join(step["type"] for step in metadata["pipeline"][:-1])
+        print(f"Prepare photos as the metadata's `pipeline` says ({steps}). examples/onnx_predict.py does not apply.")
+    if metadata["threshold"] is None:
+        console.print(f"Warning: {promise(None)}")
     return 0

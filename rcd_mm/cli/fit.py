@@ -2,10 +2,13 @@
 
 import argparse
 import textwrap
+from pathlib import Path
 
 from rcd_mm.apis.configs import method_names
 from rcd_mm.apis.fit import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE, DEFAULT_METHOD, fit
 from rcd_mm.cli.common import ACCEPT_HELP, DATA_HELP, add_training_inputs, promise, quoted, with_resume_flag
+from rcd_mm.datasets.catalogue import TEST
+from rcd_mm.datasets.folders import listing_data_once, read_data
 
 resuming = with_resume_flag
 
@@ -28,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mode.add_argument("--finetune", action="store_true", help="train the backbone too")
     mode.add_argument("--frozen", dest="finetune", action="store_false", help="train on cached features (default)")
     add("--image-size", type=int, default=DEFAULT_IMAGE_SIZE, metavar="N", help="in pixels (default: %(default)s)")
-    add("--epochs", type=int, metavar="N")
+    add("--epochs", type=int, metavar="N", help="passes over the training images (default: the recipe's)")
     add("--seed", type=int, default=0, metavar="N", help="seeds training and the choice of held-out images")
     add("--resume", action="store_true", help="go on with an interrupted fit")
     add("--overwrite", action="store_true", help="replace a finished model")
@@ -36,17 +39,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    model = fit(**{name: value for name, value in vars(args).items() if name not in ("command", "imports")})
+    with listing_data_once():
+        model = fit(**{name: value for name, value in vars(args).items() if name not in ("command", "imports")})
+        data = Path(args.data).expanduser().absolute()
+        test_data = quoted(args.data) if data.exists() and read_data(data).part(TEST) else "TEST_PHOTOS"
+    test_data += f" --split {quoted(args.split)}" if args.split else ""
     record, folder = model.description["record"], quoted(args.out)
     trained_on = len(model.classifier.decision.evidence.get("training_images", ()))
-    print(f"Saved the model in {args.out}: {len(model.classes)} classes, trained on {trained_on:,} images.")
+    print(f"The model is in {args.out}: {len(model.classes)} classes, trained on {trained_on:,} images.")
     print(
         f"{record['method']['title']} on {record['backbone']}, with the score {model.classifier.decision.score.name}."
     )
+    if record["pretraining"] == "none":
+        print("The backbone was not pretrained, so expect little of it.")
     for approximation in record["approximations"]:
         print(f"An approximation: {approximation}.")
     print(f"\n{textwrap.fill(promise(model.threshold), 100)}\n\nNext:")
     print(f"  rcd predict {folder} PHOTO_OR_FOLDER")
-    print(f"  rcd evaluate {folder} TEST_PHOTOS{f' --split {quoted(args.split)}' if args.split else ''}")
+    print(f"  rcd evaluate {folder} {test_data}")
     print(f"  rcd export {folder} model.onnx")
     return 0

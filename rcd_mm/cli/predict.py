@@ -11,10 +11,11 @@ from pathlib import Path
 from rich.cells import cell_len
 
 from rcd_mm.apis.model import PRECISIONS, Prediction, load
-from rcd_mm.cli.common import add_model, promise
+from rcd_mm.cli.common import add_model, promise, score_text
 from rcd_mm.datasets import find_images
 from rcd_mm.datasets.names import UNKNOWN_NAME
 from rcd_mm.engine.images import BATCH_SIZE
+from rcd_mm.engine.model_folder import DESCRIPTION_FILE, WEIGHTS_FILE
 from rcd_mm.errors import RCDError
 from rcd_mm.files import replacing
 from rcd_mm.progress import console, track
@@ -33,13 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    model = load(args.model, args.device, args.precision)
     # A missing file is one bad row among the others.
     paths = [image for path in args.paths for image in (find_images([path]) if Path(path).is_dir() else [path])]
     if not paths:
         raise RCDError(f"There are no images in {', '.join(args.paths)}.")
-    if args.out and (args.out.is_dir() or args.out.resolve() in (Path(path).resolve() for path in args.paths)):
-        raise RCDError(f"--out must name a file for the results; {args.out} is a folder or one of the images.")
-    model = load(args.model, args.device, args.precision)
+    inputs = map(Path, (*paths, model.folder / DESCRIPTION_FILE, model.folder / WEIGHTS_FILE))
+    if args.out and args.out.exists() and (args.out.is_dir() or args.out.resolve() in map(Path.resolve, inputs)):
+        raise RCDError(f"--out must name a file for the results; {args.out} is a folder, an image or the model.")
     if model.threshold is None:
         console.print(f"Warning: {promise(None)}")
     tally: Counter[str] = Counter()
@@ -92,8 +94,8 @@ def _table(predictions: Iterable[Prediction], paths: Sequence[str], classes: Seq
 
     yield line("path", "prediction", "score", "threshold", "closest")
     for each in predictions:
-        if each.error:
+        if each.score is None:
             yield line(each.path, f"Error: {each.error}")
         else:
-            threshold = "none" if each.threshold is None else f"{each.threshold:.4g}"
-            yield line(each.path, each.prediction or UNKNOWN_NAME, f"{each.score:.4g}", threshold, each.closest)
+            threshold = "none" if each.threshold is None else score_text(each.threshold)
+            yield line(each.path, each.prediction or UNKNOWN_NAME, score_text(each.score), threshold, each.closest)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rcd_mm.datasets.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
 from rcd_mm.datasets.folders import read_data
+from rcd_mm.datasets.holdout import FIT_HOLDOUT
 from rcd_mm.datasets.images import file_digest, load_image
 from rcd_mm.datasets.names import UNKNOWN_NAME, group_by_loose_key, quoted
 from rcd_mm.datasets.selection import Selection
@@ -38,6 +39,9 @@ class CheckReport:
     """The ids of the images that a fit must exclude."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """The message for each id that could not be read."""
+    training: int = 0
+    held_out: int = 0
+    """How many images a fit with seed 0 trains on, and how many set its threshold."""
 
 
 def check_data(
@@ -69,7 +73,7 @@ def check_data(
     usable = Selection(catalogue, class_split, exclude=report.left_out)
     report.warnings += [*_class_warnings(usable), *_size_warnings(usable), *_group_warnings(catalogue)]
     try:
-        usable.train_and_holdout(share=0, seed=0)
+        report.training, report.held_out = map(len, usable.train_and_holdout(FIT_HOLDOUT, seed=0))
     except RCDError as error:
         report.errors.append(str(error))
     return report

@@ -14,7 +14,6 @@ from rcd_mm.datasets.labels_csv import read_labels_csv
 from rcd_mm.datasets.scan import IMAGE_SUFFIXES
 from rcd_mm.errors import RCDError
 
-
 _catalogues: ContextVar[dict[Path, Catalogue] | None] = ContextVar("catalogues", default=None)
 
 

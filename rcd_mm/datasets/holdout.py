@@ -8,6 +8,9 @@ from fractions import Fraction
 from rcd_mm.datasets.catalogue import Entry
 from rcd_mm.datasets.names import portable
 
+FIT_HOLDOUT = 0.2
+"""The share that `rcd fit` holds out."""
+
 
 def draw_holdout(entries: list[Entry], share: float, seed: int) -> set[str]:
     """The ids of floor(share * n) images of each class, or as near to that as whole groups allow.

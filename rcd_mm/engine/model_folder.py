@@ -54,6 +54,7 @@ def save_model(model: OpenSetClassifier, folder: str | Path, model_cfg: dict[str
         "record": record,
         "weights_crc32": zlib.crc32(weights),
     }
+    description["settings_crc32"] = _settings_checksum(description)
     text = json.dumps(description, indent=1) + "\n"
     write_together({Path(folder, WEIGHTS_FILE): weights, Path(folder, DESCRIPTION_FILE): text.encode()})
 
@@ -91,10 +92,22 @@ def _build(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Ope
         model = MODELS.build(description["model"])
     model.load_state_dict(under("network."))
     model.classes, model.pipeline = description["classes"], description["pipeline"]
-    if not all(isinstance(name, str) for name in model.classes) or len(set(model.classes)) != model.head.num_classes:
+    names = [name for name in model.classes if isinstance(name, str) and name]
+    if names != model.classes or not len(names) == len(set(names)) == model.head.num_classes:
         raise RCDError(f"{DESCRIPTION_FILE} must name {model.head.num_classes} different classes.")
     model.decision.score.restore(under("score."))
     model.decision.evidence = under("evidence.")
     if description["threshold"]:
         model.decision.threshold = Threshold(tensors["threshold"].item(), **description["threshold"])
+    if _settings_checksum(description) != description["settings_crc32"]:
+        raise RCDError(
+            f"{DESCRIPTION_FILE} was edited or is damaged. Restore it; `rcd calibrate` changes the level or the score."
+        )
     return model.eval()
+
+
+def _settings_checksum(description: dict[str, Any]) -> int:
+    """Another score, size or level would load, and void the threshold unseen. Classes may be renamed."""
+    settings = json.dumps([description[key] for key in ("pipeline", "model", "threshold", "record")])
+    # A JSON tool may reorder keys and write 1.0 as 1.
+    return zlib.crc32(json.dumps(json.loads(settings, parse_int=float), sort_keys=True).encode())

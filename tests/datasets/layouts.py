@@ -3,6 +3,7 @@
 Each writer makes `images_per_class` training and as many test images of every class, and returns `root`.
 """
 
+import struct
 import zlib
 from pathlib import Path
 
@@ -21,6 +22,14 @@ def write_image(path, size=(24, 16)):
     path.parent.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(zlib.crc32(bytes(path)))
     Image.fromarray(rng.integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)).save(path)
+    return path
+
+
+def write_png_header(path, side):
+    """A small file that claims to be a square of this side, and would fail if it were decoded."""
+    png = write_image(path).read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    path.write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
     return path
 
 

@@ -1,23 +1,16 @@
-import argparse
 import shutil
 
 import pytest
 
-from rcd_mm.cli import check as command
 from rcd_mm.datasets import OpenSetFolders, file_digest
 from rcd_mm.datasets.check import check_data
+from tests.apis.commands import rcd
 from tests.datasets.layouts import write_folders, write_image, write_lines
 
 
 @pytest.fixture
 def data(tmp_path):
     return write_folders(tmp_path / "data", {"train/cat": 3, "train/dog": 3, "test/cat": 1, "test/dog": 2})
-
-
-def run_command(*arguments):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.run(parser.parse_args(list(map(str, arguments))))
 
 
 def test_clean_data_gets_counts_and_nothing_else(data):
@@ -95,16 +88,19 @@ def test_what_would_stop_a_fit_is_an_error(data):
     assert "no usable training image of 'emu'" in check_data(data).errors[0]
 
 
-def test_the_command_shows_names_as_they_are_and_every_unreadable_file(data, capsys):
+def test_the_command_shows_names_as_they_are_and_every_unreadable_file(data):
     write_folders(data, {"train/[bold]:cat:": 2})
-    assert run_command(data) == 0
-    assert "[bold]:cat:" in capsys.readouterr().out
+    assert "[bold]:cat:" in rcd("check", data).out
 
     for index in range(7):
         write_lines(data / f"test/cat/bad{index}.jpg", [])
-    assert run_command(data) == 1
-    output = capsys.readouterr().out
+    output = rcd("check", data, status=1).out
     assert [output.count(f"bad{index}.jpg: the file is empty") for index in range(7)] == [1] * 7
 
-    assert run_command(data, "--split", data / "absent.json") == 1
-    assert "Error: There is no split file" in capsys.readouterr().out
+    assert "Error: There is no split file" in rcd("check", data, "--split", data / "absent.json", status=1).out
+
+
+def test_the_command_says_which_classes_are_unknown_and_when_no_threshold_can_be_set(data):
+    said = rcd("check", write_folders(data, {"test/emu": 1})).said
+    assert "emu │ unknown" in said
+    assert "trains on 6 images. They are too few to hold out any" in said

@@ -1,6 +1,4 @@
 import hashlib
-import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -8,7 +6,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from rcd_mm.datasets import LoadPhoto, PackOpenSetInputs, file_digest, load_image
 from rcd_mm.errors import RCDError
-from tests.datasets.layouts import write_image
+from tests.datasets.layouts import write_image, write_png_header
 
 COLOURS = np.array([[[200, 40, 40], [40, 200, 40]], [[40, 40, 200], [120, 120, 120]]], np.uint8)
 PHOTO = Image.fromarray(COLOURS.repeat(32, axis=0).repeat(48, axis=1))
@@ -138,11 +136,8 @@ def test_an_unreadable_file_is_named_with_the_cause(tmp_path, damage, cause):
 @pytest.mark.parametrize("side", [16_000, 60_000])
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
-    png = write_image(tmp_path / "huge.png").read_bytes()
-    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
-    (tmp_path / "huge.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
     with pytest.raises(RCDError, match=r"huge\.png.*250 megapixels"):
-        load_image(tmp_path / "huge.png")
+        load_image(write_png_header(tmp_path / "huge.png", side))
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,0 +1,92 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import rcd_mm
+from tests.apis.commands import model_bytes, rcd, refusal
+from tests.mixing.stock import shipped_weights
+from tests.tiny import KNOWN, write_class
+
+
+def write_faded(root, images, seed):
+    """The known classes, as a camera that washes out colours sees them."""
+    rng = np.random.default_rng(seed)
+    for name, colour in KNOWN.items():
+        write_class(root / name, 0.5 * np.array(colour) + 50, images, rng)
+    return root
+
+
+def scores_of(model, folder):
+    return np.array([each.score for each in model.predict(sorted(folder.glob("*/*.png")))])
+
+
+def test_photos_from_another_camera_restore_the_accept_rate(fitted, tmp_path):
+    some, others = write_faded(tmp_path / "some", 33, seed=1), write_faded(tmp_path / "others", 50, seed=2)
+    before, old = model_bytes(fitted), rcd_mm.load(fitted)
+    outcome = rcd("calibrate", fitted, some, "--out", tmp_path / "new")
+    assert "at least 70% of future photos of the known classes, if they resemble the 99 held-out ones" in outcome.said
+    new = rcd_mm.load(tmp_path / "new")
+    assert new.threshold.value == pytest.approx(np.sort(scores_of(old, some))[-70], abs=1e-4)
+    scores = scores_of(new, others)
+    assert np.mean(scores >= old.threshold.value) < 0.4
+    assert np.mean(scores >= new.threshold.value) == pytest.approx(0.7, abs=0.15)
+    assert model_bytes(fitted) == before
+    torch.testing.assert_close(shipped_weights(tmp_path / "new"), shipped_weights(fitted), atol=0, rtol=0)
+
+
+def test_a_level_moves_in_place_without_photos_and_back_again(own_model):
+    before, threshold = model_bytes(own_model), rcd_mm.load(own_model).threshold
+    assert "at least 90%" in rcd("calibrate", own_model, "--accept", 0.9).said
+    assert rcd_mm.load(own_model).threshold.value < threshold.value
+    rcd("calibrate", own_model, "--accept", 0.7)
+    assert model_bytes(own_model) == before
+
+
+def test_images_that_were_trained_on_are_left_out(own_model, photos):
+    threshold = rcd_mm.load(own_model).threshold
+    assert "Left out 96 images that the model was trained on" in rcd("calibrate", own_model, photos).err
+    assert rcd_mm.load(own_model).threshold == threshold
+
+
+def test_val_is_preferred_and_absent_classes_are_named(own_model, photos, tmp_path):
+    shutil.copytree(photos / "train", tmp_path / "data/train")
+    for name in ("red", "grey"):
+        shutil.copytree(photos / "test" / name, tmp_path / "data/valid" / name)
+    outcome = rcd("calibrate", own_model, tmp_path / "data")
+    assert "no image here (2): 'blue', 'green'" in outcome.err
+    assert rcd_mm.load(own_model).threshold.images == 7
+
+
+def test_a_level_that_few_photos_held_down_rises_with_more(uncalibrated, tmp_path):
+    few = rcd_mm.calibrate(uncalibrated, write_faded(tmp_path / "few", 2, seed=1), out=tmp_path / "model")
+    assert (few.threshold.level, few.threshold.images) == (0.8, 4)
+    more = rcd_mm.calibrate(tmp_path / "model", write_faded(tmp_path / "more", 15, seed=2))
+    assert (more.threshold.level, more.threshold.images) == (0.95, 30)
+
+
+def test_a_new_score_is_saved_with_a_threshold_of_its_own(own_model, photos):
+    assert "with the score msp" in rcd("calibrate", own_model, photos / "test", "--score", "msp").out
+    model = rcd_mm.load(own_model)
+    answers = model.predict(path for name in KNOWN for path in (photos / "test" / name).iterdir())
+    assert model.threshold.value == pytest.approx(sorted(each.score for each in answers)[-16], abs=1e-6)
+    assert 1 / 3 < model.threshold.value <= 1
+
+
+def test_mistakes_are_named_and_leave_the_model_alone(own_model, fitted, uncalibrated, photos, tmp_path):
+    before = model_bytes(own_model)
+    shutil.copytree(photos / "test/grey", tmp_path / "strangers/grey")
+    for arguments, message in [
+        ((own_model,), "Name DATA"),
+        ((own_model, "--score", "energy"), "Another score needs a new threshold"),
+        ((own_model, "--accept", 0.99), "at least 99 held-out images; got 24"),
+        ((own_model, photos / "test", "--accept", 0.99), "at least 99 held-out images; got 21"),
+        ((own_model, photos / "test", "--score", "knn"), "training images"),
+        ((own_model, tmp_path / "strangers"), "the model's classes ('blue', 'green', 'red')"),
+        ((uncalibrated, "--accept", 0.9), "has no threshold yet"),
+        ((uncalibrated, uncalibrated.parent / "photos"), "only images that the model was trained on"),
+        ((fitted, "--accept", 0.9, "--out", own_model), "--overwrite"),
+    ]:
+        assert message in refusal("calibrate", *arguments)
+    assert model_bytes(own_model) == before

@@ -1,0 +1,94 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+import rcd_mm
+from tests.apis.commands import rcd, refusal
+from tests.mixing.stock import random_classifier, save_stock, stock_config
+from tests.tiny import KNOWN, SIDE, UNKNOWN, photo
+
+onnxruntime = pytest.importorskip("onnxruntime")
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def exported(fitted, tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    assert f"shorter side to {SIDE}" in rcd("export", fitted, path).out
+    return path
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    def run(model, image):
+        monkeypatch.setattr(sys, "argv", ["onnx_predict.py", str(model), str(image)])
+        runpy.run_path(str(ROOT / "examples" / "onnx_predict.py"))
+        name, score = capsys.readouterr().out.split()
+        return name, float(score)
+
+    return run
+
+
+def assert_decides_as_the_model(path, model, images):
+    answers = model.predict(images)
+    session = onnxruntime.InferenceSession(path)
+    for rows in (slice(None), slice(1)):
+        labels, scores, logits = session.run(["prediction", "score", "logits"], {"images": images[rows]})
+        assert labels.dtype == np.int64
+        assert labels.tolist() == [model.classes.index(each.closest) if each.known else -1 for each in answers[rows]]
+        assert [model.classes[index] for index in logits.argmax(1)] == [each.closest for each in answers[rows]]
+        assert scores == pytest.approx([each.score for each in answers[rows]], abs=1e-4)
+    return answers
+
+
+def squares(side):
+    rng = np.random.default_rng(0)
+    return np.stack([photo(colour, rng, (side, side)) for colour in [*(KNOWN | UNKNOWN).values()] * 5])
+
+
+def test_one_file_decides_as_the_model_does_at_any_batch_size(exported, fitted):
+    model = rcd_mm.load(fitted)
+    assert {each.known for each in assert_decides_as_the_model(exported, model, squares(SIDE))} == {True, False}
+    stored = onnxruntime.InferenceSession(exported).get_modelmeta().custom_metadata_map
+    expected = {
+        "classes": list(KNOWN),
+        "threshold": model.threshold.value,
+        "image_size": [SIDE, SIDE],
+        "short_side": SIDE,
+    }
+    assert {key: json.loads(stored[key]) for key in expected} == expected
+    assert list(exported.parent.iterdir()) == [exported]
+    assert str(ROOT).encode() not in exported.read_bytes()
+
+
+def test_the_example_prepares_a_photo_of_any_shape_as_the_model_does(exported, fitted, run_example, tmp_path):
+    rng, model, exif = np.random.default_rng(0), rcd_mm.load(fitted), Image.Exif()
+    sizes = [(400, 300), (300, 400), (33, 32), (35, 32), (20, 27), (640, 360)]
+    for number, (size, colour) in enumerate(zip(sizes, [*UNKNOWN.values(), KNOWN["red"]] * 2, strict=True)):
+        exif[ExifTags.Base.Orientation] = 6 if number % 2 else 1
+        photo(colour, rng, size).save(path := tmp_path / f"{number}.jpg", exif=exif)
+        (answer,) = model.predict(path)
+        assert run_example(exported, path) == (answer.prediction or "unknown", pytest.approx(answer.score, abs=1e-4))
+
+
+def test_an_adopted_model_keeps_its_padding_and_says_that_the_example_does_not_apply(photos, run_example, tmp_path):
+    pipeline = [dict(type="LoadImageFromFile"), dict(type="Resize", scale=30), dict(type="PackInputs")]
+    cfg = stock_config(pipeline=pipeline, data_preprocessor=dict(mean=[9, 8, 7], std=[50, 60, 70], pad_size_divisor=16))
+    model = rcd_mm.adopt(*save_stock(tmp_path, cfg, random_classifier(cfg)), photos / "test", tmp_path / "model")
+    outcome = rcd("export", tmp_path / "model", tmp_path / "model.onnx")
+    assert "(LoadPhoto, Resize). examples/onnx_predict.py does not apply" in outcome.out
+    assert_decides_as_the_model(tmp_path / "model.onnx", model, squares(30))
+    with pytest.raises(SystemExit, match=r"other steps.*Resize"):
+        run_example(tmp_path / "model.onnx", photos / "test/red/0.png")
+
+
+def test_mistakes_are_named(own_model, photos, tmp_path):
+    assert "must end in .onnx" in refusal("export", own_model, own_model / "model.json")
+    rcd("calibrate", own_model, photos / "test", "--score", "odin")
+    assert "cannot express the score odin" in refusal("export", own_model, tmp_path / "model.onnx")
+    assert not (tmp_path / "model.onnx").exists()

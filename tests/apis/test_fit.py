@@ -1,0 +1,169 @@
+import json
+import math
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+from scipy.stats import beta
+
+import rcd_mm
+from rcd_mm.apis.photos import seen_in
+from tests.apis.commands import QUICK, TINY, csv_rows, model_bytes, predicted, rcd, refusal
+from tests.datasets.layouts import write_folders, write_lines
+from tests.mixing.stock import shipped_weights
+from tests.tiny import BACKBONE, KNOWN, SIDE, write_class
+
+
+def roles(model, role, paths):
+    return seen_in(model.classifier, role, [{"img_path": path} for path in paths])
+
+
+def test_the_summary_states_the_promise_and_its_next_commands_run(photos, tmp_path):
+    outcome = rcd("fit", photos, "--out", tmp_path / "my model", *TINY)
+    assert "3 classes, trained on 96 images" in outcome.out
+    assert "at least 95% of future photos of the known classes, if they resemble the 24 held-out ones" in outcome.said
+    low, high = beta(24, 1).ppf([0.05, 0.95])
+    assert f"between {low:.1%} and {high:.1%}, nine times out of ten" in outcome.said
+    assert "Nothing is promised about unknown images" in outcome.said
+    assert not list((tmp_path / "my model").glob("*.pth"))
+
+    predict, evaluate, export = (shlex.split(line)[1:] for line in outcome.out.partition("Next:\n")[2].splitlines())
+    assert export[:2] == ["export", str(tmp_path / "my model")]
+    assert "ACC 1.000" in rcd(*evaluate).out
+    assert predicted(predict[1], photos / "test/red/0.png")[0]["closest"] == "red"
+
+
+def test_the_threshold_is_the_conformal_rank_of_images_that_were_not_trained_on(fitted, photos):
+    model, paths = rcd_mm.load(fitted), [path for name in KNOWN for path in (photos / "train" / name).iterdir()]
+    trained, held_out = (np.array(roles(model, role, paths)) for role in ("training", "held_out"))
+    assert (trained ^ held_out).all()
+    scores = sorted((each.score for each in model.predict(np.array(paths)[held_out])), reverse=True)
+    assert len(scores) == 24
+    assert model.threshold.value == pytest.approx(scores[math.ceil(0.7 * 25) - 1], abs=1e-4)
+
+
+def test_too_few_images_lower_the_default_level_and_refuse_a_stated_one(tmp_path):
+    data = write_folders(tmp_path / "photos", {"cat": 25, "dog": 25})
+    error = refusal("fit", data, "--out", tmp_path / "model", *QUICK, "--accept", 0.95)
+    assert "needs at least 19 held-out images; got 10" in error
+    assert not (tmp_path / "model" / "model.json").exists()
+
+    outcome = rcd("fit", data, "--out", tmp_path / "model", *QUICK)
+    assert "Only 10 images are held out" in outcome.err
+    assert "95% needs 19" in outcome.err
+    assert "at least 90% of future photos" in outcome.said
+    assert "TEST_PHOTOS" in outcome.out
+
+
+def test_without_held_out_images_the_model_says_that_it_accepts_everything(uncalibrated, photos):
+    outcome = rcd("predict", uncalibrated, photos / "test")
+    assert "no threshold and accepts everything" in outcome.err
+    assert "35 known." in outcome.err
+
+
+def test_a_csvs_groups_are_held_out_whole(photos, tmp_path):
+    rows = [(photos / "train" / name / f"{n}.png", name, f"{name} {n // 4}") for name in KNOWN for n in range(40)]
+    labels = write_lines(tmp_path / "labels.csv", ["path,label,group", *(",".join(map(str, row)) for row in rows)])
+    model = rcd_mm.fit(labels, tmp_path / "model", backbone=BACKBONE, weights="none", image_size=SIDE, epochs=2)
+    bursts = np.reshape(roles(model, "held_out", [path for path, _, _ in rows]), (3, 10, 4))
+    assert (bursts.all(axis=2) == bursts.any(axis=2)).all()
+    assert bursts.sum(axis=(1, 2)).tolist() == [8, 8, 8]
+
+
+@pytest.mark.parametrize("mode", ["--frozen", "--finetune"])
+def test_the_backbone_comes_from_a_file_and_changes_only_when_finetuned(mode, photos, tmp_path):
+    weights = timm.create_model(BACKBONE, num_classes=0).state_dict()
+    first = weights["conv1.0.weight"]
+    save_file(weights, tmp_path / "weights.safetensors")
+    options = ("--weights", tmp_path / "weights.safetensors", "--epochs", 1)
+    no_workers = ("--cfg-options", "train_dataloader.num_workers=0")
+    rcd("fit", photos, "--out", tmp_path / "model", *QUICK, mode, *options, *no_workers)
+    shipped = shipped_weights(tmp_path / "model")["backbone.network.conv1.0.weight"]
+    assert torch.equal(shipped, first) == (mode == "--frozen")
+    assert torch.cosine_similarity(shipped.flatten(), first.flatten(), dim=0) > 0.9
+    assert str(tmp_path) not in (tmp_path / "model" / "model.json").read_text()
+
+
+def test_weights_that_cannot_be_fetched_stop_the_fit(photos, tmp_path, monkeypatch):
+    create = timm.create_model
+
+    def offline(name, pretrained=False, **options):
+        if pretrained:
+            raise ConnectionError
+        return create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    assert "--weights FILE" in refusal("fit", photos, "--out", tmp_path, "--backbone", BACKBONE, "--image-size", SIDE)
+    assert not (tmp_path / "model.json").exists()
+
+
+def test_a_finished_model_is_replaced_only_when_asked(own_model, photos):
+    before = model_bytes(own_model)
+    assert "--overwrite" in refusal("fit", photos, "--out", own_model, *QUICK)
+    rcd("fit", photos, "--out", own_model, *QUICK, "--resume")
+    refusal("fit", photos, "--out", own_model, *QUICK, "--overwrite", "--accept", 0.99)
+    assert model_bytes(own_model) == before
+    rcd("fit", photos, "--out", own_model, *QUICK, "--overwrite")
+    assert rcd_mm.load(own_model).threshold.level == 0.95
+
+
+def test_its_config_trains_the_same_model_again(fitted, tmp_path):
+    description, weights = model_bytes(fitted)
+    rcd("train", fitted / "fit_config.py", "--work-dir", tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
+    assert rcd_mm.load(tmp_path).description == json.loads(description)
+
+
+def test_a_second_fit_does_not_run_the_backbone_on_the_photos(photos, tmp_path, monkeypatch):
+    save_file(timm.create_model(BACKBONE, num_classes=0).state_dict(), tmp_path / "weights.safetensors")
+    options = (*QUICK, "--weights", tmp_path / "weights.safetensors")
+    rcd("fit", photos, "--out", tmp_path / "first", *options)
+    monkeypatch.setattr("rcd_mm.engine.feature_cache.stack_pixels", None)
+    rcd("fit", photos, "--out", tmp_path / "second", *options, "--method", "rcd", "--score", "knn", "--seed", 1)
+    assert rcd_mm.load(tmp_path / "second").classifier.decision.score.name == "knn"
+
+
+def test_check_foretells_what_fit_uses(photos, tmp_path):
+    data = shutil.copytree(photos / "train", tmp_path / "photos", ignore=shutil.ignore_patterns("unknown"))
+    write_lines(data / "red" / "broken.jpg", ["<html>"])
+    shutil.copy(data / "red" / "0.png", data / "blue" / "also red.png")
+    checked = rcd("check", data, status=1).said
+    assert "trains on 96 images and holds out 23, enough for --accept 0.95" in checked
+
+    outcome = rcd("fit", data, "--out", tmp_path / "model", *QUICK)
+    assert len(outcome.err.splitlines()) == 2
+    assert all(warning in checked for warning in outcome.err.splitlines())
+    assert "trained on 96 images" in outcome.out
+    assert "the 23 held-out ones" in outcome.said
+
+
+def test_uneven_classes_and_a_class_of_one_image_are_learnt(tmp_path):
+    rng = np.random.default_rng(0)
+    for (name, colour), images in zip(KNOWN.items(), (100, 4, 1), strict=True):
+        write_class(tmp_path / "photos/Train" / name, colour, images, rng)
+        write_class(tmp_path / "photos/TEST" / name, colour, 5, rng)
+    outcome = rcd("fit", tmp_path / "photos", "--out", tmp_path / "model", *QUICK, "--epochs", 10)
+    assert "very uneven" in outcome.err
+    assert "single training image" in outcome.err
+    rcd("evaluate", tmp_path / "model", tmp_path / "photos", "--out", tmp_path / "results")
+    assert [row["accuracy"] for row in csv_rows(tmp_path / "results/per_class.csv")] == ["1.0"] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--accept", 95), "such as 0.95; got 95"),
+        (("--method", "plane"), "Did you mean 'plain'"),
+        (("--score", "mps"), "'mps'"),
+        (("--backbone", "resnet81"), "Did you mean"),
+        (("--weights", "absent.pth"), "absent.pth does not exist"),
+        (("--epochs", 0), "got 0"),
+        (("--split", "absent.json"), "no split file"),
+    ],
+)
+def test_mistakes_are_named(options, message, photos, tmp_path):
+    assert message in refusal("fit", photos, "--out", tmp_path, *QUICK, *options)
