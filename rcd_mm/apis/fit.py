@@ -15,6 +15,7 @@ from rcd_mm.datasets.holdout import FIT_HOLDOUT
 from rcd_mm.engine.checkpoints import remove_checkpoints
 from rcd_mm.engine.feature_cache import cached_digests
 from rcd_mm.engine.model_folder import holds_model, refuse_to_overwrite
+from rcd_mm.engine.processes import exclusive
 from rcd_mm.errors import RCDError
 from rcd_mm.files import write_text
 from rcd_mm.models.backbones.timm_encoder import has_batch_norm, timm_settings
@@ -25,6 +26,8 @@ DEFAULT_METHOD = "rcd"
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 DEFAULT_IMAGE_SIZE = 224
 CONFIG_FILE = "fit_config.py"
+# The runner writes its config under this name, and the last step of a fit deletes it.
+_UNFINISHED_FILE = "unfinished_fit.py"
 # At the rate that suits a ResNet, a network without BatchNorm forgets its pretraining.
 _BACKBONE_RATE_WITHOUT_BATCH_NORM = 0.003
 
@@ -54,10 +57,11 @@ def fit(
     The arguments are the options of `rcd fit`. `weights` is a file, or "none" for random weights.
     """
     out = Path(out).expanduser()
-    if resume and not overwrite and holds_model(out):
+    going_on = resume and (out / _UNFINISHED_FILE).is_file()
+    if resume and not (overwrite or going_on) and holds_model(out):
         console.print(f"{out} already holds the finished model.")
         return Model(out)
-    refuse_to_overwrite(out, overwrite)
+    refuse_to_overwrite(out, overwrite or going_on)
 
     cfg = _recipe(backbone, weights, finetune)
     configs.set_method(cfg, method, for_fit=True)
@@ -79,11 +83,13 @@ def fit(
     configs.set_options(cfg, cfg_options or {})
 
     text = cfg.pretty_text
-    run = {**cfg.to_dict(), "work_dir": str(out), "resume": resume}
-    train(Config(run, cfg_text=text, filename=CONFIG_FILE, format_python_code=False), quiet=True)
-    # Without the work directory, so that rerunning it leaves this model alone.
-    write_text(out / CONFIG_FILE, text)
-    remove_checkpoints(out)
+    run = Config({**cfg.to_dict(), "work_dir": str(out)}, text, _UNFINISHED_FILE, format_python_code=False)
+    with exclusive(out):
+        train(run, quiet=True, resume=resume)
+        # Without the work directory, so that rerunning it leaves this model alone.
+        write_text(out / CONFIG_FILE, text)
+        remove_checkpoints(out)
+        (out / _UNFINISHED_FILE).unlink()
     return Model(out)
 
 
