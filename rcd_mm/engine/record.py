@@ -27,7 +27,10 @@ def image_size(pipeline: list[dict[str, Any]]) -> int | None:
     return width if width == height else None
 
 
-def _pretraining(cfg: Config) -> str:
+def pretraining(cfg: Config) -> str:
+    """Where the backbone's first weights came from. Resuming and testing reuse `load_from`, so checkpoints say."""
+    if "started_from" in cfg:
+        return cfg.started_from
     backbone = cfg.model.backbone
     if backbone.get("pretrained", "model_name" in backbone) is True:
         return backbone.model_name
@@ -48,7 +51,7 @@ def training_record(cfg: Config, model: OpenSetClassifier) -> dict[str, Any]:
         "method": {field: method[field] for field in _METHOD_FIELDS if field in method},
         "data": cfg.get("data_name", "data"),
         "backbone": cfg.get("backbone_name") or backbone.get("model_name", backbone.type),
-        "pretraining": _pretraining(cfg),
+        "pretraining": pretraining(cfg),
         "frozen": model.frozen_backbone,
         "image_size": image_size(model.pipeline),
         "epochs": epochs,
