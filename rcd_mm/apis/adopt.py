@@ -1,7 +1,9 @@
 """From a trained stock `ImageClassifier` to a calibrated open-set model. Nothing is trained."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -48,7 +50,8 @@ def adopt(
         raise RCDError(f"There is no config {config}. MMPretrain leaves a copy of it beside the checkpoints.")
     cfg = read_config(config)
     weights, meta = read_checkpoint(Path(checkpoint).expanduser())
-    classifier, model_cfg = rebuild(cfg, weights)
+    with redirect_stdout(sys.stderr):  # Some backbones log as they are built, and MMEngine logs to standard output.
+        classifier, model_cfg = rebuild(cfg, weights)
     classifier.classes = _names(stated_classes(cfg, meta) if classes is None else classes, classifier.head.num_classes)
 
     # Calibrating the stored form shows that it loads, before anything is written to `out`.
