@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -20,8 +21,9 @@ from rcd_mm.apis import configs
 from rcd_mm.datasets.catalogue import TEST
 from rcd_mm.datasets.folders import listing_data_once, read_data
 from rcd_mm.engine.binding import build_part
-from rcd_mm.engine.checkpoints import check_loadable, latest_checkpoint
+from rcd_mm.engine.checkpoints import latest_checkpoint
 from rcd_mm.engine.processes import exclusive, is_first_process, prepare_launcher
+from rcd_mm.engine.stock_checkpoint import named_checkpoints, needs_trust, read_checkpoint
 from rcd_mm.errors import RCDError
 from rcd_mm.evaluation.results import METRICS_FILE
 from rcd_mm.progress import console
@@ -89,13 +91,15 @@ def _prepared(cfg: Config) -> Iterator[None]:
 @contextmanager
 def _runner(cfg: Config, quiet: bool = False) -> Iterator[Runner]:
     if cfg.get("load_from") and "://" not in cfg.load_from:
-        check_loadable(cfg.load_from)
+        read_checkpoint(Path(cfg.load_from).expanduser())  # It names what is wrong with the file; MMEngine does not.
     with _logging(cfg, quiet):
         runner = RUNNERS.build(cfg) if "runner_type" in cfg else Runner.from_cfg(cfg)
         try:
             if len(set(all_gather_object(Path(cfg.get("load_from") or "").name))) > 1:
                 raise RCDError(f"The nodes find different checkpoints. Put {cfg.work_dir} on a disk that they share.")
             yield runner
+        except pickle.UnpicklingError as error:
+            raise needs_trust(" or ".join(named_checkpoints(cfg.to_dict()))) from error
         finally:
             runner.visualizer.close()
         barrier()

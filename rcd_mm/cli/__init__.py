@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+from rcd_mm.engine.allocator import reuse_freed_memory
 from rcd_mm.errors import RCDError
 from rcd_mm.progress import console
 from rcd_mm.version import __version__
@@ -50,6 +51,7 @@ def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     args = build_parser().parse_args([command, *arguments] if command else arguments)
     module = commands()[args.command]
+    reuse_freed_memory()
     received: list[int] = []
     try:
         with _interrupted_by_signals(received), _plain_warnings():

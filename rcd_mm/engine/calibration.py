@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rcd_mm.datasets import file_digest
 from rcd_mm.engine.averaging import swap_averaged_weights
-from rcd_mm.engine.binding import bound_model, build_part, known_training_samples
+from rcd_mm.engine.binding import bound_model, build_part, known_training_samples, model_config
 from rcd_mm.engine.collect import Columns, collect, collect_outputs, labels_of, samples_of
 from rcd_mm.engine.images import Sample
 from rcd_mm.engine.model_folder import save_model
@@ -125,7 +125,7 @@ class CalibrationHook(Hook):
         if held_out or (self.accept and runner.cfg.train_dataloader.dataset.get("holdout") != 0):
             accept_level(self.accept, self.rule, held_out)
         try:
-            check_model_config(inference_config(runner.cfg.model.to_dict()))
+            check_model_config(inference_config(model_config(runner.cfg)))
             check_pipeline(inference_config(model.pipeline))
         except RCDError as error:
             raise RCDError(f"This model could not be saved: {error}") from error
@@ -137,7 +137,7 @@ class CalibrationHook(Hook):
         runner.message_hub.update_info("history", runner.train_loop.history)
         if is_main_process():
             model.decision.evidence["training_images"] = image_keys(known_training_samples(runner.cfg))
-            save_model(model, runner.work_dir, runner.cfg.model.to_dict(), training_record(runner.cfg, model))
+            save_model(model, runner.work_dir, model_config(runner.cfg), training_record(runner.cfg, model))
             runner.logger.info(f"Saved the model in {runner.work_dir}")
         barrier()
 

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 
-from rcd_mm.engine.binding import bare_model, bound_model, known_training_samples
+from rcd_mm.engine.binding import bare_model, bound_model, known_training_samples, model_config
+from rcd_mm.engine.record import pretraining
 from rcd_mm.engine.settings import first_change, flat_settings
 from rcd_mm.engine.staged_loop import StagedTrainLoop
+from rcd_mm.engine.stock_checkpoint import unfilled_parameters
 from rcd_mm.errors import RCDError
 from rcd_mm.evaluation.results import METRICS_FILE
 from rcd_mm.files import PARTIAL_SUFFIX, replacing, write_text
@@ -38,20 +39,6 @@ def remove_checkpoints(work_dir: str | Path) -> None:
     Path(work_dir, POINTER_FILE).unlink(missing_ok=True)
     for path in Path(work_dir).glob("epoch_[0-9]*.pth*"):
         path.unlink(missing_ok=True)
-
-
-def check_loadable(path: str | Path) -> None:
-    if not Path(path).is_file():
-        raise RCDError(f"There is no checkpoint {path}. Name an epoch_N.pth that training wrote.")
-    try:
-        contents = torch.load(path, map_location="meta")
-    except Exception as error:  # What a damaged file raises depends on where it is damaged.
-        raise RCDError(
-            f"{path} is damaged, or holds more than tensors and plain data. Name another epoch_N.pth or, if you trust "
-            "this one, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
-        ) from error
-    if not isinstance(contents, dict):
-        raise RCDError(f"{path} is not a checkpoint. Name an epoch_N.pth that training wrote.")
 
 
 def _without_numpy(value: Any) -> Any:
@@ -84,7 +71,7 @@ def _settings(runner: Runner) -> dict[str, str]:
     """A changed rate, say, would be overwritten from the checkpoint, and then apply from the next stage on."""
     cfg = runner.cfg.to_dict()
     settings = {
-        "model": cfg["model"],
+        "model": model_config(runner.cfg),
         "optim_wrapper": {key: cfg["optim_wrapper"].get(key) for key in ("optimizer", "paramwise_cfg")},
         "param_scheduler": cfg.get("param_scheduler"),
         "train_dataloader.dataset.pipeline": cfg["train_dataloader"]["dataset"].get("pipeline"),
@@ -112,14 +99,17 @@ def _refuse_differences(saved: dict[str, Any], present: dict[str, Any]) -> None:
 
 def _refuse_unloaded(runner: Runner, state: dict[str, Any], prefix: str) -> None:
     """MMEngine only warns of weights that do not fit, and then goes on with random ones."""
-    shapes = {key.removeprefix("module."): value.shape for key, value in state.items()}
-    wanted = {key: value.shape for key, value in bare_model(runner).named_parameters() if key.startswith(prefix)}
-    if unloaded := [key for key, shape in wanted.items() if shapes.get(key) != shape]:
+    model, shapes = bare_model(runner), {key.removeprefix("module."): value.shape for key, value in state.items()}
+    wanted = {key: value.shape for key, value in model.named_parameters() if key.startswith(prefix)}
+    unloaded = [key for key, shape in wanted.items() if shapes.get(key) != shape]
+    if unloaded and prefix:  # MMPretrain's backbones resize and rename some tensors as they load.
+        unloaded = [key for key in unfilled_parameters(model, state) if key in wanted]
+    if unloaded:
         raise RCDError(
             f"The checkpoint does not fit this model: {len(unloaded)} tensors are missing or of another shape, "
             f"such as {unloaded[0]}. Use the config that it was trained with."
         )
-    if not prefix and (unused := sorted(shapes.keys() - bare_model(runner).state_dict().keys())):
+    if not prefix and (unused := sorted(shapes.keys() - model.state_dict().keys())):
         raise RCDError(
             f"The checkpoint does not fit this model, which lacks {len(unused)} of its tensors, such as {unused[0]}. "
             "Use the config that it was trained with."
@@ -178,7 +168,12 @@ class SafeCheckpointHook(Hook):
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         self._identity = self._identity or _identity(runner)
-        checkpoint["meta"].update(run=self._identity, settings=_settings(runner), history=runner.train_loop.history)
+        checkpoint["meta"].update(
+            run=self._identity,
+            settings=_settings(runner),
+            started_from=pretraining(runner.cfg),
+            history=runner.train_loop.history,
+        )
         # Safe loading refuses MMEngine's log buffers and NumPy's numbers.
         hub = checkpoint["message_hub"]
         hub["resumed_keys"] = {key: kept for key, kept in hub["resumed_keys"].items() if key in hub["runtime_info"]}
@@ -201,5 +196,7 @@ class SafeCheckpointHook(Hook):
         elif not training and "run" in meta:
             _refuse_differences(meta["run"], _data_identity(runner))
             runner.message_hub.update_info("history", meta["history"])
+        if "started_from" in meta and (runner._resume or not training):
+            runner.cfg.started_from = meta["started_from"]
         # A new run may start from any checkpoint that has its backbone.
         _refuse_unloaded(runner, state, "backbone." if training and not runner._resume else "")

@@ -72,6 +72,7 @@ def _seed_augmentation(key: str) -> None:
     """An augmented view is a function of its key, so that it does not depend on what else was in the cache."""
     random.seed(key)
     np.random.seed(random.getrandbits(32))
+    torch.default_generator.manual_seed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
 
 
 def cached_vectors(
@@ -94,8 +95,9 @@ def cached_vectors(
         rows = (table.execute("SELECT * FROM vectors WHERE image = ?", (key,)).fetchone() for key, _ in keyed)
         stored = dict(row for row in rows if row)
         missing = {key: sample for key, sample in keyed if key not in stored}
-        # Threads would share the random generators.
-        images = prefetched(preprocess, missing.values()) if views == 1 else map(augment, missing)
+        # Only the model's own pipeline is sure to draw no random numbers. Threads would share the generators.
+        fixed = views == 1 and pipeline == model.pipeline
+        images = prefetched(preprocess, missing.values()) if fixed else map(augment, missing)
         pairs = track(zip(missing, images, strict=True), "Computing features", len(missing))
         for batch in batched(pairs, BATCH_SIZE):
             keys, pixels = zip(*batch, strict=True)
