@@ -37,7 +37,9 @@ def read_labels_csv(file: Path) -> Catalogue:
         relative = os.path.relpath(written, folder) if os.path.isabs(written) else os.path.normpath(written)
         relative = relative.replace(os.sep, "/")
         group = portable(row["group"]).casefold()
-        entry = Entry(relative, os.path.join(file.parent, written), class_name(row["label"]), part, group)
+        # A doubled or non-breaking space cannot be seen in a spreadsheet.
+        label = class_name(" ".join(row["label"].split()))
+        entry = Entry(relative, os.path.join(file.parent, written), label, part, group)
         first_line, first = listed.setdefault((part, relative), (row.line, entry))
         if first.label != entry.label:
             raise RCDError(

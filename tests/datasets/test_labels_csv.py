@@ -22,6 +22,12 @@ def test_a_csv_as_excel_saves_it(tmp_path, separator):
     assert by_id(OpenSetFolders(tmp_path / "labels.csv", "test"), "gt_label") == {"test/my photos/3.png": -1}
 
 
+def test_spaces_that_look_alike_make_no_new_class(tmp_path):
+    write_folders(tmp_path, {"a": 4})
+    rows = [f"a/{index}.png,{name}" for index, name in enumerate(["sea gull", "sea\xa0gull", "sea  gull ", "owl"])]
+    assert OpenSetFolders(write_lines(tmp_path / "labels.csv", ["path,label", *rows])).classes == ["owl", "sea gull"]
+
+
 def test_a_csv_holds_out_the_same_images_as_its_folders(tmp_path):
     write_folders(tmp_path, {"train/cat": 20, "train/dog": 20})
     rows = [f"train/{name}/{index}.png,{name},train" for index in range(20) for name in ("dog", "cat")]
