@@ -1,7 +1,9 @@
 """A model's two files. They are enough anywhere, offline, and loading them runs no code from them."""
 
 import json
+import sys
 import zlib
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -74,7 +76,8 @@ def load_model(folder: str | Path) -> tuple[OpenSetClassifier, dict[str, Any]]:
         weights = Path(folder, WEIGHTS_FILE).read_bytes()
         if zlib.crc32(weights) != description["weights_crc32"]:
             raise RCDError(f"{WEIGHTS_FILE} is damaged, or belongs to another model. Copy both files again.")
-        return _build(description, safetensors.torch.load(weights)), description
+        with redirect_stdout(sys.stderr):  # Some backbones log, and MMEngine would print that among the results.
+            return _build(description, safetensors.torch.load(weights)), description
     except RCDError as error:
         raise RCDError(f"Cannot load the model in {folder}: {error}") from error
     except Exception as error:  # An edited description can make any constructor fail in any way.
