@@ -1,0 +1,54 @@
+"""The guide's commands run as they are written, and the reference names every option."""
+
+import argparse
+import re
+import runpy
+import shlex
+import sys
+
+import numpy as np
+import pytest
+
+from rcd_mm.cli import commands
+from rcd_mm.osr.thresholds import accept_range, fit_threshold
+from tests.apis.commands import QUICK, rcd
+from tests.test_docs import ROOT, code_blocks, page
+from tests.tiny import KNOWN, UNKNOWN, photo
+
+
+@pytest.mark.filterwarnings("ignore:The score")
+def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    rng, pets = np.random.default_rng(0), dict(zip(("cat", "dog", "rabbit"), KNOWN.values(), strict=True))
+    parts = {"photos/train": 35, "photos/test": 3, "site_photos": 7}
+    folders = [(f"{part}/{name}", colour, images) for part, images in parts.items() for name, colour in pets.items()]
+    folders += [("photos/test/fox", UNKNOWN["grey"], 3), ("street_photos", UNKNOWN["purple"], 3)]
+    for folder, colour, images in folders:
+        (tmp_path / folder).mkdir(parents=True)
+        for number in range(images):
+            photo(colour, rng).save(f"{folder}/{number}.jpg")
+
+    *steps, (_, script, *arguments) = map(shlex.split, "".join(code_blocks("guide.md", "bash")).splitlines())
+    for _, command, *words in steps:
+        rcd(command, *words, *(QUICK if command == "fit" else ()))
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    runpy.run_path(str(ROOT / script))
+    exec(code_blocks("guide.md", "python")[0], {})
+    fox_by_onnx, cat, fox = map(str.split, capsys.readouterr().out.splitlines())
+    assert (cat[1], float(fox_by_onnx[1])) == ("cat", pytest.approx(float(fox[2]), abs=1e-4))
+
+
+def test_the_guides_ranges_are_those_that_fit_prints():
+    rows = re.findall(r"^\| [\d,]+ \| ([\d,]+) \| (.+) \|$", page("guide.md"), re.MULTILINE)
+    ranges = [accept_range(fit_threshold(range(int(images.replace(",", ""))), 0.95)) for images, _ in rows]
+    assert [text for _, text in rows] == [f"{low:.1%} to {high:.1%}" for low, high in ranges] != []
+
+
+@pytest.mark.parametrize("command", ["check", "fit", "predict", "evaluate", "calibrate", "export"])
+def test_the_reference_names_each_option_of_a_command(command):
+    parser = argparse.ArgumentParser(add_help=False)
+    commands()[command].add_arguments(parser)
+    rows = re.search(rf"^\| `rcd {command} .*\n(\| \|.*\n)*", page("formats.md"), re.MULTILINE)[0]
+    stated, offered = (set(re.findall(r"--[a-z-]+", text)) for text in (rows, parser.format_usage()))
+    assert stated == offered - {"--device"}
