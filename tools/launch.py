@@ -15,6 +15,8 @@ def launch(script: str, place_of_processes: str, caller: str, *given: str) -> in
     stated = {name: os.environ[name] for name in (*CLUSTER, "PYTHON") if os.environ.get(name)}
     # An interrupted run prints this.
     os.environ["RCD_COMMAND"] = shlex.join([*(f"{name}={value}" for name, value in stated.items()), caller, *given])
+    # MMEngine would set it to 1, and warn of that in every process.
+    os.environ.setdefault("MKL_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "1"))
     cluster, arguments = CLUSTER | stated, list(given)
     options = {
         "nnodes": cluster["NNODES"],

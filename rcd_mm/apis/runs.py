@@ -1,8 +1,10 @@
 """Training and testing a config: what `rcd train`, `rcd test`, `rcd fit` and `rcd bench` all end in."""
 
 import json
+import logging
 import os
 import pickle
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -66,14 +68,33 @@ def _logging(cfg: Config, quiet: bool) -> Iterator[None]:
     """MMEngine logs to standard output, and keeps a logger and a message hub for each name until the process ends."""
     cfg.setdefault("experiment_name", f"{Path(cfg.filename or 'run').stem}_{uuid4().hex[:6]}")
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere if quiet else sys.stderr):
+        # On a full disk, each line that cannot be logged would print a traceback.
+        raising, logging.raiseExceptions = logging.raiseExceptions, False
         try:
             yield
         finally:
+            logging.raiseExceptions = raising
             logger = MMLogger.get_current_instance()
             for handler in list(logger.handlers):
                 logger.removeHandler(handler)
                 with suppress(OSError):  # On a full disk, the error that matters is already on its way.
                     handler.close()
+
+
+@contextmanager
+def _naming_misspellings() -> Iterator[None]:
+    """A config's keys become a constructor's arguments, and its types are looked up in a registry."""
+    try:
+        yield
+    except (TypeError, KeyError) as error:
+        if key := re.search(r"(\w+)\.__init__\(\) got an unexpected keyword argument ('\w+')", str(error)):
+            raise RCDError(f"The config sets {key[2]}, which {key[1]} does not take. Correct or remove it.") from error
+        if part := re.search(r"([\w./]+) is not in the \S+ registry", str(error)):
+            raise RCDError(
+                f"The config names the type {part[1]}, which is not registered. "
+                "If it is your own, name its module in custom_imports or with --import."
+            ) from error
+        raise
 
 
 @contextmanager
@@ -112,9 +133,11 @@ def _choose_checkpoint(cfg: Config, resume: bool, quiet: bool) -> None:
     cfg.resume = bool(resume and latest)
     if cfg.resume:
         cfg.load_from = str(latest)
-    elif latest and is_first_process():
+    elif quiet or not is_first_process():
+        return
+    elif latest and not Path(cfg.work_dir, METRICS_FILE).is_file():
         console.print(f"Starting afresh. To go on with the earlier run instead, stop now and pass --resume {latest}")
-    elif resume and not quiet and is_first_process():
+    elif resume:
         console.print(f"{cfg.work_dir} has no checkpoint yet, so the run starts from the beginning.")
 
 
@@ -134,6 +157,7 @@ def has_test_images(cfg: Config) -> bool:
     return len(DATASETS.build({**dataset, "pipeline": ()})) > 0
 
 
+@_naming_misspellings()
 @listing_data_once()
 def train(cfg: Config, quiet: bool = False, resume: bool = False) -> dict[str, float]:
     """Train, calibrate, save and, if there are test images, test. Returns the metrics in the first process.
@@ -153,6 +177,7 @@ def train(cfg: Config, quiet: bool = False, resume: bool = False) -> dict[str, f
         return _metrics(cfg)
 
 
+@_naming_misspellings()
 @listing_data_once()
 def test(cfg: Config, checkpoint: str | Path) -> dict[str, float]:
     """Calibrate a checkpoint on the held-out images and test it."""

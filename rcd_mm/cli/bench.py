@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> int:
     given = {"root": args.data_root, "split": args.split, "background": args.background}
     runs = read_plan(args.plan, {key: value for key, value in given.items() if value}, args.cfg_options)
     out = args.out or Path("work_dirs", "bench")
+    if out.is_file():
+        raise RCDError(f"--out must name a folder, and {out} is a file.")
     if args.list:
         print("\n".join(f"{index}\t{status(each, out)}\t{each.name}" for index, each in enumerate(runs)))
         return 0

@@ -1,9 +1,11 @@
 """Calibrate a checkpoint on the held-out images and test it."""
 
 import argparse
+from pathlib import Path
 
 from rcd_mm.apis import configs, runs
 from rcd_mm.cli.common import add_config, config_from, print_metrics
+from rcd_mm.errors import RCDError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if Path(args.checkpoint).is_dir() or args.checkpoint.endswith(".safetensors"):
+        raise RCDError(f"{args.checkpoint} is not an epoch_N.pth. To test a saved model, use `rcd evaluate`.")
     cfg = config_from(args)
     if args.seed is not None:
         configs.set_seed(cfg, args.seed)

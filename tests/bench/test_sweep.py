@@ -53,7 +53,7 @@ def test_a_bench_goes_past_a_failure_makes_its_tables_and_repeats_nothing(bench,
     assert status == 1
     assert states(bench) == ["finished", "failed", "finished", "finished"]
     assert (out / RUNS[2] / "model.safetensors").stat().st_mtime_ns == written
-    assert f"1 of 4 runs failed, and are in no table:\n  {RUNS[1]}: TypeError" in log
+    assert f"1 of 4 runs failed, and are in no table:\n  {RUNS[1]}: The config sets 'typo'" in log
     assert "'typo'" in (out / RUNS[1] / "error.txt").read_text()
     assert not list(out.rglob("*.pth"))
 
@@ -72,7 +72,8 @@ def test_a_bench_goes_past_a_failure_makes_its_tables_and_repeats_nothing(bench,
     assert not (out / RUNS[2] / "error.txt").exists()
 
 
-def test_an_index_outside_the_plan_is_refused(bench):
+def test_an_index_outside_the_plan_and_a_file_as_the_folder_are_refused(bench):
+    assert "is a file" in bench("--out", __file__)[2]
     assert bench("--only", "4") == (2, "", "Error: --only must be from 0 to 3; got 4.\n")
 
 
