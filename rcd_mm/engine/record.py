@@ -10,6 +10,7 @@ import torch
 from mmengine.config import Config
 from mmengine.utils import to_2tuple
 
+from rcd_mm.engine.stock_checkpoint import named_checkpoints
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.version import __version__
 
@@ -32,10 +33,11 @@ def pretraining(cfg: Config) -> str:
     if "started_from" in cfg:
         return cfg.started_from
     backbone = cfg.model.backbone
+    if cfg.get("load_from") and not cfg.get("resume"):
+        return "a checkpoint"
     if backbone.get("pretrained", "model_name" in backbone) is True:
         return backbone.model_name
-    from_checkpoint = cfg.get("load_from") and not cfg.get("resume")
-    return "a checkpoint" if from_checkpoint or backbone.get("pretrained") or backbone.get("init_cfg") else "none"
+    return "a checkpoint" if backbone.get("pretrained") or any(named_checkpoints(backbone)) else "none"
 
 
 def training_record(cfg: Config, model: OpenSetClassifier) -> dict[str, Any]:

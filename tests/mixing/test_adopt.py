@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine.config import Config
+from mmengine.logging import MMLogger
 from mmpretrain.apis import ImageClassificationInferencer
 from mmpretrain.models import LinearClsHead
 from mmpretrain.registry import MODELS
@@ -96,6 +97,21 @@ def test_a_training_checkpoint_needs_trust_and_then_rejects_unknown_photos(
     assert "--overwrite" in capsys.readouterr().err
     assert main([*command, "--overwrite", "--classes", "green", "red", "blue"]) == 0
     assert "0 of 21 photos" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_backbone_that_logs_leaves_the_results_clean(fresh, tmp_path, capsys, monkeypatch):
+    files = files_of(tmp_path, stock_config(**STOCK_MODELS["timm"]))
+
+    def printed_by(*words):
+        capsys.readouterr()
+        monkeypatch.setattr(MMLogger, "_instance_dict", {})  # As in a new process.
+        assert main(list(map(str, words))) == 0
+        printed = capsys.readouterr()
+        assert "feature_info" in printed.err
+        return printed.out
+
+    assert "feature_info" not in printed_by("adopt", *files, fresh, "--out", tmp_path / "model")
+    assert len(json.loads(printed_by("predict", tmp_path / "model", fresh, "--format", "json"))) == 21
 
 
 def test_a_fitted_score_uses_train_and_the_threshold_uses_val(fresh, photos, tmp_path):

@@ -1,9 +1,15 @@
+import json
+from importlib.metadata import distributions
+
 import pytest
 import torch
+from mmengine.config import Config
 
 import rcd_mm
 from rcd_mm import RCDError
+from rcd_mm.apis import runs
 from rcd_mm.apis.runs import train
+from rcd_mm.engine.record import pretraining
 from rcd_mm.engine.stock_checkpoint import TRUST_VARIABLE
 from tests.mixing.stock import (
     BACKBONES,
@@ -75,6 +81,33 @@ def test_starts_from_a_stock_checkpoint(name, route, photos, tmp_path):
     assert rcd_mm.load(tmp_path / "run").description["record"]["pretraining"] == "a checkpoint"
 
 
+@pytest.mark.parametrize(
+    ("backbone", "load_from", "expected"),
+    [
+        (dict(model_name="resnet18"), None, "resnet18"),
+        (dict(model_name="resnet18"), "a.pth", "a checkpoint"),
+        (dict(model_name="resnet18", pretrained="a.pth"), None, "a checkpoint"),
+        (dict(model_name="resnet18", pretrained=False), None, "none"),
+        (dict(init_cfg=[dict(type="Pretrained", checkpoint="a.pth")]), None, "a checkpoint"),
+        (dict(init_cfg=dict(type="Kaiming", layer="Conv2d")), None, "none"),
+    ],
+)
+def test_the_record_says_where_the_first_weights_came_from(backbone, load_from, expected):
+    assert pretraining(Config(dict(model=dict(backbone=backbone), load_from=load_from))) == expected
+
+
+def test_testing_and_resuming_keep_that_record(photos, tmp_path):
+    def config(name, **settings):
+        return tiny_config(photos, tmp_path / name, "plain", options=settings)
+
+    train(config("scratch"), quiet=True)
+    runs.test(config("tested"), tmp_path / "scratch" / "epoch_2.pth")
+    train(config("continued", load_from=str(tmp_path / "scratch" / "epoch_2.pth")), quiet=True)
+    train(config("resumed", load_from=str(tmp_path / "continued" / "epoch_1.pth"), resume=True), quiet=True)
+    records = [json.loads((tmp_path / name / "run.json").read_text()) for name in ("tested", "resumed")]
+    assert [record["record"]["pretraining"] for record in records] == ["none", "a checkpoint"]
+
+
 def test_a_vit_checkpoint_of_another_image_size_is_resized(photos, tmp_path):
     cfg = stock_config({**BACKBONES["vit"], "img_size": 16})
     stock = random_classifier(cfg)
@@ -100,8 +133,12 @@ def test_refuses_the_checkpoint_of_another_backbone(photos, tmp_path):
         train(starting_from(checkpoint, "load_from", RESNET, photos, tmp_path / "run"), quiet=True)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="older torch loads any checkpoint")
-@pytest.mark.parametrize("route", ["load_from", "init_cfg"])
+mmengine_loads_safely = pytest.mark.skipif(
+    torch.__version__ < "2.6" or any(distributions(name="onedl-mmengine")), reason="this MMEngine loads any checkpoint"
+)
+
+
+@pytest.mark.parametrize("route", ["load_from", pytest.param("init_cfg", marks=mmengine_loads_safely)])
 def test_a_stock_training_checkpoint_loads_once_it_is_trusted(route, stock_run, photos, tmp_path, monkeypatch):
     _, checkpoint = stock_run
     monkeypatch.delenv(TRUST_VARIABLE, raising=False)
