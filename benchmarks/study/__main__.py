@@ -10,6 +10,13 @@ from benchmarks.study.protocol import FINETUNED, FROZEN, Places, validate
 from benchmarks.study.testing import BEYOND, test
 from rcd_mm.apis.configs import method_names
 
+
+def defaults(places: Places) -> None:
+    for candidates in (trials.default_candidates, trials.default_lengths):
+        for classes in trials.CLASS_COUNTS:
+            validate(places, "defaults", candidates(), scores=trials.FIT_SCORES, classes=classes)
+
+
 STEPS = {
     "tuning": lambda places, methods: validate(
         places, "tuning", [trial for method in methods if method != BEYOND for trial in trials.rates_of(method)]
@@ -18,6 +25,7 @@ STEPS = {
     "finetuned": lambda places, _: validate(places, "finetuned", trials.finetuned_readings(), FINETUNED),
     "ablations": lambda places, _: validate(places, "ablations", trials.ablations()),
     "beyond": lambda places, _: validate(places, "beyond", trials.beyond() + trials.controls()),
+    "defaults": lambda places, _: defaults(places),
     "confounder": lambda places, _: confounder(places),
     "promise": lambda places, _: promise(places),
     "test-frozen": lambda places, methods: test(places, FROZEN, methods),

@@ -7,12 +7,12 @@ from typing import Any
 from benchmarks.study.protocol import Trial, means, stored
 
 RATE = "optim_wrapper.optimizer.lr"
-RATES = (0.003, 0.01, 0.03)
+RATES = (0.003, 0.01, 0.03, 0.1)
 NC_WEIGHT, PCL_WEIGHT = "model.loss_nc.loss_weight", "model.loss_pcl.loss_weight"
 SMOOTHING = "model.head.loss.smoothing"
 SCORES_OF_PLAIN = ("gmvae", "opengan")
 CLASS_COUNTS = (2, 5, 10, 0)
-EPOCHS = (10, 20, 40)
+EPOCHS = (10, 40)
 FIT_SCORES = ("max_logit", "msp", "energy", "margin", "gen", "postmax", "class_cosine", "costarr", "knn", "nnguide")
 FIT_SCORES += ("fdbd", "mahalanobis_pp")
 
@@ -93,6 +93,9 @@ def beyond() -> list[Trial]:
             "RCD + whitening": _WHITENED | weak,
             "RCD + whitening + blends 0.2": _WHITENED | _blends(0.2) | weak,
             "RCD + feature dropout": _NOISE | weak,
+            "RCD + smoothing 0.5": {SMOOTHING: 0.5} | weak,
+            "RCD + blends 1, rate 0.1": _blends(1.0) | weak | {RATE: 0.1},
+            "RCD + no adapter MLP, rate 0.1": {"model.adapter.hidden_channels": 0, RATE: 0.1},
         },
     )
 
@@ -102,3 +105,14 @@ def controls() -> list[Trial]:
     return tuned(
         "plain", {"Plain + blends 0.2": _blends(0.2), "Plain + whitening": _WHITENED, "Plain + feature dropout": _NOISE}
     )
+
+
+def default_candidates() -> list[Trial]:
+    """RCD and the plain classifier, which share every score, each at its best rate."""
+    return [trial for method in ("plain", "rcd") for trial in tuned(method, {method: {}})]
+
+
+def default_lengths() -> list[Trial]:
+    """The better candidate, over all class counts, with other numbers of epochs."""
+    winner, _ = best("defaults", default_candidates())
+    return tuned(winner.method, {f"{winner.name}, {epochs} epochs": {"train_cfg.epochs": epochs} for epochs in EPOCHS})
