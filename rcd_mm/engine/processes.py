@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -67,8 +68,9 @@ def all_ranks_arrive() -> bool:
     """A barrier for after a failure, when the others may be waiting in any operation of the usual group."""
     if not is_distributed():
         return True
+    patience = timedelta(seconds=SECONDS_TO_WAIT_FOR_RANKS)
     try:
-        group = torch.distributed.new_group(backend="gloo", timeout=timedelta(seconds=SECONDS_TO_WAIT_FOR_RANKS))
+        group: Any = torch.distributed.new_group(backend="gloo", timeout=patience)
         torch.distributed.barrier(group)
     except RuntimeError:
         return False

@@ -11,15 +11,7 @@ from rcd_mm.bench.plan import plan_names, read_plan
 from rcd_mm.errors import RCDError
 from rcd_mm.tabular import read_table
 
-SHIPPED_RUNS = {
-    "digits": 15,
-    "figure2": 25,
-    "frozen": 3 * len(configs.method_names()),
-    **dict.fromkeys(["table1", "table2", "table3", "table4"], 66),
-    "table5": 132,
-    "table6": 15,
-    "table7": 12,
-}
+PAGE = (Path(__file__).parents[2] / "docs" / "bench.md").read_text(encoding="utf-8")
 TINY = 'configs = "resnet18_folders"\n'
 
 
@@ -43,7 +35,7 @@ def planned(folder, text, **given):
 @pytest.mark.parametrize("plan", plan_names())
 def test_a_shipped_plan_expands_to_runs_whose_configs_load(plan):
     runs = read_plan(plan)
-    assert len(runs) == SHIPPED_RUNS.get(plan, len(runs)) > 0
+    assert re.search(rf"^\|[^|]*`{plan}`[^|]*\| {len(runs)} \|", PAGE, re.MULTILINE), "Update docs/bench.md."
     for run in (run for run in runs if run.seed == runs[-1].seed):
         cfg = run.build()
         assert run.method in (None, cfg.method.name)
@@ -55,6 +47,12 @@ def test_a_tables_plan_has_the_rows_of_the_papers_table(plan, table):
     rows = read_table(Path(published.__file__).with_name("published.csv"), ("table", *published.KEY_COLUMNS))
     expected = {(f"{row['backbone']}_{row['data']}", row["method"]) for row in rows if row["table"] == table}
     assert {(run.config, run.method) for run in read_plan(plan)} == expected
+
+
+def test_the_pages_plan_has_the_runs_that_it_says(tmp_path):
+    names = [run.name for run in planned(tmp_path, re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])]
+    assert f"= {len(names)} runs" in PAGE
+    assert f"  {names[2]}/" in PAGE
 
 
 def test_runs_are_the_product_of_the_keys_seed_by_seed(tmp_path):

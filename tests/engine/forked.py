@@ -13,6 +13,8 @@ from unittest.mock import patch
 from rcd_mm.cli import main
 
 SECONDS_UNTIL_HUNG = 600
+# With what a run would import on its way.
+PRELOADED = ["rcd_mm.cli.bench", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg", "pytest"]
 # Gloo would otherwise listen on the address of the host's name.
 ON_LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 ON_ONE_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -37,7 +39,7 @@ def _enter(work, arguments, environment, log):
 def started(log, work, *arguments, ranks=1):
     """Yields the processes, and kills what is left of them afterwards. Their output is appended to `log`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rcd_mm.cli", "rcd_mm.cli.bench", "torch._dynamo"])
+    context.set_forkserver_preload(PRELOADED)
     with patch.dict(os.environ, ON_ONE_CPU):
         forkserver.ensure_running()
     environments = [{}]

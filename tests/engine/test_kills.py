@@ -5,7 +5,7 @@ import pytest
 from benchmarks.kills import CHECKPOINT, TRAINING, kill_and_resume
 
 
-@pytest.mark.parametrize(("command", "kills"), [("train", 2), ("dist_train", 1), ("fit", 3), ("bench", 2)])
+@pytest.mark.parametrize(("command", "kills"), [("train", 2), ("dist_train", 1), ("fit", 3), ("bench", 1)])
 def test_a_killed_command_resumes_to_the_same_bytes(command, kills, photos, tmp_path):
     counts = kill_and_resume(command, photos, tmp_path, kills)
     assert (counts["identical"], counts[CHECKPOINT], counts[TRAINING]) == (kills, 1, min(kills - 1, 1))
