@@ -51,6 +51,11 @@ def export(model: str | Path, path: str | Path) -> dict[str, Any]:
     score, threshold = classifier.decision.score, classifier.decision.threshold
     if not score.exportable:
         raise RCDError(f"ONNX cannot express the score {score.name}. Choose another with `rcd calibrate --score`.")
+    if torch.__version__ < "2.5":
+        raise RCDError(
+            f"Exporting needs torch 2.5 or later, and this is {torch.__version__}. "
+            "Copy the model's folder to an environment that has it."
+        )
     preprocess, rng = Preprocessing(classifier.pipeline), np.random.default_rng(0)
     # Colour fields, large enough for a pipeline that crops without resizing.
     noise = rng.integers(256, size=(3, 8, 8, 3), dtype=np.uint8).repeat(128, axis=1).repeat(128, axis=2)

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 from mmengine.config import Config
-from mmengine.dist import is_distributed
+from mmengine.dist import barrier, get_world_size, is_distributed
 
 from rcd_mm.errors import RCDError
 
@@ -68,11 +67,14 @@ def all_ranks_arrive() -> bool:
     """A barrier for after a failure, when the others may be waiting in any operation of the usual group."""
     if not is_distributed():
         return True
-    patience = timedelta(seconds=SECONDS_TO_WAIT_FOR_RANKS)
+    # The ranks meet in their store, since older torch ignores a new group's timeout while it waits for the members.
+    store = torch.distributed.distributed_c10d._get_default_store()
     try:
-        group: Any = torch.distributed.new_group(backend="gloo", timeout=patience)
-        torch.distributed.barrier(group)
+        meeting, earlier = divmod(store.add("rcd/arrivals", 1) - 1, get_world_size())
+        if earlier + 1 == get_world_size():
+            store.set(f"rcd/met/{meeting}", "all")
+        store.wait([f"rcd/met/{meeting}"], timedelta(seconds=SECONDS_TO_WAIT_FOR_RANKS))
     except RuntimeError:
         return False
-    torch.distributed.destroy_process_group(group)
+    barrier()  # The first rank holds the store, and must not exit before the others have read it.
     return True

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import ExifTags, Image
+from torch.torch_version import TorchVersion
 
 import rcd_mm
 from tests.apis.commands import rcd, refusal
@@ -51,6 +53,7 @@ def squares(side):
     return np.stack([photo(colour, rng, (side, side)) for colour in [*(KNOWN | UNKNOWN).values()] * 5])
 
 
+@pytest.mark.onnx
 def test_one_file_decides_as_the_model_does_at_any_batch_size(exported, fitted):
     model = rcd_mm.load(fitted)
     assert {each.known for each in assert_decides_as_the_model(exported, model, squares(SIDE))} == {True, False}
@@ -66,6 +69,7 @@ def test_one_file_decides_as_the_model_does_at_any_batch_size(exported, fitted):
     assert str(ROOT).encode() not in exported.read_bytes()
 
 
+@pytest.mark.onnx
 def test_the_example_prepares_a_photo_of_any_shape_as_the_model_does(exported, fitted, run_example, tmp_path):
     rng, model, exif = np.random.default_rng(0), rcd_mm.load(fitted), Image.Exif()
     sizes = [(400, 300), (300, 400), (35, 32), (35, 32), (20, 27), (640, 360)]
@@ -76,6 +80,7 @@ def test_the_example_prepares_a_photo_of_any_shape_as_the_model_does(exported, f
         assert run_example(exported, path) == (answer.prediction or "unknown", pytest.approx(answer.score, abs=1e-4))
 
 
+@pytest.mark.onnx
 def test_an_adopted_model_keeps_its_padding_and_says_that_the_example_does_not_apply(photos, run_example, tmp_path):
     pipeline = [dict(type="LoadImageFromFile"), dict(type="Resize", scale=30), dict(type="PackInputs")]
     cfg = stock_config(pipeline=pipeline, data_preprocessor=dict(mean=[9, 8, 7], std=[50, 60, 70], pad_size_divisor=16))
@@ -92,3 +97,8 @@ def test_mistakes_are_named(own_model, photos, tmp_path):
     rcd("calibrate", own_model, photos / "test", "--score", "odin")
     assert "cannot express the score odin" in refusal("export", own_model, tmp_path / "model.onnx")
     assert not (tmp_path / "model.onnx").exists()
+
+
+def test_an_old_torch_is_named(fitted, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.4.1"))
+    assert "needs torch 2.5 or later" in refusal("export", fitted, tmp_path / "model.onnx")

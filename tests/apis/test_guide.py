@@ -17,6 +17,7 @@ from tests.tiny import KNOWN, UNKNOWN, photo
 
 
 @pytest.mark.filterwarnings("ignore:The score")
+@pytest.mark.onnx
 def test_the_guide_runs_from_top_to_bottom(tmp_path, monkeypatch, capsys):
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)

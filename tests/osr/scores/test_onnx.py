@@ -16,6 +16,7 @@ class AllScores(nn.ModuleList):
 
 
 @pytest.mark.filterwarnings("ignore:.*The axis name")
+@pytest.mark.onnx
 def test_exportable_scores_match_in_onnxruntime(tmp_path):
     problem = make_problem()
     names = [name for name, score in SCORES.items() if score.exportable]
