@@ -99,8 +99,10 @@ def _read_sections(file: Path) -> dict[str, Any]:
 
 def _explain(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if before.endswith(",") and after.startswith(("]", "}")):
-        line = before.count("\n") + 1
+    # Python points at a trailing comma from 3.13, and before that at the bracket that follows it.
+    comma = error.pos if after.startswith(",") else len(before) - 1
+    if "".join(error.doc[comma:].split()).startswith((",]", ",}")):
+        line = error.doc.count("\n", 0, comma) + 1
         return f"line {line}: JSON allows no comma after the last item"
     if after.startswith(tuple("'\u2018\u2019\u201c\u201d")):
         return f'line {error.lineno}: JSON needs plain double quotes ("), not {after[0]}'

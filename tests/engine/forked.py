@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from rcd_mm.cli import main
 
-SECONDS_UNTIL_HUNG = 600
+SECONDS_UNTIL_HUNG = 300
 # With what a run would import on its way.
 PRELOADED = ["rcd_mm.cli.bench", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg", "pytest"]
 # Gloo would otherwise listen on the address of the host's name.
