@@ -3,12 +3,18 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.study import trials
+from benchmarks.study import page, trials
 from benchmarks.study.confounder import confounder
 from benchmarks.study.promise import promise
 from benchmarks.study.protocol import FINETUNED, FROZEN, Places, validate
 from benchmarks.study.testing import BEYOND, test
 from rcd_mm.apis.configs import method_names
+
+
+def tuning(places: Places, methods: list[str]) -> None:
+    for method in (method for method in methods if method != BEYOND):
+        for candidates in (trials.first_rates_of, trials.rates_of):
+            validate(places, "tuning", candidates(method))
 
 
 def defaults(places: Places) -> None:
@@ -18,9 +24,7 @@ def defaults(places: Places) -> None:
 
 
 STEPS = {
-    "tuning": lambda places, methods: validate(
-        places, "tuning", [trial for method in methods if method != BEYOND for trial in trials.rates_of(method)]
-    ),
+    "tuning": tuning,
     "readings": lambda places, _: validate(places, "readings", trials.readings()),
     "finetuned": lambda places, _: validate(places, "finetuned", trials.finetuned_readings(), FINETUNED),
     "ablations": lambda places, _: validate(places, "ablations", trials.ablations()),
@@ -30,6 +34,7 @@ STEPS = {
     "promise": lambda places, _: promise(places),
     "test-frozen": lambda places, methods: test(places, FROZEN, methods),
     "test-finetuned": lambda places, _: test(places, FINETUNED, ["plain", "rcd"]),
+    "page": lambda *_: page.PAGE.write_text(page.render(), encoding="utf-8"),
 }
 
 

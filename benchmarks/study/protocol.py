@@ -31,7 +31,7 @@ from rcd_mm.tabular import read_table, write_csv
 RESULTS = Path(__file__).parent / "results"
 DATA_SETS = ("birds", "grocery")
 FROZEN, FINETUNED = "frozen", "fine-tuned"
-FINETUNED_SIDE, FINETUNED_EPOCHS = 96, 8
+FINETUNED_SIDE, FINETUNED_EPOCHS = 96, 6
 SEEDS = FOLDS = (0, 1, 2)
 OWN_SCORE = "own"
 TUNED_SCORES = (OWN_SCORE, "max_logit", "msp")

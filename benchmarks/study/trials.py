@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.study.protocol import Trial, means, stored
 
 RATE = "optim_wrapper.optimizer.lr"
-RATES = (0.003, 0.01, 0.03, 0.1)
+RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
 NC_WEIGHT, PCL_WEIGHT = "model.loss_nc.loss_weight", "model.loss_pcl.loss_weight"
 SMOOTHING = "model.head.loss.smoothing"
 SCORES_OF_PLAIN = ("gmvae", "opengan")
@@ -17,10 +17,22 @@ FIT_SCORES = ("max_logit", "msp", "energy", "margin", "gen", "postmax", "class_c
 FIT_SCORES += ("fdbd", "mahalanobis_pp")
 
 
-def rates_of(method: str) -> list[Trial]:
-    """The trials that tune a method. One that only scores the plain classifier's network takes over its tuning."""
+def _at_rate(method: str, rate: float) -> Trial:
+    """A method that only scores the plain classifier's network takes over its tuning."""
     method = "plain" if method in SCORES_OF_PLAIN else method
-    return [Trial(f"{method}, rate {rate}", method, {RATE: rate}) for rate in RATES]
+    return Trial(f"{method}, rate {rate}", method, {RATE: rate})
+
+
+def first_rates_of(method: str) -> list[Trial]:
+    return [_at_rate(method, rate) for rate in RATES[1:-1]]
+
+
+def rates_of(method: str) -> list[Trial]:
+    """The four first rates and, where the best is at one end of them, the next one beyond it."""
+    first = first_rates_of(method)
+    winner, _ = best("tuning", first)
+    ends = ((first[0], RATES[0]), (first[-1], RATES[-1]))
+    return first + [_at_rate(method, rate) for end, rate in ends if end == winner]
 
 
 def best(step: str, trials: list[Trial]) -> tuple[Trial, str]:
@@ -40,8 +52,9 @@ def tuned(method: str, changes: Mapping[str, Mapping[str, Any]]) -> list[Trial]:
 
 
 _OURS = "Ours: a branch on the pooled vector"
+_SNAPSHOTS = "Snapshots of the network"
 _READINGS = {
-    "Snapshots of the network": {"model.type": "SnapshotRCDClassifier"},
+    _SNAPSHOTS: {"model.type": "SnapshotRCDClassifier"},
     "Stage 1 classifies x_t alone": {"model.type": "NewestAloneRCD"},
     "Stage 1 trains the backbone too": {"train_cfg.type": "BackboneTooLoop"},
     "Pearson across the batch": {"model.loss_nc.type": "BatchCorrelationLoss"},
@@ -59,9 +72,8 @@ def readings() -> list[Trial]:
 
 def finetuned_readings() -> list[Trial]:
     """Those that a frozen backbone would not do justice to."""
-    names = ("Snapshots of the network", "Stage 1 trains the backbone too")
-    changed = [Trial(name, "rcd", _READINGS[name]) for name in names]
-    return [Trial("Plain classifier", "plain"), Trial(_OURS, "rcd"), ATTENDING, *changed]
+    snapshots = Trial(_SNAPSHOTS, "rcd", _READINGS[_SNAPSHOTS])
+    return [Trial("Plain classifier", "plain"), Trial(_OURS, "rcd"), ATTENDING, snapshots]
 
 
 def ablations() -> list[Trial]:
@@ -79,6 +91,7 @@ def _blends(weight: float, smoothing: float = 0.2) -> dict[str, Any]:
 
 
 _WHITENED = {"model.adapter.type": "WhiteningAdapter"}
+_DEEP = {"model.adapter.type": "DeepAdapter", RATE: 0.03}
 _NOISE = {"model.adapter.type": "NoisyAdapter"}
 
 
@@ -93,6 +106,7 @@ def beyond() -> list[Trial]:
             "RCD + whitening": _WHITENED | weak,
             "RCD + whitening + blends 0.2": _WHITENED | _blends(0.2) | weak,
             "RCD + feature dropout": _NOISE | weak,
+            "RCD + deep adapter": _DEEP,
             "RCD + smoothing 0.5": {SMOOTHING: 0.5} | weak,
             "RCD + blends 1, rate 0.1": _blends(1.0) | weak | {RATE: 0.1},
             "RCD + no adapter MLP, rate 0.1": {"model.adapter.hidden_channels": 0, RATE: 0.1},
@@ -102,9 +116,8 @@ def beyond() -> list[Trial]:
 
 def controls() -> list[Trial]:
     """The same additions without RCD, which show whose gain it is."""
-    return tuned(
-        "plain", {"Plain + blends 0.2": _blends(0.2), "Plain + whitening": _WHITENED, "Plain + feature dropout": _NOISE}
-    )
+    changes = {"blends 0.2": _blends(0.2), "whitening": _WHITENED, "feature dropout": _NOISE, "deep adapter": _DEEP}
+    return tuned("plain", {f"Plain + {name}": change for name, change in changes.items()})
 
 
 def default_candidates() -> list[Trial]:

@@ -1,0 +1,123 @@
+"""Writes docs/results.md from the stored figures."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import mean, stdev
+
+from jinja2 import StrictUndefined, Template
+
+from benchmarks.study import confounder, promise, testing, trials
+from benchmarks.study.protocol import DATA_SETS, FINETUNED, FROZEN, OWN_SCORE, Row, means, stored
+from rcd_mm.apis.configs import load_method
+
+PAGE = Path(__file__).parents[2] / "docs" / "results.md"
+_SIGNIFICANT = 0.05
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(cells: Sequence[object]) -> str:
+        return "| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |"
+
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
+
+
+def _grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[key] for key in keys)].append(row)
+    return groups
+
+
+def _mean(rows: Sequence[Row], key: str) -> float:
+    return mean(float(row[key]) for row in rows)
+
+
+def _with_spread(rows: Sequence[Row], key: str) -> str:
+    return f"{_mean(rows, key):.3f} ± {stdev(float(row[key]) for row in rows):.3f}"
+
+
+def _title(method: str) -> str:
+    """With † for a reconstruction and ‡ for extra images."""
+    if method == testing.BEYOND:
+        return trials.best("beyond", trials.beyond())[0].name + " †"
+    facts = load_method(method).method
+    return facts.title + " †" * (facts.fidelity == "reconstructed") + " ‡" * facts.get("extra_data", False)
+
+
+def _verdict(comparison: Row) -> list[str]:
+    if not comparison["gap"]:
+        return ["the reference", ""]
+    gap, p_value = float(comparison["gap"]), float(comparison["holm"])
+    word = "within noise" if p_value >= _SIGNIFICANT else "better" if gap > 0 else "worse"
+    return [f"{gap:+.3f}, {word}", "< 0.001" if p_value < 0.001 else f"{p_value:.3f}"]
+
+
+def tested(setting: str, data: str) -> str:
+    runs = _grouped(stored(f"test_{setting}", testing.RUN_COLUMNS), "data", "method")
+    rows = []
+    for each in stored(f"comparisons_{setting}", testing.COMPARISON_COLUMNS):
+        if each["data"] == data:
+            seeds, interval = runs[data, each["method"]], f"{float(each['low']):.3f} to {float(each['high']):.3f}"
+            figures = _mean(seeds, "acc"), _mean(seeds, "auroc/all"), _with_spread(seeds, "oscr/all"), interval
+            rows.append([_title(each["method"]), seeds[0]["score"], *figures, *_verdict(each)])
+    header = "Method", "Score", "ACC", "AUROC", "OSCR", "95% interval", "OSCR gap", "p"
+    return _table(header, sorted(rows, key=lambda row: row[4], reverse=True))
+
+
+def validated(step: str) -> str:
+    """Each trial under the score that suits it best."""
+    rows = []
+    for (trial,), own in _grouped(stored(step), "trial").items():
+        by_score = means(own, "score")
+        (score,) = max(reversed(by_score), key=by_score.__getitem__)  # Of equal scores, the one with a name.
+        chosen = [row for row in own if row["score"] == score]
+        by_data = means(chosen, "data")
+        name = "its own" if score == OWN_SCORE else score
+        rows.append([trial, name, _mean(chosen, "acc"), *(by_data[(data,)] for data in DATA_SETS), by_score[(score,)]])
+    return _table(("Trial", "Best score", "ACC", *(f"OSCR, {data}" for data in DATA_SETS), "OSCR, mean"), rows)
+
+
+def tuning() -> str:
+    best: dict[str, dict[str, float]] = defaultdict(dict)
+    for (trial, _), oscr in means(stored("tuning"), "trial", "score").items():
+        method, _, rate = trial.partition(", rate ")
+        best[method][rate] = max(oscr, best[method].get(rate, 0))
+    ranked = sorted(best, key=lambda method: -max(best[method].values()))
+    rows = [[_title(method), *(best[method].get(str(rate), "") for rate in trials.RATES)] for method in ranked]
+    return _table(("Method", *(f"Rate {rate}" for rate in trials.RATES)), rows)
+
+
+def defaults(shown_scores: int = 4) -> str:
+    """The best scores of each method, and the best score for each other length."""
+    rows, by_count = [], means(stored("defaults"), "trial", "score", "classes")
+    for (trial,), own in _grouped(stored("defaults"), "trial").items():
+        ranked = sorted(means(own, "score").items(), key=lambda pair: -pair[1])
+        for (score,), oscr in ranked[: 1 if "epochs" in trial else shown_scores]:
+            rows.append([trial, score, *(by_count[trial, score, str(count)] for count in trials.CLASS_COUNTS), oscr])
+    counts = (f"{count or 'All'} classes" for count in trials.CLASS_COUNTS)
+    return _table(("Method", "Score", *counts, "Mean"), sorted(rows, key=lambda row: -row[-1]))
+
+
+def confounded() -> str:
+    groups = _grouped(stored("confounder", confounder.COLUMNS), "trial")
+    rows = [
+        [trial, *(_with_spread(seeds, key) for key in confounder.COLUMNS[2:])] for (trial,), seeds in groups.items()
+    ]
+    return _table(("Model", "ACC, the class's border", "ACC, a random border", "Follows a wrong border"), rows)
+
+
+def promised() -> str:
+    groups = _grouped(stored("promise", promise.COLUMNS), "data", "threshold")
+    rows = [
+        [data, threshold, *(_with_spread(seeds, key) for key in testing.FIGURES)]
+        for (data, threshold), seeds in groups.items()
+    ]
+    return _table(("Data", "Threshold", "ACC", "AUROC", "OSCR", "Known accepted", "Unknown rejected"), rows)
+
+
+def render() -> str:
+    text = Path(__file__).with_name("results.md.jinja").read_text(encoding="utf-8")
+    tables = {table.__name__: table for table in (tested, validated, tuning, defaults, confounded, promised)}
+    template = Template(text, undefined=StrictUndefined, keep_trailing_newline=True)
+    return template.render(FROZEN=FROZEN, FINETUNED=FINETUNED, **tables)
