@@ -121,11 +121,18 @@ def controls() -> list[Trial]:
 
 
 def default_candidates() -> list[Trial]:
-    """RCD and the plain classifier, which share every score, each at its best rate."""
-    return [trial for method in ("plain", "rcd") for trial in tuned(method, {method: {}})]
+    """The plain classifier, RCD and the best baseline, each at its best rate, and the best addition to RCD."""
+    methods = [trial for method in ("plain", "rcd", "moep_ae") for trial in tuned(method, {method: {}})]
+    return methods + tuned("rcd", {"rcd + deep adapter": _DEEP})
 
 
 def default_lengths() -> list[Trial]:
-    """The better candidate, over all class counts, with other numbers of epochs."""
-    winner, _ = best("defaults", default_candidates())
-    return tuned(winner.method, {f"{winner.name}, {epochs} epochs": {"train_cfg.epochs": epochs} for epochs in EPOCHS})
+    """RCD and the best candidate over all class counts, with other numbers of epochs."""
+    candidates = default_candidates()
+    winner, _ = best("defaults", candidates)
+    return [
+        Trial(f"{trial.name}, {epochs} epochs", trial.method, {**trial.options, "train_cfg.epochs": epochs})
+        for trial in candidates
+        if trial.name in ("rcd", winner.name)
+        for epochs in EPOCHS
+    ]

@@ -6,6 +6,7 @@ method = dict(
     source="Yang et al., 2018",
     fidelity="checked against the authors' code",
     ours="The projection, prototypes that start at the class means, SGD, and the score.",
+    variants=dict(frozen={"optim_wrapper.optimizer.lr": 0.003}),  # Higher ones do worse on validation.
 )
 
 model = dict(
