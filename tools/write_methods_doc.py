@@ -69,8 +69,9 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def _method_row(name: str) -> list[str]:
     cfg = load_method(name)
     method, score = cfg.method, f"`{build_score(cfg.model.score).name}`"
-    if in_fit := method.get("variants", {}).get("fit", {}).get("model.score"):
-        score += f"; `{in_fit}` in `rcd fit`"
+    for variant, place in (("fit", "in `rcd fit`"), ("frozen_fit", "there on a frozen backbone")):
+        if other := method.get("variants", {}).get(variant, {}).get("model.score"):
+            score += f"; `{build_score(other).name}` {place}"
     title = method.title + (" (needs background images)" if method.get("extra_data") else "")
     approximations = "; ".join(method.get("approximations", []))
     return [f"`{name}`", title, method.source, score, method.fidelity, method.get("ours", ""), approximations]

@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.study import page, trials
 from benchmarks.study.confounder import confounder
 from benchmarks.study.promise import promise
-from benchmarks.study.protocol import FINETUNED, FROZEN, Places, validate
+from benchmarks.study.protocol import FINETUNED, FROZEN, OWN_SCORE, Places, validate
 from benchmarks.study.testing import BEYOND, test
 from rcd_mm.apis.configs import method_names
 
@@ -21,6 +21,8 @@ def defaults(places: Places) -> None:
     for candidates in (trials.default_candidates, trials.default_lengths):
         for classes in trials.CLASS_COUNTS:
             validate(places, "defaults", candidates(), scores=trials.FIT_SCORES, classes=classes)
+    for classes in trials.CLASS_COUNTS:
+        validate(places, "defaults", trials.default_shrinkage(), scores=[OWN_SCORE], classes=classes)
 
 
 STEPS = {

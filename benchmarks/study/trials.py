@@ -121,9 +121,9 @@ def controls() -> list[Trial]:
 
 
 def default_candidates() -> list[Trial]:
-    """The plain classifier, RCD and the best baseline, each at its best rate, and the best addition to RCD."""
+    """The plain classifier, RCD and the best baseline, each at its best rate, and the best addition to two."""
     methods = [trial for method in ("plain", "rcd", "moep_ae") for trial in tuned(method, {method: {}})]
-    return methods + tuned("rcd", {"rcd + deep adapter": _DEEP})
+    return methods + [trial for name in ("plain", "rcd") for trial in tuned(name, {f"{name} + deep adapter": _DEEP})]
 
 
 def default_lengths() -> list[Trial]:
@@ -136,3 +136,10 @@ def default_lengths() -> list[Trial]:
         if trial.name in ("rcd", winner.name)
         for epochs in EPOCHS
     ]
+
+
+def default_shrinkage() -> list[Trial]:
+    """The winner's covariance is singular with few photos, which shrinkage mends."""
+    winner, score = best("defaults", default_candidates())
+    shrunk = {**winner.options, "model.score": {"type": score, "shrinkage": 0.1}}
+    return [Trial(f"{winner.name}, {score} with shrinkage 0.1", winner.method, shrunk)]

@@ -154,22 +154,6 @@ class NoisyAdapter(FeatureAdapter):
 
 
 @MODELS.register_module()
-class DeepAdapter(FeatureAdapter):
-    """Two layers with BatchNorm and ReLU and no shortcut, as in the encoder of MoEP-AE-OSR, which does so well."""
-
-    def __init__(self, in_channels: int, width: int = 768) -> None:
-        super().__init__(in_channels, hidden_channels=0)
-        self.layers = nn.Sequential(
-            *(nn.Linear(in_channels, width), nn.BatchNorm1d(width), nn.ReLU()),
-            *(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU()),
-            nn.Linear(width, in_channels),
-        )
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.layers(super().forward(features))
-
-
-@MODELS.register_module()
 class RememberingEncoder(TimmEncoder):
     """Keeps the one frozen backbone's maps in memory across runs. CAMV would otherwise compute them in each."""
 

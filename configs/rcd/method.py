@@ -7,7 +7,16 @@ method = dict(
     fidelity="reconstructed",
     ours="The branch that computes each counterfactual, what is frozen in each stage, and the stages' lengths.",
     approximations=["the counterfactual branches are our reconstruction"],
-    variants=dict(fit={"model.score": "msp"}, paper={"train_cfg.counterfactual_epochs": 2}),
+    variants=dict(
+        paper={"train_cfg.counterfactual_epochs": 2},
+        # Not the paper's: what did best on validation (docs/results.md).
+        fit={"model.score": "msp"},
+        frozen_fit={
+            "model.adapter.type": "DeepAdapter",
+            "model.score": dict(type="mahalanobis_pp", shrinkage=0.1),
+            "optim_wrapper.optimizer.lr": 0.03,
+        },
+    ),
 )
 
 # The paper's: T, u, both weights and the score.

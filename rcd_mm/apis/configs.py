@@ -18,6 +18,7 @@ METHOD_FILE = "method.py"
 
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 _LEAST_STEPS_AN_EPOCH = 8
+_LEAST_BATCH_FOR_BATCH_NORM = 4
 # What belongs to a recipe, and so stays when its method is replaced.
 _RECIPE_MODEL_KEYS = ("backbone", "adapter", "frozen_backbone", "data_preprocessor", "train_cfg")
 _RECIPE_TRAINING_KEYS = ("epochs", "precision", "cached_views", "val_interval")
@@ -99,6 +100,7 @@ def set_method(cfg: Config, method: str | Path, for_fit: bool = False) -> None:
         "paper": "paper" in cfg,
         "frozen": cfg.model.get("frozen_backbone", False),
         "fit": for_fit,
+        "frozen_fit": for_fit and cfg.model.get("frozen_backbone", False),
         cfg.get("data_name"): True,
         cfg.get("backbone_name"): True,
     }
@@ -157,7 +159,8 @@ def set_seed(cfg: Config, seed: int) -> None:
 
 def limit_batch_size(cfg: Config) -> None:
     """A few photos in one large batch would get too few steps to learn from."""
-    most = max(2, len(build_part(cfg, "train")) // _LEAST_STEPS_AN_EPOCH)
+    images = len(build_part(cfg, "train"))
+    most = max(min(images, _LEAST_BATCH_FOR_BATCH_NORM), images // _LEAST_STEPS_AN_EPOCH)
     cfg.train_dataloader.batch_size = min(cfg.train_dataloader.batch_size, most)
 
 

@@ -46,11 +46,12 @@ class Bf16OptimWrapper(OptimWrapper):
 
 
 def has_fast_bf16() -> bool:
-    """Whether the hardware computes in bfloat16. Elsewhere it is emulated, and slower than float32."""
+    """Whether bfloat16 beats float32 here. Intel's AVX-512 has the instructions, but without AMX they are slower."""
     if torch.cuda.is_available():
         return torch.cuda.get_device_capability()[0] >= 8
-    probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # absent from older torch
-    return get_device() == "cpu" and probe is not None and probe()
+    has = getattr(torch.cpu, "get_capabilities", dict)().get  # absent from older torch
+    is_amd = has("sse4a")
+    return get_device() == "cpu" and bool(has("amx_bf16") or (is_amd and has("avx512_bf16")))
 
 
 def with_precision(optim_wrapper: dict[str, Any], precision: str) -> dict[str, Any]:

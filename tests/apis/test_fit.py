@@ -11,7 +11,9 @@ from safetensors.torch import save_file
 from scipy.stats import beta
 
 import rcd_mm
+from rcd_mm.apis.configs import load_config, set_method
 from rcd_mm.apis.photos import seen_in
+from rcd_mm.models.necks.adapter import DeepAdapter
 from tests.apis.commands import QUICK, TINY, csv_rows, model_bytes, predicted, rcd, refusal
 from tests.datasets.layouts import write_folders, write_lines
 from tests.mixing.stock import shipped_weights
@@ -167,3 +169,31 @@ def test_uneven_classes_and_a_class_of_one_image_are_learnt(tmp_path):
 )
 def test_mistakes_are_named(options, message, photos, tmp_path):
     assert message in refusal("fit", photos, "--out", tmp_path, *QUICK, *options)
+
+
+@pytest.mark.parametrize(("photos_a_class", "batch"), [(2, 4), (5, 4), (50, 10)])
+def test_the_default_fit_takes_a_few_photos_in_batches_that_suit_its_adapter(tmp_path, photos_a_class, batch):
+    names, rng = list(KNOWN)[:2], np.random.default_rng(0)
+    for name in names:
+        write_class(tmp_path / "photos" / name, KNOWN[name], photos_a_class, rng)
+    model = rcd_mm.fit(tmp_path / "photos", tmp_path / "model", backbone=BACKBONE, weights="none", image_size=SIDE)
+    assert isinstance(model.classifier.adapter, DeepAdapter)
+    assert load_config(tmp_path / "model" / "fit_config.py").train_dataloader.batch_size == batch
+    answers = model.predict(tmp_path / "photos" / name / "0.png" for name in names)
+    assert [answer.closest for answer in answers] == names
+
+
+def test_one_photo_of_every_class_is_too_few_for_the_default_score_and_the_message_has_a_way_out(tmp_path):
+    data = write_folders(tmp_path / "photos", {"cat": 1, "dog": 1})
+    assert "Add differing images, or use the score 'msp'" in refusal("fit", data, "--out", tmp_path / "model", *TINY)
+    assert "2 classes" in rcd("fit", data, "--out", tmp_path / "model", *TINY, "--score", "msp").out
+
+
+def test_the_additions_of_the_default_fit_stay_out_of_benchmarks_and_fine_tuning():
+    def recipe(name, for_fit):
+        set_method(cfg := load_config(f"plain/{name}_folders"), "rcd", for_fit)
+        return cfg.model.get("adapter", {}).get("type"), cfg.model.score
+
+    assert recipe("dinov2", True) == ("DeepAdapter", {"type": "mahalanobis_pp", "shrinkage": 0.1})
+    assert recipe("dinov2", False) == ("FeatureAdapter", "max_logit")
+    assert recipe("resnet18", True) == (None, "msp")

@@ -90,3 +90,20 @@ def test_bf16_computes_in_half_precision_and_updates_float32_weights(monkeypatch
     wrapper.update_params(output.sum())
     assert output.dtype == torch.bfloat16
     assert layer.weight[0].tolist() == pytest.approx([0.9999, 0.9998])
+
+
+@pytest.mark.parametrize(
+    ("flags", "fast"),
+    [
+        (["amx_bf16", "avx512_bf16"], True),
+        (["sse4a", "avx512_bf16"], True),
+        (["avx512_bf16"], False),
+        (["sse4a"], False),
+    ],
+    ids=["Intel with AMX", "AMD with bf16", "Intel without AMX", "older AMD"],
+)
+def test_bf16_is_chosen_only_on_processors_where_it_is_faster(monkeypatch, flags, fast):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(optim, "get_device", lambda: "cpu")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags, True), raising=False)
+    assert optim.has_fast_bf16() is fast

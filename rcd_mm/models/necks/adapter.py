@@ -41,3 +41,19 @@ class FeatureAdapter(nn.Module, StagedPart):
     def forward(self, features: Tensor) -> Tensor:
         features = (features - self.centre) / self.scale
         return features if self.residual is None else features + self.residual(features)
+
+
+@MODELS.register_module()
+class DeepAdapter(FeatureAdapter):
+    """The same scaling, then two layers with BatchNorm and ReLU and no shortcut, as in MoEP-AE-OSR's encoder."""
+
+    def __init__(self, in_channels: int, width: int = 768) -> None:
+        super().__init__(in_channels, hidden_channels=0)
+        self.layers = nn.Sequential(
+            *(nn.Linear(in_channels, width), nn.BatchNorm1d(width), nn.ReLU()),
+            *(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU()),
+            nn.Linear(width, in_channels),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.layers(super().forward(features))

@@ -64,7 +64,10 @@ class Mahalanobis(Score):
         variances = variances.lerp(variances.mean(), self.shrinkage)
         kept = above_rounding(variances, mean)
         if not kept.any():
-            raise RCDError(f"The score {self.name!r} needs features that vary within a class. Add differing images.")
+            raise RCDError(
+                f"The score {self.name!r} needs features that vary within a class. "
+                "Add differing images, or use the score 'msp'."
+            )
         return directions[:, kept] * variances[kept].rsqrt()
 
     def _to_nearest_class(self, centred: Tensor) -> Tensor:

@@ -1,0 +1,38 @@
+"""How far `--precision bf16` moves a model's figures on a test set from those of float32."""
+
+import argparse
+from pathlib import Path
+
+import rcd_mm
+from rcd_mm.datasets import OpenSetFolders
+from rcd_mm.engine.collect import samples_of
+from rcd_mm.engine.testing import predictions_of
+from rcd_mm.evaluation.summary import summarise
+
+ALLOWED_GAPS = {"acc": 0.003, "oscr/all": 0.003, "accept_rate": 0.005}
+
+
+def figures(folder: Path, data: Path, precision: str) -> dict[str, float]:
+    model = rcd_mm.load(folder, precision=precision)
+    samples = samples_of(OpenSetFolders(data, "test", split=data / "split.json"))
+    answers = model.predict(sample["img_path"] for sample in samples)
+    closest = [model.classes.index(answer.closest) for answer in answers]
+    predictions = predictions_of(model.classes, samples, closest, [answer.score for answer in answers])
+    return summarise(predictions, answers[0].threshold)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--birds", type=Path, default=Path("data/birds"), help="holds test/ and split.json")
+    args = parser.parse_args()
+    exact, halved = (figures(args.model, args.birds, precision) for precision in ("fp32", "bf16"))
+    print("| figure | float32 | bf16 | gap | allowed |\n|---|---|---|---|---|")
+    for name, allowed in ALLOWED_GAPS.items():
+        gap = halved[name] - exact[name]
+        verdict = f"{allowed}" + ("" if abs(gap) <= allowed else ", **missed**")
+        print(f"| {name} | {exact[name]:.4f} | {halved[name]:.4f} | {gap:+.4f} | {verdict} |")
+
+
+if __name__ == "__main__":
+    main()
