@@ -33,7 +33,8 @@ def chunks(rows: Tensor, *alongside: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def mean_row(rows: Tensor) -> Tensor:
-    return torch.stack([chunk.double().sum(0) for (chunk,) in chunks(rows)]).sum(0) / len(rows)
+    """A chunk is short enough for its own sum to need no float64."""
+    return torch.stack([network_precision(chunk).sum(0) for (chunk,) in chunks(rows)]).double().sum(0) / len(rows)
 
 
 def group_sums(rows: Tensor, groups: Tensor, count: int, prepare: Callable[[Tensor], Tensor] = Tensor.double) -> Tensor:
