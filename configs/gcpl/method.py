@@ -5,8 +5,12 @@ method = dict(
     title="GCPL",
     source="Yang et al., 2018",
     fidelity="checked against the authors' code",
-    ours="The projection, prototypes that start at the class means, SGD, and the score.",
-    variants=dict(frozen={"optim_wrapper.optimizer.lr": 0.003}),  # Higher ones do worse on validation.
+    ours="The projection, prototypes that start at the class means, SGD, and the score. From random weights, raise "
+    "`model.head.pull_weight`: features otherwise overshoot their prototypes, and unknown images lie nearer.",
+    variants=dict(
+        frozen={"optim_wrapper.optimizer.lr": 0.003},  # Higher ones do worse on validation.
+        digits={"model.head.pull_weight": 0.1},
+    ),
 )
 
 model = dict(
