@@ -49,9 +49,9 @@ def has_fast_bf16() -> bool:
     """Whether bfloat16 beats float32 here. Intel's AVX-512 has the instructions, but without AMX they are slower."""
     if torch.cuda.is_available():
         return torch.cuda.get_device_capability()[0] >= 8
-    has = getattr(torch.cpu, "get_capabilities", dict)().get  # absent from older torch
-    is_amd = has("sse4a")
-    return get_device() == "cpu" and bool(has("amx_bf16") or (is_amd and has("avx512_bf16")))
+    flags: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # absent from older torch
+    is_amd = flags.get("sse4a")
+    return get_device() == "cpu" and bool(flags.get("amx_bf16") or (is_amd and flags.get("avx512_bf16")))
 
 
 def with_precision(optim_wrapper: dict[str, Any], precision: str) -> dict[str, Any]:
