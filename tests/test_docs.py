@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from mmpretrain.registry import MODELS
 
+from benchmarks.study import page as results_page
 from rcd_mm.apis.configs import load_config, method_names
 from rcd_mm.cli import main
 from rcd_mm.osr.scores import SCORES, build_score
@@ -32,6 +33,21 @@ def code_blocks(name, language):
 def test_the_page_of_methods_is_current():
     render = runpy.run_path(str(ROOT / "tools" / "write_methods_doc.py"))["render"]
     assert page("methods.md") == render(), "Run `python tools/write_methods_doc.py`."
+
+
+def test_the_page_of_results_is_current():
+    assert page("results.md") == results_page.render(), "Run `python -m benchmarks.study page`."
+
+
+@pytest.mark.parametrize("path", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda path: path.name)
+def test_links_lead_to_files_and_headings_that_exist(path):
+    for link in re.findall(r"\]\((?!http)([^)\s]+)\)", path.read_text(encoding="utf-8")):
+        name, _, anchor = link.partition("#")
+        target = path.parent / name if name else path
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
 
 
 def test_the_page_of_methods_names_the_heads_that_decide_which_scores_suit():
