@@ -8,11 +8,13 @@ from statistics import mean, stdev
 from jinja2 import StrictUndefined, Template
 
 from benchmarks.study import confounder, promise, testing, trials
-from benchmarks.study.protocol import DATA_SETS, FINETUNED, FROZEN, OWN_SCORE, Row, means, stored
+from benchmarks.study.protocol import DATA_SETS, FINETUNED, FROZEN, OWN_SCORE, Row, grouped, means, stored
 from rcd_mm.apis.configs import load_method
+from rcd_mm.evaluation.summary import p_value_text
+from rcd_mm.osr.intervals import SIGNIFICANCE
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
-_SIGNIFICANT = 0.05
+_SHOWN_SCORES = 4
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -20,13 +22,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         return "| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |"
 
     return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
-
-
-def _grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(row[key] for key in keys)].append(row)
-    return groups
 
 
 def _mean(rows: Sequence[Row], key: str) -> float:
@@ -49,12 +44,12 @@ def _verdict(comparison: Row) -> list[str]:
     if not comparison["gap"]:
         return ["the reference", ""]
     gap, p_value = float(comparison["gap"]), float(comparison["holm"])
-    word = "within noise" if p_value >= _SIGNIFICANT else "better" if gap > 0 else "worse"
-    return [f"{gap:+.3f}, {word}", "< 0.001" if p_value < 0.001 else f"{p_value:.3f}"]
+    word = "within noise" if p_value >= SIGNIFICANCE else "better" if gap > 0 else "worse"
+    return [f"{gap:+.3f}, {word}", p_value_text(p_value)]
 
 
 def tested(setting: str, data: str) -> str:
-    runs = _grouped(stored(f"test_{setting}", testing.RUN_COLUMNS), "data", "method")
+    runs = grouped(stored(f"test_{setting}", testing.RUN_COLUMNS), "data", "method")
     rows = []
     for each in stored(f"comparisons_{setting}", testing.COMPARISON_COLUMNS):
         if each["data"] == data:
@@ -68,7 +63,7 @@ def tested(setting: str, data: str) -> str:
 def validated(step: str) -> str:
     """Each trial under the score that suits it best."""
     rows = []
-    for (trial,), own in _grouped(stored(step), "trial").items():
+    for (trial,), own in grouped(stored(step), "trial").items():
         by_score = means(own, "score")
         (score,) = max(reversed(by_score), key=by_score.__getitem__)  # Of equal scores, the one with a name.
         chosen = [row for row in own if row["score"] == score]
@@ -88,19 +83,19 @@ def tuning() -> str:
     return _table(("Method", *(f"Rate {rate}" for rate in trials.RATES)), rows)
 
 
-def defaults(shown_scores: int = 4) -> str:
+def defaults() -> str:
     """The best scores of each method, and the best score for each other length."""
     rows, by_count = [], means(stored("defaults"), "trial", "score", "classes")
-    for (trial,), own in _grouped(stored("defaults"), "trial").items():
+    for (trial,), own in grouped(stored("defaults"), "trial").items():
         ranked = sorted(means(own, "score").items(), key=lambda pair: -pair[1])
-        for (score,), oscr in ranked[: 1 if "epochs" in trial else shown_scores]:
+        for (score,), oscr in ranked[: 1 if "epochs" in trial else _SHOWN_SCORES]:
             rows.append([trial, score, *(by_count[trial, score, str(count)] for count in trials.CLASS_COUNTS), oscr])
     counts = (f"{count or 'All'} classes" for count in trials.CLASS_COUNTS)
     return _table(("Method", "Score", *counts, "Mean"), sorted(rows, key=lambda row: -row[-1]))
 
 
 def confounded() -> str:
-    groups = _grouped(stored("confounder", confounder.COLUMNS), "trial")
+    groups = grouped(stored("confounder", confounder.COLUMNS), "trial")
     rows = [
         [trial, *(_with_spread(seeds, key) for key in confounder.COLUMNS[2:])] for (trial,), seeds in groups.items()
     ]
@@ -108,7 +103,7 @@ def confounded() -> str:
 
 
 def promised() -> str:
-    groups = _grouped(stored("promise", promise.COLUMNS), "data", "threshold")
+    groups = grouped(stored("promise", promise.COLUMNS), "data", "threshold")
     rows = [
         [data, threshold, *(_with_spread(seeds, key) for key in testing.FIGURES)]
         for (data, threshold), seeds in groups.items()

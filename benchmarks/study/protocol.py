@@ -186,8 +186,13 @@ def validate(
                 train(cfg, quiet=True)
 
 
-def means(rows: Iterable[Row], *keys: str, of: str = "oscr") -> dict[tuple[str, ...], float]:
+def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[tuple(row[key] for key in keys)].append(float(row[of]))
-    return {key: mean(values) for key, values in groups.items()}
+        groups[tuple(row[key] for key in keys)].append(row)
+    return groups
+
+
+def means(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], float]:
+    """The mean OSCR of each group."""
+    return {key: mean(float(row["oscr"]) for row in own) for key, own in grouped(rows, *keys).items()}

@@ -9,6 +9,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from rcd_mm.models.heads.base import OpenSetHead, dominant_label
+from rcd_mm.models.layers import dense_layers
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 
 _SEED_SHAPE = (64, 4, 4)
@@ -31,16 +32,12 @@ def within_over_between(values: Tensor, labels: Tensor) -> Tensor:
     return distances[same].sum() / distances[~same].sum()
 
 
-def _dense(*widths: int) -> list[nn.Module]:
-    return [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.BatchNorm1d(b), nn.ReLU())]
-
-
 def _decoder(channels: int, target_size: int) -> nn.Sequential:
     """Doubles a 4 x 4 seed until it covers the target: six times for the authors' 224 px."""
     doublings, side = 0, _SEED_SHAPE[1]
     while side < target_size or doublings < 2:
         doublings, side = doublings + 1, 2 * side + 1
-    layers = [*_dense(channels, 768, 1024), nn.Unflatten(1, _SEED_SHAPE)]
+    layers = [*dense_layers(channels, 768, 1024), nn.Unflatten(1, _SEED_SHAPE)]
     for a, b in pairwise([64] * (doublings - 1) + [32, 3]):
         layers += [nn.ConvTranspose2d(a, b, 3, stride=2), nn.BatchNorm2d(b), nn.ReLU()]
     return nn.Sequential(*layers[:-1], nn.Sigmoid(), nn.Upsample(target_size, mode="bilinear"))
@@ -61,7 +58,7 @@ class MoEPAutoencoderHead(OpenSetHead):
         **kwargs: Any,
     ) -> None:
         super().__init__(in_channels, num_classes, **kwargs)
-        self.encoder = nn.Sequential(*_dense(in_channels, 768, 768))
+        self.encoder = nn.Sequential(*dense_layers(in_channels, 768, 768))
         self.mean, self.scale, self.power = (nn.Linear(768, components * channels) for _ in range(3))
         self.fc = nn.Linear(components * channels, num_classes)
         self.decoder = _decoder(channels, target_size)

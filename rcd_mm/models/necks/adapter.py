@@ -4,6 +4,7 @@ import torch
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
+from rcd_mm.models.layers import dense_layers
 from rcd_mm.models.stage import Stage, StagedPart, TrainingFeatures
 
 
@@ -49,11 +50,7 @@ class DeepAdapter(FeatureAdapter):
 
     def __init__(self, in_channels: int, width: int = 768) -> None:
         super().__init__(in_channels, hidden_channels=0)
-        self.layers = nn.Sequential(
-            *(nn.Linear(in_channels, width), nn.BatchNorm1d(width), nn.ReLU()),
-            *(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU()),
-            nn.Linear(width, in_channels),
-        )
+        self.layers = nn.Sequential(*dense_layers(in_channels, width, width), nn.Linear(width, in_channels))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.layers(super().forward(features))
