@@ -77,6 +77,23 @@ def test_all_ranks_hold_the_same_weights_means_score_and_threshold(case, trained
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
+def train_whole_and_from_each_stage(photos, folder):
+    options = {"launcher": "pytorch", "train_cfg.epochs": 3, "train_cfg.warmup_epochs": 1}
+    options |= {"default_hooks.checkpoint.max_keep_ckpts": 0, "train_dataloader.batch_size": 24}
+    train(tiny_config(photos, folder / "whole", options=options), quiet=True)
+    for epoch in range(1, 5):
+        resuming = {"resume": True, "load_from": str(folder / "whole" / f"epoch_{epoch}.pth")}
+        train(tiny_config(photos, folder / str(epoch), options=options | resuming), quiet=True)
+
+
+def test_two_processes_resume_into_each_stage_to_the_same_bytes(photos, tmp_path):
+    forked.run(tmp_path / "log", train_whole_and_from_each_stage, photos, tmp_path, ranks=2)
+    for epoch in range(1, 5):
+        assert not (tmp_path / str(epoch) / f"epoch_{epoch}.pth").exists()
+        for name in ("model.safetensors", "predictions.csv"):
+            assert (tmp_path / str(epoch) / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
 def script(name, *words, **environment):
     inherited = {**os.environ, **forked.ON_ONE_CPU, **forked.ON_LOOPBACK, "PYTHON": sys.executable}
     command = [TOOLS / name, *map(str, words)]
