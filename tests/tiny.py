@@ -14,8 +14,6 @@ SIDE = 32
 KNOWN = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (200, 50, 40)}
 UNKNOWN = {"grey": (105, 105, 105), "purple": (120, 55, 120)}
 SHRUNK_PARTS = {"moep_ae": {"model.head.target_size": 16}, "arpl_cs": {"model.loss_confusing.width": 2}}
-SWAPPING = {"model.type": "BackgroundSwapRCDClassifier", "model.backbone.output_stride": 8}
-"""At `SIDE`, the backbone's usual map has one place and so no background."""
 
 
 def photo(colour, rng, size=(48, 40)):

@@ -11,7 +11,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from benchmarks.study import variants  # noqa: F401  (registers them)
+from benchmarks.study import background_swap, variants  # noqa: F401  (registers them)
 from rcd_mm.apis import configs, validation
 from rcd_mm.apis.fit_config import limit_batch_size
 from rcd_mm.datasets import OpenSetFolders

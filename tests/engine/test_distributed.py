@@ -21,14 +21,13 @@ from rcd_mm.evaluation.predictions import read_predictions
 from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_runtime.errors import RCDError
 from tests.engine import forked
-from tests.tiny import SWAPPING, tiny_config
+from tests.tiny import tiny_config
 
 TOOLS = Path(__file__).parents[2] / "tools"
 AVERAGED = [dict(type="CalibrationHook"), dict(type="EMAHook", momentum=0.5, update_buffers=True)]
 CASES = {method: dict(method=method) for method in method_names()} | {
     "frozen": dict(frozen=True, options={"model.score": "mahalanobis"}),
     "plain stage": dict(options={"train_cfg.warmup_epochs": 1, "train_cfg.deconfound_epochs": 1}),
-    "swapped backgrounds": dict(options=SWAPPING),
     "averaged": dict(method="chen_mean", options={"custom_hooks": AVERAGED}),
 }
 

@@ -22,7 +22,7 @@ from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import SCORES
 from tests.models.parts import classifier
 from tests.osr.scores.test_registry import PROBLEM, fitted_once
-from tests.tiny import SIDE, SWAPPING, tiny_config, trained_methods
+from tests.tiny import SIDE, tiny_config, trained_methods
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="needs fake CUDA tensors without a driver")
 
@@ -95,7 +95,6 @@ def stages_stepped_on_the_fake_gpu(cfg, monkeypatch):
 CASES = {method: dict(method=method) for method in trained_methods()} | {
     "plain stage": dict(options={"train_cfg.warmup_epochs": 1}),
     "snapshots": dict(options={"model.type": "SnapshotRCDClassifier"}),
-    "swapped backgrounds": dict(options=SWAPPING),
     "frozen": dict(frozen=True),
     "frozen, with images to rebuild": dict(method="moep_ae", frozen=True),
 }

@@ -14,7 +14,7 @@ from rcd_mm.models.necks.pool import CounterfactualBranch
 from rcd_runtime.errors import RCDError
 from tests.engine.test_stages import POOL_SIZE, under
 from tests.models.parts import randn, watch_training
-from tests.tiny import SWAPPING, tiny_config
+from tests.tiny import tiny_config
 
 FLOOR = -math.log(3 + 1024)
 
@@ -93,16 +93,12 @@ def test_a_budget_that_cannot_be_kept_is_refused(options, cause, photos, tmp_pat
         train(tiny_config(photos, tmp_path, options=options), quiet=True)
 
 
-@pytest.mark.parametrize(
-    ("kind", "epochs"),
-    [({}, range(1, 6)), ({"model.type": "SnapshotRCDClassifier"}, [2]), (SWAPPING, [1])],
-    ids=["branches", "snapshots", "swapped backgrounds"],
-)
-def test_every_stage_resumes_to_the_same_bytes(kind, epochs, photos, tmp_path):
-    options = {"train_cfg.epochs": 4, "train_cfg.warmup_epochs": 2, **kind}
+@pytest.mark.parametrize("kind", ["RCDClassifier", "SnapshotRCDClassifier"])
+def test_every_stage_resumes_to_the_same_bytes(kind, photos, tmp_path):
+    options = {"train_cfg.epochs": 4, "train_cfg.warmup_epochs": 2, "model.type": kind}
     options |= {"default_hooks.checkpoint.max_keep_ckpts": 0, "train_dataloader.batch_size": 48}
     train(tiny_config(photos, tmp_path / "whole", options=options), quiet=True)
-    for epoch in epochs:
+    for epoch in range(1, 6) if kind == "RCDClassifier" else [2]:
         resuming = {"resume": True, "load_from": str(tmp_path / "whole" / f"epoch_{epoch}.pth")}
         train(tiny_config(photos, tmp_path / str(epoch), options=options | resuming), quiet=True)
         for name in ("model.safetensors", "predictions.csv"):

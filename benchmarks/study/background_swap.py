@@ -1,4 +1,7 @@
-"""RCD on counterfactual images: each keeps the evidence for its class, and gets the rest from another image."""
+"""RCD on counterfactual images: each keeps the evidence for its class, and gets the rest from another image.
+
+It is no part of the package, since it costs accuracy on clean photos. The study needs it to rerun.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +15,6 @@ from torch import Tensor, nn
 from rcd_mm.models.backbones.pooling import encode
 from rcd_mm.models.classifiers.rcd import RCDClassifier
 from rcd_mm.models.heads.base import dominant_label
-from rcd_mm.models.precision import full_precision
-from rcd_runtime.errors import RCDError
 
 
 def with_swapped_backgrounds(images: Tensor, evidence: Tensor, kept: float) -> Tensor:
@@ -39,8 +40,6 @@ def _only_looking(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-        # Autocast would go on using the copies of the weights that it made here, which have no gradient.
-        torch.clear_autocast_cache()
 
 
 @MODELS.register_module()
@@ -54,8 +53,6 @@ class BackgroundSwapRCDClassifier(RCDClassifier):
 
     def __init__(self, kept: float = 0.55, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not (isinstance(kept, int | float) and 0 < kept <= 1):
-            raise RCDError(f"model.kept is a share above 0 and up to 1; got {kept!r}.")
         self.kept = kept
 
     def evidence(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -64,22 +61,10 @@ class BackgroundSwapRCDClassifier(RCDClassifier):
             _, feature_map = encode(self.backbone, images, with_map=True)
             assert feature_map is not None
             count, channels, height, width = feature_map.shape
-            if height * width == 1:
-                raise RCDError("The backbone's map has one place, so it shows no background. Use larger images.")
-            if channels != self.head.in_channels:
-                raise RCDError(
-                    f"The backbone's map has {channels} channels and its vector {self.head.in_channels}, so the head "
-                    "cannot read the map. Choose another backbone, or set model.type=RCDClassifier."
-                )
-            with full_precision(images.device):
-                places = self.adapter(feature_map.movedim(1, -1).flatten(0, 2)).view(count, height, width, channels)
-                return torch.einsum("nhwd,nd->nhw", places, self.head.fc.weight[labels])
+            places = self.adapter(feature_map.movedim(1, -1).flatten(0, 2)).view(count, height, width, channels)
+            return torch.einsum("nhwd,nd->nhw", places, self.head.fc.weight[labels])
 
     def batch_loss(self, inputs: Tensor, target: Tensor, images: Tensor | None = None) -> dict[str, Tensor]:
-        if inputs.ndim == 2:
-            raise RCDError("Cached features have no background to swap. Set train_cfg.cached_views=0.")
-        if len(inputs) == 1:
-            raise RCDError("Backgrounds are swapped within a batch. Set train_dataloader.batch_size to 2 or more.")
         if not self.is_learning_counterfactual():
             inputs = with_swapped_backgrounds(inputs, self.evidence(inputs, dominant_label(target)), self.kept)
         return super().batch_loss(inputs, target, images)
