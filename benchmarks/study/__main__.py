@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.study import page, trials
-from benchmarks.study.confounder import confounder
+from benchmarks.study import confounder, page, trials
 from benchmarks.study.promise import promise
 from benchmarks.study.protocol import FINETUNED, FROZEN, OWN_SCORE, StudyFolders, validate
 from benchmarks.study.testing import BEYOND, test
@@ -17,6 +16,17 @@ def tuning(folders: StudyFolders, methods: list[str]) -> None:
             validate(folders, "tuning", candidates(method))
 
 
+def finetuned_tuning(folders: StudyFolders) -> None:
+    """Start at the rates 0.03 and 0.1, and go on until the best has a worse one on each side."""
+    for method in trials.FINETUNED_METHODS:
+        candidates = trials.finetuned_rates_of(method)
+        wanted, tried = candidates[3:5], []
+        while wanted != tried:
+            validate(folders, trials.FINETUNED_TUNING, wanted, FINETUNED, trials.FINETUNED_SCORES)
+            at = candidates.index(trials.best(trials.FINETUNED_TUNING, candidates)[0])
+            wanted, tried = candidates[max(at - 1, 0) : at + 2], wanted
+
+
 def defaults(folders: StudyFolders) -> None:
     for candidates in (trials.default_candidates, trials.default_lengths):
         for classes in trials.CLASS_COUNTS:
@@ -27,15 +37,17 @@ def defaults(folders: StudyFolders) -> None:
 
 STEPS = {
     "tuning": tuning,
+    "tuning-finetuned": lambda folders, _: finetuned_tuning(folders),
     "readings": lambda folders, _: validate(folders, "readings", trials.readings()),
     "finetuned": lambda folders, _: validate(folders, "finetuned", trials.finetuned_readings(), FINETUNED),
     "ablations": lambda folders, _: validate(folders, "ablations", trials.ablations()),
     "beyond": lambda folders, _: validate(folders, "beyond", trials.beyond() + trials.controls()),
     "defaults": lambda folders, _: defaults(folders),
-    "confounder": lambda folders, _: confounder(folders),
+    "confounder-folds": lambda folders, _: confounder.on_folds(folders),
+    "confounder": lambda folders, _: confounder.on_test_photos(folders),
     "promise": lambda folders, _: promise(folders),
     "test-frozen": lambda folders, methods: test(folders, FROZEN, methods),
-    "test-finetuned": lambda folders, _: test(folders, FINETUNED, ["plain", "rcd"]),
+    "test-finetuned": lambda folders, _: test(folders, FINETUNED, list(trials.FINETUNED_METHODS)),
     "page": lambda *_: page.PAGE.write_text(page.render(), encoding="utf-8"),
 }
 

@@ -5,7 +5,7 @@ A tinted border follows the class in 95% of the training images. At test it is r
 
 import colorsys
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import mean
 
@@ -15,7 +15,10 @@ import rcd_mm
 from benchmarks.study import trials
 from benchmarks.study.protocol import (
     FINETUNED,
+    FINETUNED_EPOCHS,
+    FOLDS,
     SEEDS,
+    Row,
     StudyFolders,
     Trial,
     build,
@@ -30,8 +33,13 @@ from rcd_runtime.progress import console
 from rcd_runtime.tabular import write_csv
 
 DATA, CLASSES, FOLLOWS = "birds", 10, 0.95
-COLUMNS = ("trial", "seed", "own_border", "random_border", "follows_border")
+COLUMNS = ("trial", "seed", "own_border", "random_border", "follows_border", "clean")
+CONTROL = Trial("Plain, trained with random borders", "plain")
+_PLAIN, _RCD = Trial("Plain", "plain"), Trial("RCD", "rcd")
+_FOLD_EPOCHS = 9  # Two thirds of the images then give as many steps as the test's training has.
 _SIDE, _BORDER = 224, 40  # The border is wide enough to survive the crops.
+
+Photos = Mapping[str, Sequence[Path]]
 
 
 def _framed(source: Path, colour: int, folder: Path) -> Path:
@@ -43,44 +51,102 @@ def _framed(source: Path, colour: int, folder: Path) -> Path:
     return path
 
 
-def confounder(folders: StudyFolders) -> None:
-    folder = folders.work / "confounder"
-    folder.mkdir(exist_ok=True)
+def _labels_file(path: Path, photos: Photos, shown: Callable[[Path, int], Path]) -> Path:
+    rows = [(shown(photo, own), name) for own, name in enumerate(photos) for photo in photos[name]]
+    write_csv(path, ("path", "label"), rows)
+    return path
+
+
+class Planted:
+    """Training and test photos of ten classes, with borders drawn on them. `rng` chooses the random colours."""
+
+    def __init__(self, folders: StudyFolders, training: Photos, tested: Photos, rng: random.Random) -> None:
+        self.folders, self.names, folder = folders, list(training), folders.work / "confounder"
+        folder.mkdir(exist_ok=True)
+
+        def mostly_own(photo: Path, own: int) -> Path:
+            return _framed(photo, own if rng.random() < FOLLOWS else rng.randrange(CLASSES), folder)
+
+        self.planted = _labels_file(folder / "planted.csv", training, mostly_own)
+        self.harmless = _labels_file(
+            folder / "harmless.csv", training, lambda photo, _: _framed(photo, rng.randrange(CLASSES), folder)
+        )
+        self.clean = _labels_file(folder / "clean.csv", training, lambda photo, _: photo)
+        self.photos = [photo for name in self.names for photo in tested[name]]
+        self.labels = [own for own, name in enumerate(self.names) for _ in tested[name]]
+        self.colours = [rng.randrange(CLASSES) for _ in self.photos]
+        self.with_own, self.with_random = (
+            [_framed(photo, colour, folder) for photo, colour in zip(self.photos, colours, strict=True)]
+            for colours in (self.labels, self.colours)
+        )
+
+    def _answers(self, trial: Trial, seed: int, epochs: int, labels: Path, *sets: list[Path]) -> list[list[int]]:
+        cfg = build(self.folders, FINETUNED, trial, DATA, seed, labels)
+        cfg.train_cfg.epochs = epochs
+        cfg.train_dataloader.batch_size, cfg.train_dataloader.dataset.holdout = 16, 0
+        cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
+        train(cfg, quiet=True)
+        model = rcd_mm.load(cfg.work_dir)
+        return [[self.names.index(each.closest) for each in model.predict(photos)] for photos in sets]
+
+    def _accuracy(self, answers: list[int]) -> float:
+        return mean(own == answer for own, answer in zip(self.labels, answers, strict=True))
+
+    def confounded(self, trial: Trial, seed: int, epochs: int) -> Row:
+        labels = self.harmless if trial is CONTROL else self.planted
+        easy, hard = self._answers(trial, seed, epochs, labels, self.with_own, self.with_random)
+        answers = zip(self.labels, self.colours, hard, strict=True)
+        return {
+            "own_border": self._accuracy(easy),
+            "random_border": self._accuracy(hard),
+            "follows_border": mean(colour == answer for own, colour, answer in answers if colour != own),
+        }
+
+    def on_clean_photos(self, trial: Trial, seed: int, epochs: int) -> Row:
+        """The accuracy of a second model, which meets no border in training or at test."""
+        return {"clean": self._accuracy(*self._answers(trial, seed, epochs, self.clean, self.photos))}
+
+
+def _chosen_classes(folders: StudyFolders) -> tuple[Photos, random.Random]:
     rng, images = random.Random(0), known_training_images(folders, DATA)
-    names = rng.sample(sorted(images), CLASSES)
+    return {name: images[name] for name in rng.sample(sorted(images), CLASSES)}, rng
 
-    def training_set(title: str, colour_of: Callable[[int], int]) -> Path:
-        rows = [(_framed(path, colour_of(at), folder), name) for at, name in enumerate(names) for path in images[name]]
-        write_csv(folder / f"{title}.csv", ("path", "label"), rows)
-        return folder / f"{title}.csv"
 
-    planted = training_set("planted", lambda own: own if rng.random() < FOLLOWS else rng.randrange(CLASSES))
-    harmless = training_set("harmless", lambda own: rng.randrange(CLASSES))
-    tested = [
-        (path, own, rng.randrange(CLASSES))
-        for own, name in enumerate(names)
-        for path in sorted((folders.data / DATA / "test" / name).iterdir())
-    ]
-    with_own = [_framed(path, own, folder) for path, own, _ in tested]
-    with_random = [_framed(path, colour, folder) for path, _, colour in tested]
+def _add_row(step: str, planted: Planted, trial: Trial, seed: int, epochs: int) -> None:
+    key = {"trial": trial.name, "seed": seed}
+    if not is_stored(step, COLUMNS, key):
+        figures = planted.confounded(trial, seed, epochs)
+        if trial is not CONTROL:
+            figures |= planted.on_clean_photos(trial, seed, epochs)
+        store(step, COLUMNS, [*stored(step, COLUMNS), key | figures])
+        console.print(*key.values(), *(f"{name} {value:.3f}" for name, value in figures.items()))
 
-    control = Trial("Plain, trained with random borders", "plain")
-    for trial in (control, Trial("Plain", "plain"), Trial("RCD", "rcd"), trials.ATTENDING):
+
+def folds(folders: StudyFolders) -> Iterable[tuple[int, Planted]]:
+    """Each third of the training photos in turn stands in for the test photos."""
+    photos, rng = _chosen_classes(folders)
+    for fold in FOLDS:
+        tested = {name: own[fold :: len(FOLDS)] for name, own in photos.items()}
+        training = {name: [photo for photo in own if photo not in tested[name]] for name, own in photos.items()}
+        yield fold, Planted(folders, training, tested, rng)
+
+
+def on_folds(folders: StudyFolders) -> None:
+    for fold, planted in folds(folders):
+        for trial in _at_lower_rate(_PLAIN, _RCD, *map(trials.swapping, (0.4, 0.55, 0.7))):
+            _add_row("confounder_folds", planted, trial, fold, _FOLD_EPOCHS)
+
+
+def on_test_photos(folders: StudyFolders) -> None:
+    photos, rng = _chosen_classes(folders)
+    tested = {name: sorted((folders.data / DATA / "test" / name).iterdir()) for name in photos}
+    planted = Planted(folders, photos, tested, rng)
+    lower = _at_lower_rate(_PLAIN, _RCD, Trial("BackMix", "backmix"), trials.FINETUNED_METHODS["rcd_swap"])
+    for trial in (CONTROL, _PLAIN, _RCD, trials.ATTENDING, *lower):
         for seed in SEEDS:
-            key = {"trial": trial.name, "seed": seed}
-            if is_stored("confounder", COLUMNS, key):
-                continue
-            cfg = build(folders, FINETUNED, trial, DATA, seed, harmless if trial is control else planted)
-            cfg.train_dataloader.batch_size, cfg.train_dataloader.dataset.holdout = 16, 0
-            cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
-            train(cfg, quiet=True)
-            model = rcd_mm.load(cfg.work_dir)
-            easy, hard = ([names.index(each.closest) for each in model.predict(s)] for s in (with_own, with_random))
-            answers = [(own, colour, answer) for (_, own, colour), answer in zip(tested, hard, strict=True)]
-            figures = {
-                "own_border": mean(own == answer for (_, own, _), answer in zip(tested, easy, strict=True)),
-                "random_border": mean(own == answer for own, _, answer in answers),
-                "follows_border": mean(colour == answer for own, colour, answer in answers if colour != own),
-            }
-            store("confounder", COLUMNS, [*stored("confounder", COLUMNS), key | figures])
-            console.print(*key.values(), figures)
+            _add_row("confounder", planted, trial, seed, FINETUNED_EPOCHS)
+
+
+def _at_lower_rate(*originals: Trial) -> list[Trial]:
+    """At the rate 0.01, which the folds preferred to the recipe's 0.03 under a random border."""
+    return [trial for original in originals for trial in trials.at_rates(original, 0.01)]

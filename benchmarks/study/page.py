@@ -1,7 +1,7 @@
 """Writes docs/results.md from the stored figures."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import mean, stdev
 
@@ -16,6 +16,8 @@ from rcd_runtime.tabular import markdown_table
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 _SHOWN_SCORES = 4
+_BEFORE_RATE = ", rate "
+_TEST_HEADER = "Score", "ACC", "AUROC", "OSCR", "95% interval", "OSCR gap", "p"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -30,7 +32,8 @@ def _mean(rows: Sequence[Row], key: str) -> float:
 
 
 def _with_spread(rows: Sequence[Row], key: str) -> str:
-    return f"{_mean(rows, key):.3f} ± {stdev(float(row[key]) for row in rows):.3f}"
+    """Empty for a figure that was not measured."""
+    return f"{_mean(rows, key):.3f} ± {stdev(float(row[key]) for row in rows):.3f}" if rows[0][key] else ""
 
 
 def _title(method: str) -> str:
@@ -49,16 +52,28 @@ def _verdict(comparison: Row) -> list[str]:
     return [f"{gap:+.3f}, {word}", p_value_text(p_value)]
 
 
-def tested(setting: str, data: str) -> str:
+def _test_figures(setting: str, data: str) -> Iterator[tuple[Row, list[object]]]:
+    """Each method's first run, and its cells under `_TEST_HEADER`."""
     runs = grouped(stored(f"test_{setting}", testing.RUN_COLUMNS), "data", "method")
-    rows = []
     for each in stored(f"comparisons_{setting}", testing.COMPARISON_COLUMNS):
         if each["data"] == data:
             seeds, interval = runs[data, each["method"]], f"{float(each['low']):.3f} to {float(each['high']):.3f}"
             figures = _mean(seeds, "acc"), _mean(seeds, "auroc/all"), _with_spread(seeds, "oscr/all"), interval
-            rows.append([_title(each["method"]), seeds[0]["score"], *figures, *_verdict(each)])
-    header = "Method", "Score", "ACC", "AUROC", "OSCR", "95% interval", "OSCR gap", "p"
-    return _table(header, sorted(rows, key=lambda row: row[4], reverse=True))
+            yield seeds[0], [seeds[0]["score"], *figures, *_verdict(each)]
+
+
+def tested_frozen(data: str) -> str:
+    rows = [[_title(run["method"]), *cells] for run, cells in _test_figures(FROZEN, data)]
+    return _table(("Method", *_TEST_HEADER), sorted(rows, key=lambda row: str(row[4]), reverse=True))
+
+
+def tested_finetuned() -> str:
+    rows = []
+    for data in DATA_SETS:
+        for run, cells in _test_figures(FINETUNED, data):
+            name, _, rate = run["trial"].partition(_BEFORE_RATE)
+            rows.append([data, name + " †" * (run["method"] != testing.REFERENCE), rate, *cells])
+    return _table(("Data", "Method", "Rate", *_TEST_HEADER), rows)
 
 
 def validated(step: str) -> str:
@@ -78,11 +93,21 @@ def validated(step: str) -> str:
 def tuning() -> str:
     best: dict[str, dict[str, float]] = defaultdict(dict)
     for (trial, _), oscr in means(stored("tuning"), "trial", "score").items():
-        method, _, rate = trial.partition(", rate ")
+        method, _, rate = trial.partition(_BEFORE_RATE)
         best[method][rate] = max(oscr, best[method].get(rate, 0))
     ranked = sorted(best, key=lambda method: -max(best[method].values()))
     rows = [[_title(method), *(best[method].get(str(rate), "") for rate in trials.RATES)] for method in ranked]
     return _table(("Method", *(f"Rate {rate}" for rate in trials.RATES)), rows)
+
+
+def finetuned_tuning() -> str:
+    by_rate: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for (trial, score), oscr in means(stored(trials.FINETUNED_TUNING), "trial", "score").items():
+        name, _, rate = trial.partition(_BEFORE_RATE)
+        by_rate[name, score][rate] = oscr
+    rates = sorted({rate for own in by_rate.values() for rate in own}, key=float)
+    rows = [[*key, *(own.get(rate, "") for rate in rates)] for key, own in by_rate.items()]
+    return _table(("Method", "Score", *(f"Rate {rate}" for rate in rates)), rows)
 
 
 def defaults() -> str:
@@ -96,12 +121,13 @@ def defaults() -> str:
     return _table(("Method", "Score", *counts, "Mean"), sorted(rows, key=lambda row: -row[-1]))
 
 
-def confounded() -> str:
-    groups = grouped(stored("confounder", confounder.COLUMNS), "trial")
+def confounded(step: str) -> str:
+    groups = grouped(stored(step, confounder.COLUMNS), "trial")
     rows = [
         [trial, *(_with_spread(seeds, key) for key in confounder.COLUMNS[2:])] for (trial,), seeds in groups.items()
     ]
-    return _table(("Model", "ACC, the class's border", "ACC, a random border", "Follows a wrong border"), rows)
+    header = "Model", "ACC, the class's border", "ACC, a random border", "Follows a wrong border", "ACC, clean photos"
+    return _table(header, rows)
 
 
 def promised() -> str:
@@ -115,6 +141,6 @@ def promised() -> str:
 
 def render() -> str:
     text = Path(__file__).with_name("results.md.jinja").read_text(encoding="utf-8")
-    tables = {table.__name__: table for table in (tested, validated, tuning, defaults, confounded, promised)}
+    tables = tested_frozen, tested_finetuned, validated, tuning, finetuned_tuning, defaults, confounded, promised
     template = Template(text, undefined=StrictUndefined, keep_trailing_newline=True)
-    return template.render(FROZEN=FROZEN, FINETUNED=FINETUNED, **tables)
+    return template.render({table.__name__: table for table in tables})

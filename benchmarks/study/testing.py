@@ -21,7 +21,7 @@ COMPARISON_COLUMNS = ("data", "method", "low", "high", "against", "gap", "p", "h
 
 def chosen(setting: str, method: str) -> Trial:
     if setting != FROZEN:
-        step, candidates = "finetuned", [trial for trial in trials.finetuned_readings()[:2] if trial.method == method]
+        step, candidates = trials.FINETUNED_TUNING, trials.finetuned_rates_of(method)
     elif method == BEYOND:
         step, candidates = "beyond", trials.beyond()
     else:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.study.protocol import Trial, means, stored
+from benchmarks.study.protocol import FINETUNED_EPOCHS, Trial, means, stored
 
 RATE = "optim_wrapper.optimizer.lr"
 RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
@@ -74,6 +74,29 @@ def finetuned_readings() -> list[Trial]:
     """The readings of the paper that a frozen backbone would not do justice to, and their references."""
     snapshots = Trial(_SNAPSHOTS, "rcd", _READINGS[_SNAPSHOTS])
     return [Trial("Plain classifier", "plain"), Trial(_OURS, "rcd"), ATTENDING, snapshots]
+
+
+def at_rates(trial: Trial, *rates: float) -> list[Trial]:
+    return [replace(trial, name=f"{trial.name}, rate {rate}", options={**trial.options, RATE: rate}) for rate in rates]
+
+
+def swapping(kept: float) -> Trial:
+    options = {"model.type": "BackgroundSwapRCDClassifier", "model.kept": kept}
+    return Trial(f"RCD + swapped backgrounds, {kept} kept", "rcd", options)
+
+
+FINETUNED_METHODS = {
+    "plain": Trial("Plain classifier", "plain"),
+    "rcd": Trial("RCD", "rcd"),
+    "rcd_plain_stage": Trial("RCD + plain stage", "rcd", {"train_cfg.warmup_epochs": FINETUNED_EPOCHS // 3}),
+    "rcd_swap": replace(swapping(0.55), name="RCD + swapped backgrounds"),
+}
+FINETUNED_SCORES = ("max_logit", "msp", "kernel")
+FINETUNED_TUNING = "tuning_fine-tuned"
+
+
+def finetuned_rates_of(method: str) -> list[Trial]:
+    return at_rates(FINETUNED_METHODS[method], *RATES, 1.0)
 
 
 def ablations() -> list[Trial]:
