@@ -7,18 +7,12 @@ BIRDS is the folder that `benchmarks.study.build_data` makes.
 
 import argparse
 import json
-import math
 import random
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from mmpretrain.registry import LOOPS
-
-from rcd_mm.apis import configs, runs
-from rcd_mm.engine.rcd_loop import RCDTrainLoop
-from rcd_mm.models.stage import Stage
-from rcd_runtime.tabular import markdown_table
+from benchmarks.stage_losses import train_and_print_stages
+from rcd_mm.apis import configs
 
 KNOWN, UNKNOWN = 4, 3
 SIDE = 224  # Below this the last map is smaller than a window, which transformers' Swin refuses.
@@ -26,22 +20,11 @@ OPTIONS = {
     "model.backbone.model_name": "microsoft/swin-base-patch4-window7-224",
     "optim_wrapper.optimizer.lr": 0.005,
     "train_dataloader.batch_size": 8,
-    "train_cfg.type": "StageNotingLoop",
     "train_cfg.epochs": 3,
     "train_cfg.warmup_epochs": 1,
     "default_hooks.checkpoint.min_seconds": 3600,
     "default_hooks.checkpoint.save_last": False,
 }
-_STAGES: list[list[str]] = []
-
-
-@LOOPS.register_module()
-class StageNotingLoop(RCDTrainLoop):
-    def review_stage(self, stage: Stage) -> None:
-        super().review_stage(stage)
-        tenth = math.ceil(len(self.stage_losses) / 10)
-        first, last = fmean(self.stage_losses[:tenth]), fmean(self.stage_losses[-tenth:])
-        _STAGES.append([f"`{stage.name}`", str(len(self.stage_losses)), f"{first:.2f}", f"{last:.2f}"])
 
 
 def _few_kinds(birds: Path, folder: Path) -> Path:
@@ -65,8 +48,7 @@ def main() -> None:
         configs.set_image_size(cfg, SIDE)
         for loader in configs.loader_configs(cfg):
             loader.num_workers = 0
-        metrics = runs.train(cfg, quiet=True)
-    print(markdown_table(("Stage", "Steps", "Loss in the first tenth", "In the last tenth"), _STAGES))
+        metrics = train_and_print_stages(cfg)
     print(", ".join(f"{name} {metrics[name]:.3f}" for name in ("acc", "auroc/all", "oscr/all")))
 
 

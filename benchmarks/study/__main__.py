@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
+from benchmarks.stage_losses import train_and_print_stages
 from benchmarks.study import confounder, page, trials
 from benchmarks.study.promise import promise
-from benchmarks.study.protocol import FINETUNED, FROZEN, OWN_SCORE, StudyFolders, validate
-from benchmarks.study.testing import BEYOND, test
+from benchmarks.study.protocol import FINETUNED, FROZEN, OWN_SCORE, StudyFolders, build, validate
+from benchmarks.study.testing import BEYOND, chosen, test
 from rcd_mm.apis.configs import method_names
 
 
@@ -27,6 +28,11 @@ def finetuned_tuning(folders: StudyFolders) -> None:
             wanted, tried = candidates[max(at - 1, 0) : at + 2], wanted
 
 
+def plain_stage(folders: StudyFolders) -> None:
+    """Print the stages' losses in the first run of RCD with the plain stage on the birds. It stores nothing."""
+    train_and_print_stages(build(folders, FINETUNED, chosen(FINETUNED, "rcd_plain_stage"), "birds", 0))
+
+
 def defaults(folders: StudyFolders) -> None:
     for candidates in (trials.default_candidates, trials.default_lengths):
         for classes in trials.CLASS_COUNTS:
@@ -38,6 +44,7 @@ def defaults(folders: StudyFolders) -> None:
 STEPS = {
     "tuning": tuning,
     "tuning-finetuned": lambda folders, _: finetuned_tuning(folders),
+    "plain-stage": lambda folders, _: plain_stage(folders),
     "readings": lambda folders, _: validate(folders, "readings", trials.readings()),
     "finetuned": lambda folders, _: validate(folders, "finetuned", trials.finetuned_readings(), FINETUNED),
     "ablations": lambda folders, _: validate(folders, "ablations", trials.ablations()),

@@ -78,10 +78,14 @@ class RCDTrainLoop(StagedTrainLoop):
         stages = rcd_stages(steps, counterfactual_epochs, deconfound_epochs, warmup_epochs)
         super().__init__(runner, dataloader, stages=stages, **kwargs)
 
+    def first_and_last_loss(self) -> tuple[float, float]:
+        """The stage's mean loss over the first tenth of its steps, and over the last."""
+        tenth = math.ceil(len(self.stage_losses) / 10)
+        return fmean(self.stage_losses[:tenth]), fmean(self.stage_losses[-tenth:])
+
     def review_stage(self, stage: Stage) -> None:
         """Warn of a counterfactual stage whose last tenth of steps did no better than its first."""
-        tenth = math.ceil(len(self.stage_losses) / 10)
-        first, last = fmean(self.stage_losses[:tenth]), fmean(self.stage_losses[-tenth:])
+        first, last = self.first_and_last_loss()
         if stage.settings["learning_counterfactual"] and first - last < _LEAST_FALL:
             advice = (
                 "ME needs a trained classifier to work against: set train_cfg.warmup_epochs."
