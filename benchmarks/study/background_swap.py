@@ -1,6 +1,6 @@
 """RCD on counterfactual images: each keeps the evidence for its class, and gets the rest from another image.
 
-It is no part of the package, since it costs accuracy on clean photos. The study needs it to rerun.
+It is no part of the package, since it missed the target in docs/results.md. The study needs it to rerun.
 """
 
 from collections.abc import Iterator

@@ -133,7 +133,7 @@ def folds(folders: StudyFolders) -> Iterable[tuple[int, Planted]]:
 
 def on_folds(folders: StudyFolders) -> None:
     for fold, planted in folds(folders):
-        for trial in _at_lower_rate(_PLAIN, _RCD, *map(trials.swapping, (0.4, 0.55, 0.7))):
+        for trial in (_PLAIN, _RCD, *_at_lower_rate(_PLAIN, _RCD, *map(trials.swapping, (0.4, 0.55, 0.7)))):
             _add_row("confounder_folds", planted, trial, fold, _FOLD_EPOCHS)
 
 
@@ -141,7 +141,9 @@ def on_test_photos(folders: StudyFolders) -> None:
     photos, rng = _chosen_classes(folders)
     tested = {name: sorted((folders.data / DATA / "test" / name).iterdir()) for name in photos}
     planted = Planted(folders, photos, tested, rng)
-    lower = _at_lower_rate(_PLAIN, _RCD, Trial("BackMix", "backmix"), trials.FINETUNED_METHODS["rcd_swap"])
+    # On the folds, the first did best under a random border, and the second best of those with no clear clean cost.
+    swaps = trials.FINETUNED_METHODS["rcd_swap"], trials.swapping(0.7)
+    lower = _at_lower_rate(_PLAIN, _RCD, Trial("BackMix", "backmix"), *swaps)
     for trial in (CONTROL, _PLAIN, _RCD, trials.ATTENDING, *lower):
         for seed in SEEDS:
             _add_row("confounder", planted, trial, seed, FINETUNED_EPOCHS)
@@ -149,4 +151,4 @@ def on_test_photos(folders: StudyFolders) -> None:
 
 def _at_lower_rate(*originals: Trial) -> list[Trial]:
     """At the rate 0.01, which the folds preferred to the recipe's 0.03 under a random border."""
-    return [trial for original in originals for trial in trials.at_rates(original, 0.01)]
+    return [trials.at_rate(trial, 0.01) for trial in originals]

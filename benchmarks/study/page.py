@@ -16,7 +16,6 @@ from rcd_runtime.tabular import markdown_table
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 _SHOWN_SCORES = 4
-_BEFORE_RATE = ", rate "
 _TEST_HEADER = "Score", "ACC", "AUROC", "OSCR", "95% interval", "OSCR gap", "p"
 
 
@@ -71,7 +70,7 @@ def tested_finetuned() -> str:
     rows = []
     for data in DATA_SETS:
         for run, cells in _test_figures(FINETUNED, data):
-            name, _, rate = run["trial"].partition(_BEFORE_RATE)
+            name, _, rate = run["trial"].partition(trials.BEFORE_RATE)
             rows.append([data, name + " †" * (run["method"] != testing.REFERENCE), rate, *cells])
     return _table(("Data", "Method", "Rate", *_TEST_HEADER), rows)
 
@@ -93,7 +92,7 @@ def validated(step: str) -> str:
 def tuning() -> str:
     best: dict[str, dict[str, float]] = defaultdict(dict)
     for (trial, _), oscr in means(stored("tuning"), "trial", "score").items():
-        method, _, rate = trial.partition(_BEFORE_RATE)
+        method, _, rate = trial.partition(trials.BEFORE_RATE)
         best[method][rate] = max(oscr, best[method].get(rate, 0))
     ranked = sorted(best, key=lambda method: -max(best[method].values()))
     rows = [[_title(method), *(best[method].get(str(rate), "") for rate in trials.RATES)] for method in ranked]
@@ -103,7 +102,7 @@ def tuning() -> str:
 def finetuned_tuning() -> str:
     by_rate: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for (trial, score), oscr in means(stored(trials.FINETUNED_TUNING), "trial", "score").items():
-        name, _, rate = trial.partition(_BEFORE_RATE)
+        name, _, rate = trial.partition(trials.BEFORE_RATE)
         by_rate[name, score][rate] = oscr
     rates = sorted({rate for own in by_rate.values() for rate in own}, key=float)
     rows = [[*key, *(own.get(rate, "") for rate in rates)] for key, own in by_rate.items()]

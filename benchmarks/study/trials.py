@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks.study.protocol import FINETUNED_EPOCHS, Trial, means, stored
 
 RATE = "optim_wrapper.optimizer.lr"
+BEFORE_RATE = ", rate "
 RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
 NC_WEIGHT, PCL_WEIGHT = "model.loss_nc.loss_weight", "model.loss_pcl.loss_weight"
 SMOOTHING = "model.head.loss.smoothing"
@@ -17,14 +18,18 @@ FIT_SCORES = ("max_logit", "msp", "energy", "margin", "gen", "postmax", "class_c
 FIT_SCORES += ("fdbd", "mahalanobis_pp")
 
 
-def _at_rate(method: str, rate: float) -> Trial:
+def at_rate(trial: Trial, rate: float) -> Trial:
+    return replace(trial, name=f"{trial.name}{BEFORE_RATE}{rate}", options={**trial.options, RATE: rate})
+
+
+def _method_at_rate(method: str, rate: float) -> Trial:
     """The method at this rate. One that only scores the plain classifier's network takes over that one's tuning."""
     method = "plain" if method in SCORES_OF_PLAIN else method
-    return Trial(f"{method}, rate {rate}", method, {RATE: rate})
+    return at_rate(Trial(method, method), rate)
 
 
 def first_rates_of(method: str) -> list[Trial]:
-    return [_at_rate(method, rate) for rate in RATES[1:-1]]
+    return [_method_at_rate(method, rate) for rate in RATES[1:-1]]
 
 
 def rates_of(method: str) -> list[Trial]:
@@ -32,7 +37,7 @@ def rates_of(method: str) -> list[Trial]:
     first = first_rates_of(method)
     winner, _ = best("tuning", first)
     ends = ((first[0], RATES[0]), (first[-1], RATES[-1]))
-    return first + [_at_rate(method, rate) for end, rate in ends if end == winner]
+    return first + [_method_at_rate(method, rate) for end, rate in ends if end == winner]
 
 
 def best(step: str, trials: list[Trial]) -> tuple[Trial, str]:
@@ -76,10 +81,6 @@ def finetuned_readings() -> list[Trial]:
     return [Trial("Plain classifier", "plain"), Trial(_OURS, "rcd"), ATTENDING, snapshots]
 
 
-def at_rates(trial: Trial, *rates: float) -> list[Trial]:
-    return [replace(trial, name=f"{trial.name}, rate {rate}", options={**trial.options, RATE: rate}) for rate in rates]
-
-
 def swapping(kept: float) -> Trial:
     options = {"model.type": "BackgroundSwapRCDClassifier", "model.kept": kept}
     return Trial(f"RCD + swapped backgrounds, {kept} kept", "rcd", options)
@@ -96,7 +97,7 @@ FINETUNED_TUNING = "tuning_fine-tuned"
 
 
 def finetuned_rates_of(method: str) -> list[Trial]:
-    return at_rates(FINETUNED_METHODS[method], *RATES, 1.0)
+    return [at_rate(FINETUNED_METHODS[method], rate) for rate in (*RATES, 1.0)]
 
 
 def ablations() -> list[Trial]:
