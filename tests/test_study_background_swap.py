@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.study.background_swap import with_swapped_backgrounds
 from rcd_mm.engine.rcd_loop import rcd_stages
-from tests.models.parts import CLASSES, build, copy_of_state, differences, randn
+from tests.models.parts import CLASSES, build, copy_of_state, differences, randn, reached_by
 from tests.tiny import BACKBONE
 
 IMAGES, LABELS = randn(4, 3, 96, 96), torch.tensor([2, 0, 1, 0])
@@ -68,3 +68,12 @@ def test_the_losses_are_rcds_and_only_a_stage_of_the_backbone_sees_swapped_image
     seen = IMAGES if stage.endswith("counterfactual") else swapped
     assert not torch.equal(swapped, IMAGES)
     torch.testing.assert_close(model.batch_loss(IMAGES, LABELS), ordinary.batch_loss(seen, LABELS), atol=0, rtol=0)
+
+
+def test_in_half_precision_the_gradient_reaches_what_it_reaches_in_rcd():
+    reached = []
+    for model in swapping(), swapping(type="RCDClassifier"):
+        with torch.autocast("cpu", torch.bfloat16):
+            reached.append(reached_by(model.batch_loss(IMAGES, LABELS)["loss_ce"], model))
+    assert "backbone.network.conv1.0.weight" in reached[0]
+    assert reached[0] == reached[1]

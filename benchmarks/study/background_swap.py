@@ -40,6 +40,8 @@ def _only_looking(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+        # An older torch's autocast may go on using the copies of the weights made here, which have no gradient.
+        torch.clear_autocast_cache()
 
 
 @MODELS.register_module()
