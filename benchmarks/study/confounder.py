@@ -141,7 +141,7 @@ def on_test_photos(folders: StudyFolders) -> None:
     photos, rng = _chosen_classes(folders)
     tested = {name: sorted((folders.data / DATA / "test" / name).iterdir()) for name in photos}
     planted = Planted(folders, photos, tested, rng)
-    # On the folds, the first did best under a random border, and the second best of those with no clear clean cost.
+    # On the folds, 0.55 kept did best under a random border; 0.7 did best with no clear cost on clean photos.
     swaps = trials.FINETUNED_METHODS["rcd_swap"], trials.swapping(0.7)
     lower = _at_lower_rate(_PLAIN, _RCD, Trial("BackMix", "backmix"), *swaps)
     for trial in (CONTROL, _PLAIN, _RCD, trials.ATTENDING, *lower):
