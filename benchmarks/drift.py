@@ -14,8 +14,8 @@ from PIL import Image, ImageEnhance, ImageFilter
 
 import rcd_mm
 from benchmarks.kernel.features import SETS, known_samples, selection_of
-from rcd_runtime.drift import TOLERANCE, DriftMonitor, effective_size
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.server.drift import TOLERANCE, DriftMonitor, effective_size
+from rcd_runtime.utils.tabular import markdown_table
 
 STREAM = 10_000
 ORDERS = 100

@@ -33,8 +33,8 @@ import rcd_mm
 from benchmarks.comparisons import alternate, in_new_process, rcd, seconds
 from rcd_mm.apis import configs
 from rcd_mm.apis.runs import train
-from rcd_runtime.errors import cause_of
-from rcd_runtime.tabular import markdown_row, markdown_table
+from rcd_runtime.utils.errors import cause_of
+from rcd_runtime.utils.tabular import markdown_row, markdown_table
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (200, 50, 40), "yellow": (200, 200, 60)}

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 import rcd_mm
-from rcd_runtime.images import ImageSource, load_image
+from rcd_runtime.images.decoding import ImageSource, load_image
 from rcd_runtime.scan import find_images
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.utils.tabular import markdown_table
 
 FORMS: dict[str, Callable[[str], ImageSource]] = {
     "Bytes": lambda path: Path(path).read_bytes(),

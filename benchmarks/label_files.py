@@ -14,8 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rcd_runtime.data.reading import read_data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.tabular import MAX_FILE_BYTES, markdown_row, markdown_table
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.tabular import MAX_FILE_BYTES, markdown_row, markdown_table
 
 CLASSES = 100
 

@@ -8,7 +8,7 @@ from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.store.results import predictions_of
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.utils.tabular import markdown_table
 
 ALLOWED_GAPS = {"acc": 0.003, "oscr/all": 0.003, "accept_rate": 0.005}
 

@@ -14,7 +14,7 @@ from PIL import Image
 from benchmarks.comparisons import in_new_process, rcd
 from benchmarks.comparisons.numbers import TRAINING_ROWS, fit_and_apply, problem, simulated_scores
 from rcd_mm.osr.metrics import threshold_free_metrics
-from rcd_runtime.tabular import markdown_row, markdown_table
+from rcd_runtime.utils.tabular import markdown_row, markdown_table
 
 _DISTINCT_IMAGES = 100
 

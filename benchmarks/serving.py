@@ -29,7 +29,7 @@ from PIL import Image
 
 import rcd_runtime
 from rcd_runtime.scan import find_images
-from rcd_runtime.threads import batched
+from rcd_runtime.utils.threads import batched
 
 CLIENTS = 32
 PHOTOS = 128

@@ -6,7 +6,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from benchmarks.comparisons import Comparison, Setup, numbers, prediction, training
-from rcd_runtime.tabular import markdown_row, markdown_table
+from rcd_runtime.utils.tabular import markdown_row, markdown_table
 
 CASES = (
     prediction.inference,

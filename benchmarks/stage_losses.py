@@ -6,7 +6,7 @@ from mmpretrain.registry import LOOPS
 from rcd_mm.apis import runs
 from rcd_mm.engine.rcd_loop import RCDTrainLoop
 from rcd_mm.models.stage import Stage
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.utils.tabular import markdown_table
 
 _HEADER = "Stage", "Steps", "Loss at the first step", "In the first tenth", "In the last tenth"
 _ROWS: list[list[str]] = []

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.utils.tabular import markdown_table
 
 TARGET = 3
 """A command may take at most this many times as long as the reference."""

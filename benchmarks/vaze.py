@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from rcd_mm.apis import configs, runs
-from rcd_runtime.tabular import markdown_row, markdown_table
+from rcd_runtime.utils.tabular import markdown_row, markdown_table
 
 PUBLISHED = (84.2, 83.0)
 """The accuracy and the AUROC in that repository's README."""

@@ -10,7 +10,7 @@ with warnings.catch_warnings():
 
     compat.ignore_noisy_warnings()
 
-    from rcd_mm import aliases, datasets, engine, evaluation, models  # noqa: F401
+    from rcd_mm import datasets, engine, evaluation, models  # noqa: F401
     from rcd_mm.apis.adopt import adopt
     from rcd_mm.apis.calibrate import calibrate
     from rcd_mm.apis.compare import compare
@@ -24,12 +24,11 @@ with warnings.catch_warnings():
     from rcd_mm.interop.inferencer import OpenSetInferencer
     from rcd_mm.reviewing.running import review
     from rcd_runtime.data.catalogue import Catalogue
-    from rcd_runtime.errors import RCDError
     from rcd_runtime.prediction import Prediction
+    from rcd_runtime.utils.errors import RCDError
     from rcd_runtime.version import __version__
 
 random.setstate(_random_state)
-aliases.install()
 
 __all__ = [
     "Catalogue",

@@ -3,24 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.version import __version__
 
 if TYPE_CHECKING:
-    from rcd_runtime.loading import load
-    from rcd_runtime.monitoring import monitor
+    from rcd_runtime.predict.loading import load
+    from rcd_runtime.predict.sorting import sort_into
     from rcd_runtime.prediction import Prediction
     from rcd_runtime.server import serve
-    from rcd_runtime.sorting import sort_into
+    from rcd_runtime.server.monitoring import monitor
 
 __all__ = ["Prediction", "RCDError", "__version__", "load", "monitor", "serve", "sort_into"]
 
 _HOMES = {
     "Prediction": "prediction",
-    "load": "loading",
-    "monitor": "monitoring",
+    "load": "predict.loading",
+    "monitor": "server.monitoring",
     "serve": "server",
-    "sort_into": "sorting",
+    "sort_into": "predict.sorting",
 }
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 
-from rcd_runtime.tabular import csv_text
+from rcd_runtime.utils.tabular import csv_text
 
 
 @dataclass(frozen=True)

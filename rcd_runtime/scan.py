@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rcd_runtime.errors import RCDError
-from rcd_runtime.images import starts_like_an_image
+from rcd_runtime.images.decoding import starts_like_an_image
+from rcd_runtime.utils.errors import RCDError
 
 IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".webp", ".gif", ".bmp"),

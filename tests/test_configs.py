@@ -12,8 +12,8 @@ from rcd_mm.apis.runs import train
 from rcd_mm.engine.record import image_size
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from tests.datasets.classic_files import write_cifar, write_mnist, write_openood, write_svhn, write_tiny_imagenet
-from tests.datasets.layouts import write_aircraft, write_cars, write_cub
 from tests.models.parts import copy_of_state, differences
+from tests.runtime.data.layouts import write_aircraft, write_cars, write_cub
 from tests.tiny import SHRUNK_PARTS, SIDE, trained_methods
 
 PAPER_DATA = ("aircraft", "cub", "cars", "aircraft_vs_cub", "aircraft_vs_cars")

@@ -9,7 +9,7 @@ import torch
 
 import rcd_mm
 from rcd_mm.apis.configs import load_method, method_names
-from rcd_mm.inference.batches import Preprocessing, stack_pixels
+from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.osr.scores import SCORES
 from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_mm.store import model_folder

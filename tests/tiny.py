@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from rcd_mm.apis.configs import load_config, method_names, set_data, set_image_size, set_method, set_options
-from rcd_mm.fitting.lookalikes import DEFAULT_RULE
+from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE
 
 BACKBONE = "test_resnet"
 SIDE = 32

@@ -9,7 +9,7 @@ import mmpretrain.registry
 
 from rcd_mm.apis.configs import load_method, method_names
 from rcd_mm.osr.scores import SCORES, build_score
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.utils.tabular import markdown_table
 
 PAGE = Path(__file__).parents[1] / "docs" / "methods.md"
 

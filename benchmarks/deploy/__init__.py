@@ -7,7 +7,7 @@ from pathlib import Path
 
 import rcd_mm
 from benchmarks.kernel.features import selection_of
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
 
 ROOT = Path(__file__).parents[2]
 PEERS = Path(__file__).parent / "peers"

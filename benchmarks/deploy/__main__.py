@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.deploy import Setup, agreement, quality, speed
 from benchmarks.kernel.features import SETS
-from rcd_runtime.tabular import markdown_row, markdown_table
+from rcd_runtime.utils.tabular import markdown_row, markdown_table
 
 _SPEEDS = (speed.first_answer, speed.many_photos, speed.resnet18)
 _ANSWERS = (quality.int8_quality, quality.cropping, agreement.agreement, speed.openvino_agreement)

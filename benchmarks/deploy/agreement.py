@@ -11,8 +11,8 @@ import numpy as np
 
 import rcd_mm
 from benchmarks.deploy import PEERS, Rows, Setup
-from rcd_mm.inference.predictor import Predictor
-from rcd_runtime.onnx_model import open_session
+from rcd_mm.features.predictor import Predictor
+from rcd_runtime.predict.onnx_model import open_session
 
 OUTPUTS = ["prediction", "score"]
 
@@ -48,7 +48,7 @@ def agreement(setup: Setup) -> Rows:
     for name in setup.sets:
         samples = setup.some_tested(name, setup.photos // len(setup.sets))
         classifier = rcd_mm.load(setup.model(name)).classifier
-        _, scores, decided = classifier.judge(Predictor(classifier).vectors(samples))
+        _, scores, decided = classifier.predict_batch(Predictor(classifier).vectors(samples))
         expected += zip(decided.labels.tolist(), scores.tolist(), strict=True)
         for runtime, run in RUNTIMES.items():
             found[runtime] += run(setup, setup.exported(name), [np.asarray(sample.open()) for sample in samples])

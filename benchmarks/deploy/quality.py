@@ -8,9 +8,9 @@ from PIL import ImageOps
 import rcd_mm
 import rcd_runtime
 from benchmarks.deploy import Rows, Setup
-from rcd_mm.inference.predictor import Predictor, labels_of
+from rcd_mm.features.predictor import Predictor, labels_of
 from rcd_mm.osr.metrics import oscr
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
 
 Answers = tuple[np.ndarray, np.ndarray]
 """Each photo's score and closest class."""

@@ -18,10 +18,10 @@ from sklearn.metrics import adjusted_rand_score
 import rcd_mm
 from benchmarks.kernel.features import known_samples, selection_of
 from rcd_mm.apis.discover import Grouper
-from rcd_mm.inference.predictor import Predictor, labels_of
+from rcd_mm.features.predictor import Predictor, labels_of
 from rcd_mm.osr.grouping import Group, Grouping
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.tabular import markdown_table
 
 HDBSCAN_SETTINGS = [
     {"min_cluster_size": size, "min_samples": samples} for size, samples in product((3, 5, 10, 15), (1, 3, None))

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rcd_mm.fitting.audit import STRAY, WRONG_LABEL, Finding, audit
-from rcd_mm.fitting.lookalikes import find_lookalikes
+from rcd_mm.osr.audit.findings import STRAY, WRONG_LABEL, Finding, audit
+from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.kernel import fit_kernel, kernel_outputs, unit_rows
 from rcd_mm.osr.thresholds import fit_threshold
 
@@ -44,7 +44,7 @@ class Photos(NamedTuple):
 class Fitted:
     def __init__(self, photos: Photos) -> None:
         self.photos = photos
-        self.groups = find_lookalikes(*photos, torch.full_like(photos.labels, -1))
+        self.groups = find_near_duplicates(*photos, torch.full_like(photos.labels, -1))
         fit = fit_kernel(*photos, photos.classes, self.groups)
         self.state, self.answers = fit.state, fit.left_out()
         self.threshold = fit_threshold(self.answers.scores.numpy(), LEVEL).value

@@ -15,11 +15,11 @@ from PIL import Image, ImageEnhance, ImageOps
 from rcd_mm.apis.fit import DEFAULT_BACKBONE, DEFAULT_METHOD
 from rcd_mm.apis.fit_config import FitOptions, fit_config
 from rcd_mm.apis.preparation import untrained_model
-from rcd_mm.inference.predictor import Predictor
+from rcd_mm.features.predictor import Predictor
 from rcd_runtime.data.reading import read_data
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.data.splits import read_split
-from rcd_runtime.samples import Sample
 
 SETS = ("birds", "grocery", "objects", "trash", "steel")
 COPIES = 3

@@ -20,10 +20,10 @@ import numpy as np
 import rcd_mm
 from benchmarks.kernel.features import COPIES, SETS, augmented, junk_images, known_samples, selection_of
 from benchmarks.kernel.validation import logistic_head, neighbours_head
+from rcd_mm.features.predictor import Predictor, labels_of
 from rcd_mm.fitting.assessment import Assessment
-from rcd_mm.inference.predictor import Predictor, labels_of
 from rcd_mm.osr.metrics import oscr
-from rcd_runtime.tabular import markdown_table, write_csv
+from rcd_runtime.utils.tabular import markdown_table, write_csv
 
 STRAY_SHARE = 0.04
 # The strongest of those that validation.py tries.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from rcd_mm.fitting.lookalikes import find_lookalikes
+from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.kernel import fit_kernel, kernel_outputs
 
 CASES = ("1620x54", "10000x100", "100000x100", "20000x5000x1024")
@@ -44,7 +44,7 @@ def measure(photos: int, classes: int, width: int = 384) -> dict[str, str]:
         line[f"{name}, s"] = f"{time.process_time() - start:.3g}"
         return result
 
-    groups = timed("look-alikes", lambda: find_lookalikes(features, labels, torch.full_like(labels, -1)))
+    groups = timed("look-alikes", lambda: find_near_duplicates(features, labels, torch.full_like(labels, -1)))
     fit = timed("fit", lambda: fit_kernel(features, labels, classes, groups))
     answers = timed("left out", fit.left_out)
     timed("classes left out", fit.class_left_out)

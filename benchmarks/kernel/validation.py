@@ -23,7 +23,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from rcd_mm.fitting.lookalikes import DEFAULT_RULE, LookalikeRule, find_lookalikes
+from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, LookalikeRule, find_near_duplicates
 from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelFit, fit_kernel, kernel_outputs
 from rcd_mm.osr.metrics import oscr
 from rcd_mm.osr.thresholds import fit_threshold
@@ -69,7 +69,7 @@ def tensors(arrays: dict[str, np.ndarray]) -> tuple[Tensor, Tensor]:
 def lookalikes(features: Tensor, labels: Tensor, rule: LookalikeRule | None = DEFAULT_RULE) -> Tensor:
     if rule is None:
         return torch.arange(len(labels))
-    return find_lookalikes(features, labels, torch.full_like(labels, -1), rule)
+    return find_near_duplicates(features, labels, torch.full_like(labels, -1), rule)
 
 
 def kernel_head(features: Tensor, labels: Tensor, new: Tensor, **changes: float) -> tuple[Tensor, Tensor]:

@@ -28,9 +28,9 @@ from benchmarks.study.protocol import (
     stored,
 )
 from rcd_mm.apis.runs import train
-from rcd_runtime.images import load_image
-from rcd_runtime.progress import console
-from rcd_runtime.tabular import write_csv
+from rcd_runtime.images.decoding import load_image
+from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.tabular import write_csv
 
 DATA, CLASSES, FOLLOWS = "birds", 10, 0.95
 COLUMNS = ("trial", "seed", "own_border", "random_border", "follows_border", "clean")

@@ -12,7 +12,7 @@ from benchmarks.study.protocol import DATA_SETS, FINETUNED, FROZEN, OWN_SCORE, R
 from rcd_mm.apis.configs import load_method
 from rcd_mm.evaluation.summary import p_value_text
 from rcd_mm.osr.intervals import SIGNIFICANCE
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.utils.tabular import markdown_table
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 _SHOWN_SCORES = 4

@@ -8,8 +8,8 @@ from benchmarks.study.protocol import DATA_SETS, Row, StudyFolders, store
 from benchmarks.study.testing import FIGURES
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.tabular import write_csv
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.tabular import write_csv
 
 SEEDS = range(5)
 COLUMNS = ("data", "threshold", "seed", *FIGURES)

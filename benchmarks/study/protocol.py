@@ -18,8 +18,8 @@ from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.run_state import RunData
 from rcd_mm.engine.settings import inference_pipeline
-from rcd_runtime.progress import console
-from rcd_runtime.tabular import read_table, write_csv
+from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.tabular import read_table, write_csv
 
 RESULTS = Path(__file__).parent / "results"
 DATA_SETS = ("birds", "grocery")

@@ -10,7 +10,7 @@ from rcd_mm.evaluation.results import METRICS_FILE, read_run
 from rcd_mm.osr.intervals import holm, paired_delong
 from rcd_mm.report.ranking import RANKED_BY, Row
 from rcd_mm.store.model_files import WEIGHTS_FILE
-from rcd_runtime.progress import console
+from rcd_runtime.utils.progress import console
 
 REFERENCE = "plain"
 BEYOND = "rcd_beyond"

@@ -13,18 +13,18 @@ from rcd_mm.apis.configs import read_config
 from rcd_mm.apis.model import Model
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.datasets.folders import OpenSetFolders
-from rcd_mm.engine.host import borrowing_the_process
+from rcd_mm.engine.host import preserve_global_state
 from rcd_mm.engine.record import image_size
 from rcd_mm.interop.adoption import rebuild, stated_classes
 from rcd_mm.store.checkpoints import read_checkpoint
 from rcd_mm.store.model_files import writing_model
 from rcd_mm.store.model_folder import Origin, save_model
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import portable
 from rcd_runtime.data.reading import Data, data_name, read_data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN_NAME
-from rcd_runtime.progress import log
+from rcd_runtime.utils.constants import UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 from rcd_runtime.version import __version__
 
 DEFAULT_SCORE = "msp"
@@ -56,7 +56,7 @@ def adopt(
     with writing_model(out, overwrite), TemporaryDirectory() as uncalibrated:
         cfg = read_config(config)
         weights, meta = read_checkpoint(Path(checkpoint).expanduser())
-        with borrowing_the_process(torch.device("cpu")):
+        with preserve_global_state(torch.device("cpu")):
             classifier, model_cfg = rebuild(cfg, weights)
         named = stated_classes(cfg, meta) if classes is None else classes
         classifier.classes = _names(named, classifier.head.num_classes)

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from rcd_mm.apis.model import Model
-from rcd_mm.fitting.calibration import DEFAULT_ACCEPT, Promise, decide
+from rcd_mm.features.loading import load_classifier
+from rcd_mm.features.predictor import Predictor
+from rcd_mm.fitting.calibration import DEFAULT_ACCEPT, CalibrationTargets, decide
 from rcd_mm.fitting.evidence import fit_score, folded_evidence, held_out_evidence
 from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings
 from rcd_mm.fitting.saving import save_assessed
-from rcd_mm.inference.loading import load_classifier
-from rcd_mm.inference.predictor import Predictor
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import Decision
 from rcd_mm.osr.thresholds import Threshold
@@ -17,10 +17,10 @@ from rcd_mm.store.model_files import writing_model
 from rcd_mm.store.model_folder import FEATURES_FILE, FIT_FILES, Origin, read_features, require_model
 from rcd_mm.store.ownership import locked
 from rcd_runtime.data.catalogue import Catalogue
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.levels import highest_level
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.levels import highest_level
 
 NO_CAP = 1
 """The `max_error` that takes a model's cap away."""
@@ -52,7 +52,9 @@ def calibrate(
         classifier, description = load_classifier(source, device)
         present = classifier.decision
         cap = present.error_cap.max_error if max_error is None and present.error_cap else max_error
-        promise = Promise(accept, max_error=None if cap == NO_CAP else cap, usual=usual_level(present.threshold))
+        promise = CalibrationTargets(
+            accept, max_error=None if cap == NO_CAP else cap, usual=usual_level(present.threshold)
+        )
         if data is not None:
             classifier.decision = _recalibrated(classifier, list_with_warnings(data, columns), promise, score)
         elif score is not None or present.threshold is None:
@@ -68,12 +70,14 @@ def calibrate(
         return Model(folder, device)
 
 
-def _on_the_same_evidence(present: Decision, promise: Promise) -> Decision:
+def _on_the_same_evidence(present: Decision, promise: CalibrationTargets) -> Decision:
     is_exact = present.threshold is not None and present.threshold.exact
     return decide(present.score, present.evidence, promise, is_exact, present.confidence)
 
 
-def _recalibrated(classifier: OpenSetClassifier, catalogue: Catalogue, promise: Promise, name: str | None) -> Decision:
+def _recalibrated(
+    classifier: OpenSetClassifier, catalogue: Catalogue, promise: CalibrationTargets, name: str | None
+) -> Decision:
     """The model's decision on these photos, with the named score if there is one."""
     present, predictor, photos = classifier.decision, Predictor(classifier), KnownPhotos(classifier, catalogue)
     photos.warn_of_other_classes()

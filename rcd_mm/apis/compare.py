@@ -15,23 +15,23 @@ from rcd_mm.apis.configs import load_method
 from rcd_mm.apis.fit import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, train_network
 from rcd_mm.apis.fit_config import FitOptions, fit_config
 from rcd_mm.apis.preparation import checked, untrained_model
-from rcd_mm.engine.host import borrowing_the_process
+from rcd_mm.engine.host import preserve_global_state
 from rcd_mm.engine.kernel_loop import check_kernel_model
 from rcd_mm.engine.record import image_size
 from rcd_mm.engine.run_state import RunData
 from rcd_mm.engine.runner import naming_config_mistakes
 from rcd_mm.engine.settings import has_kernel_head, inference_pipeline
+from rcd_mm.features.loading import usable_device
+from rcd_mm.features.predictor import Predictor
 from rcd_mm.fitting.comparison import Figure, Fold, open_set_folds, resampled_figures_of, with_interval
 from rcd_mm.fitting.survey import survey
-from rcd_mm.inference.loading import usable_device
-from rcd_mm.inference.predictor import Predictor
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.kernel import fit_kernel, kernel_outputs
 from rcd_runtime.data.catalogue import IN_MEMORY, TRAIN, Catalogue, Entry
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import log
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 DEFAULT_METHODS = (DEFAULT_METHOD, DEFAULT_NETWORK)
 DEFAULT_BACKBONES = (DEFAULT_BACKBONE, "google/siglip-base-patch16-224")
@@ -77,7 +77,7 @@ def compare(
     report = checked(catalogue, split)
     left_out, photos, measured = report.left_out, None, {}
     sizes: Sequence[int | None] = image_sizes or [None]
-    with borrowing_the_process(target), naming_config_mistakes():
+    with preserve_global_state(target), naming_config_mistakes():
         for backbone, size, method in dict.fromkeys(product(backbones, sizes, methods)):
             options = FitOptions(method, backbone, weights, image_size=size, split=split, photo_rule=report.photo_rule)
             try:

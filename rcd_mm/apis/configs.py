@@ -10,8 +10,8 @@ from rcd_mm.compat import without_reformatting
 from rcd_mm.engine.record import image_size
 from rcd_mm.engine.settings import inference_pipeline
 from rcd_mm.store.plain_config import SIZE_KEYS
-from rcd_runtime.data.columns import Columns, columns_text
-from rcd_runtime.errors import RCDError, cause_of, suggest
+from rcd_runtime.data.labels.columns import Columns, columns_text
+from rcd_runtime.utils.errors import RCDError, cause_of, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # In a wheel the configs lie inside the package; in a checkout, beside it.

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from torch import Tensor
 
-from rcd_mm.apis.looking import as_model, look_at
+from rcd_mm.apis.embedding import as_model, embed
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.training_photos import TrainingPhotos
 from rcd_mm.osr.grouping import Group, Grouping
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import is_descriptor
-from rcd_runtime.labels import CANDIDATE_PREFIX, UNKNOWN
-from rcd_runtime.progress import log
 from rcd_runtime.scan import IMAGE_SUFFIXES, find_images
-from rcd_runtime.tabular import read_table, write_csv
+from rcd_runtime.utils.constants import CANDIDATE_PREFIX, UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import is_descriptor
+from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.tabular import read_table, write_csv
 
 COLUMNS = ("path", "group", "label")
 _NAMED_FAULTS = 5
@@ -90,7 +90,7 @@ def discover(
     model = as_model(model, device)
     if model.threshold is None and not all_photos:
         raise RCDError("The model has no threshold, so it rejects nothing. Run `rcd calibrate`, or pass --all.")
-    grouper, looked = Grouper(model, train, columns), look_at(model, paths)
+    grouper, looked = Grouper(model, train, columns), embed(model, paths)
     faults = [each for each in looked.predictions if each.error]
     if len(faults) == len(paths):
         raise RCDError(f"No image could be read. {faults[0].error}")

@@ -15,26 +15,26 @@ from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.record import result_settings
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import summarise
-from rcd_mm.fitting.calibration import Promise, decide
+from rcd_mm.features.loading import load_classifier
+from rcd_mm.features.predictor import Predictor, keys_of
+from rcd_mm.fitting.calibration import CalibrationTargets, decide
 from rcd_mm.fitting.evidence import fit_score, folded_evidence, held_out_evidence, score_inputs
 from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings, readable
-from rcd_mm.inference.loading import load_classifier
-from rcd_mm.inference.predictor import Predictor, keys_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_mm.osr.decision import Decision, Evidence
+from rcd_mm.osr.decision import CalibrationScores, Decision
 from rcd_mm.osr.scores import SCORES, Score
 from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_mm.osr.thresholds import fit_threshold
 from rcd_mm.store.ownership import locked, refuse_foreign
 from rcd_mm.store.results import RESULT_FILES, plotted_rows, predictions_of, write_test
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import Data, data_name
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import ALL_TIERS, UNKNOWN
-from rcd_runtime.levels import images_needed
-from rcd_runtime.progress import log, track
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.levels import images_needed
+from rcd_runtime.utils.progress import log, track
 
 ALL_SCORES = "all"
 OWN_TIER = "own"
@@ -164,7 +164,7 @@ def _decisions(predictor: Predictor, photos: KnownPhotos, score: str | None) -> 
     else:
         scores = [predictor.model.build_score(score)]
         fit_score(predictor, scores[0], photos.for_fitting_a_score() if scores[0].needs_training_images else [])
-    evidence: dict[str, Evidence] = {}
+    evidence: dict[str, CalibrationScores] = {}
     if own.threshold and (held_out := photos.held_out()):
         if own.threshold.exact:
             evidence = held_out_evidence(predictor, scores, held_out)
@@ -177,8 +177,10 @@ def _decisions(predictor: Predictor, photos: KnownPhotos, score: str | None) -> 
         log.warning(f"{source} lacks the images that set the model's threshold, so other scores get none.")
     decisions = [Decision(each) for each in scores]
     if own.threshold and evidence:
-        promise = Promise(rule=own.threshold.rule, usual=own.threshold.level)
-        decisions = [decide(each, evidence.get(each.name, Evidence()), promise, own.threshold.exact) for each in scores]
+        promise = CalibrationTargets(rule=own.threshold.rule, usual=own.threshold.level)
+        decisions = [
+            decide(each, evidence.get(each.name, CalibrationScores()), promise, own.threshold.exact) for each in scores
+        ]
     return [own, *decisions] if score == ALL_SCORES else decisions
 
 

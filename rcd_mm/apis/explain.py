@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from PIL import Image
 
+from rcd_mm.apis.embedding import as_model
 from rcd_mm.apis.explanation_picture import draw_explanation, refuse_to_replace, save_picture
-from rcd_mm.apis.looking import as_model
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.training_photos import Neighbour, TrainingPhotos
-from rcd_mm.inference.batches import stack_pixels
-from rcd_mm.inference.regions import Regions, region_weights
-from rcd_runtime.data.columns import Columns
+from rcd_mm.features.batches import stack_pixels
+from rcd_mm.features.regions import Regions, region_weights
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.images import ImageSource
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.decoding import ImageSource
 from rcd_runtime.prediction import Prediction
-from rcd_runtime.samples import Sample
+from rcd_runtime.utils.errors import RCDError
 
 NEIGHBOURS = 5
 MOST_NEIGHBOURS = 50

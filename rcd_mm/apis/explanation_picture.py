@@ -7,11 +7,11 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 
 from rcd_mm.apis.training_photos import Neighbour
-from rcd_mm.inference.regions import Regions
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import replacing
-from rcd_runtime.images import ImageSource
+from rcd_mm.features.regions import Regions
+from rcd_runtime.images.decoding import ImageSource
 from rcd_runtime.prediction import Prediction
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import replacing
 
 _SIGN = ("Software", "rcd explain")
 _GAP, _LINE, _COLUMNS, _SMALL = 16, 22, 5, 176

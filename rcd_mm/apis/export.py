@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from rcd_mm.exporting.bundle import MODEL_FILE, around_the_model, writing_bundle
+from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.fitting.photos import list_with_warnings
-from rcd_mm.fitting.stored_features import StoredFeatures
 from rcd_mm.store.model_folder import load_model, model_id
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import replacing
-from rcd_runtime.onnx_model import PLAIN_OUTPUTS
-from rcd_runtime.progress import log
+from rcd_runtime.predict.onnx_model import PLAIN_OUTPUTS
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import replacing
+from rcd_runtime.utils.progress import log
 
 OUTPUTS = PLAIN_OUTPUTS
 

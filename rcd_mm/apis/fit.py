@@ -11,26 +11,26 @@ from rcd_mm.apis.fit_config import FitOptions
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.preparation import PreparedFit, prepare
 from rcd_mm.apis.runs import choose_checkpoint, prepared
-from rcd_mm.engine.host import borrowing_the_process
+from rcd_mm.engine.host import preserve_global_state
 from rcd_mm.engine.kernel_loop import check_kernel_model
 from rcd_mm.engine.record import describe_images, origin_of
 from rcd_mm.engine.run_state import RunData, RunState
 from rcd_mm.engine.runner import naming_config_mistakes, open_runner
 from rcd_mm.engine.settings import first_change, flat_settings, has_kernel_head
+from rcd_mm.features.loading import usable_device
+from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.fitting.calibration import calibrate_trained
 from rcd_mm.fitting.saving import rejection_by_stand_in, save_assessed
 from rcd_mm.fitting.survey import audit_csv, warn_of_findings
-from rcd_mm.inference.loading import usable_device
-from rcd_mm.inference.predictor import Predictor, keys_of
 from rcd_mm.store.model_files import holds_model, writing_model
 from rcd_mm.store.model_folder import AUDIT_FILE, FEATURES_FILE, FIT_CONFIG_FILE, FIT_FILES, FIT_LOG_FILE, load_model
 from rcd_mm.store.ownership import refuse_foreign
 from rcd_mm.store.plain_config import inference_config
 from rcd_mm.store.unfinished_fit import UnfinishedFit
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import log
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 DEFAULT_METHOD = "kernel"
 DEFAULT_NETWORK = "rcd"
@@ -70,7 +70,7 @@ def fit(
     The arguments are the options of `rcd fit`. `weights` is a file, or "none" for random weights.
     """
     out, target = Path(out).expanduser(), usable_device(device)
-    with writing_model(out, overwrite or resume), borrowing_the_process(target), naming_config_mistakes():
+    with writing_model(out, overwrite or resume), preserve_global_state(target), naming_config_mistakes():
         refuse_foreign(out, FIT_FILES)
         catalogue, unfinished = read_data(data, columns), UnfinishedFit(out)
         # What the first release began is finished, or recognised, with that release's defaults.

@@ -18,9 +18,9 @@ from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue
 from rcd_runtime.data.holdout import FIT_HOLDOUT
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.data.splits import read_split
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN_NAME
-from rcd_runtime.progress import log
+from rcd_runtime.utils.constants import UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 RESIZES = ("whole", "crop")
 # At the rate that suits a ResNet, a network without BatchNorm forgets its pretraining.

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from PIL import Image
 
+from rcd_mm.features.batches import Preprocessing, stack_pixels
+from rcd_mm.features.folding import fold_batch_norms
+from rcd_mm.features.loading import load_classifier
 from rcd_mm.fitting.assessment import Assessment
 from rcd_mm.fitting.saving import assessment_of
-from rcd_mm.inference.batches import Preprocessing, stack_pixels
-from rcd_mm.inference.folding import fold_batch_norms
-from rcd_mm.inference.loading import load_classifier
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
 from rcd_mm.store.model_folder import model_id
-from rcd_runtime.base_model import BaseModel, Images, NetworkAnswers
-from rcd_runtime.batches import BATCH_SIZE
-from rcd_runtime.errors import RCDError
-from rcd_runtime.images import ImageSource, load_image
-from rcd_runtime.loading import PRECISIONS
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.batches import BATCH_SIZE
+from rcd_runtime.images.decoding import ImageSource, load_image
+from rcd_runtime.predict.base_model import BaseModel, Images, NetworkAnswers
+from rcd_runtime.predict.loading import PRECISIONS
 from rcd_runtime.prediction import Prediction  # noqa: F401 (It was released from this module.)
-from rcd_runtime.samples import Sample
+from rcd_runtime.utils.errors import RCDError
 
 
 class Model(BaseModel):
@@ -79,12 +79,12 @@ class Model(BaseModel):
         return load_image(image, **rule)
 
     def run(self, pixels: Sequence[np.ndarray]) -> NetworkAnswers:
-        return self.judge(self._normalised(pixels))
+        return self.predict_batch(self._normalised(pixels))
 
-    def judge(self, inputs: torch.Tensor) -> NetworkAnswers:
+    def predict_batch(self, inputs: torch.Tensor) -> NetworkAnswers:
         """`run` for normalised pixels, or for the backbone's N x d vectors, on the model's device."""
         with torch.no_grad(), self._autocast():
-            (outputs, _), scores, verdicts = self.classifier.judge(inputs)
+            (outputs, _), scores, verdicts = self.classifier.predict_batch(inputs)
         columns = verdicts.labels, scores, outputs.logits.float(), verdicts.accepted
         labels, values, logits, accepted = (column.cpu().numpy() for column in columns)
         return NetworkAnswers(labels, values, logits, accepted, _array(verdicts.confidences))

@@ -14,22 +14,22 @@ from mmpretrain.registry import MODELS
 from rcd_mm.apis.fit_config import FitOptions, calibration_settings, fit_config
 from rcd_mm.engine.run_state import RunData, check_mixing
 from rcd_mm.engine.settings import has_kernel_head, inference_pipeline, model_config
-from rcd_mm.fitting.calibration import Promise
-from rcd_mm.fitting.lookalikes import DEFAULT_RULE, find_lookalikes
+from rcd_mm.features.cache import cached_digests
+from rcd_mm.features.predictor import Predictor, keys_of
+from rcd_mm.fitting.calibration import CalibrationTargets
 from rcd_mm.fitting.photos import among, readable, say_what_was_understood
 from rcd_mm.fitting.survey import Survey, survey
-from rcd_mm.inference.feature_cache import cached_digests
-from rcd_mm.inference.predictor import Predictor, keys_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, find_near_duplicates
 from rcd_mm.osr.decision import Provenance
 from rcd_mm.store.checkpoints import read_checkpoint, refuse_misfit
 from rcd_mm.store.plain_config import check_storable
 from rcd_runtime.data.catalogue import VAL, Catalogue
 from rcd_runtime.data.check import CheckReport, check_data
 from rcd_runtime.data.names import quoted
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import log
-from rcd_runtime.samples import Partition
+from rcd_runtime.data.samples import Partition
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 _LARGEST_GROUP_IN_HOLDOUTS = 1.75
 """A group of twice the hold-out's size is never drawn, so a class of such groups would give no evidence."""
@@ -43,7 +43,7 @@ class PreparedFit:
     data: RunData
     predictor: Predictor
     """Its model has the backbone's weights and an untrained head."""
-    promise: Promise
+    promise: CalibrationTargets
     survey: Survey | None
 
 
@@ -69,7 +69,7 @@ def prepare(options: FitOptions, catalogue: Catalogue, device: torch.device) -> 
         dataset.exclude = [*dataset.get("exclude", ()), *unfit]
         partition = RunData(cfg, catalogue).partition
     hook, is_kernel = calibration_settings(cfg), has_kernel_head(cfg)
-    promise = Promise(**{key: hook[key] for key in ("accept", "rule", "max_error") if key in hook})
+    promise = CalibrationTargets(**{key: hook[key] for key in ("accept", "rule", "max_error") if key in hook})
     if is_kernel or dataset.get("holdout") != 0:
         promise.check(len(partition.held_out) or (len(partition.training) if is_kernel else 0))
     predictor = Predictor(untrained_model(cfg, partition.classes).to(device))
@@ -90,7 +90,9 @@ def prepare(options: FitOptions, catalogue: Catalogue, device: torch.device) -> 
     return PreparedFit(cfg, RunData(cfg, catalogue), predictor, promise, found)
 
 
-def _hold_out_whole(lookalikes: list[list[str]], cfg: Config, catalogue: Catalogue, promise: Promise) -> None:
+def _hold_out_whole(
+    lookalikes: list[list[str]], cfg: Config, catalogue: Catalogue, promise: CalibrationTargets
+) -> None:
     """Keep look-alikes together. If that leaves too few held-out photos for the promise, hold out a larger share."""
     dataset = cfg.train_dataloader.dataset
     asked, dataset.groups = dataset.holdout, lookalikes
@@ -112,7 +114,7 @@ def _lookalikes(found: Survey, share: float) -> list[list[str]]:
     """The ids in each group of several photos, in groups small enough for a hold-out of this share to take them."""
     table, members = found.head_fit.table, defaultdict(list)
     rule = replace(DEFAULT_RULE, largest_share=min(DEFAULT_RULE.largest_share, _LARGEST_GROUP_IN_HOLDOUTS * share))
-    groups = find_lookalikes(table.vectors, table.labels, table.given_groups, rule)
+    groups = find_near_duplicates(table.vectors, table.labels, table.given_groups, rule)
     for sample, group in zip(found.kept, groups.tolist(), strict=False):
         members[group].append(sample.id)
     return [ids for ids in members.values() if len(ids) > 1]

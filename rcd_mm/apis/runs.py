@@ -11,17 +11,17 @@ from mmengine.registry import init_default_scope
 
 from rcd_mm.apis import configs
 from rcd_mm.apis.backbone_defaults import complete_backbone
-from rcd_mm.engine.host import borrowing_the_process
+from rcd_mm.engine.host import preserve_global_state
 from rcd_mm.engine.processes import exclusive, is_first_process, launcher_of, prepare_launcher
 from rcd_mm.engine.run_state import RunData, RunState
 from rcd_mm.engine.runner import naming_config_mistakes, open_runner
 from rcd_mm.evaluation.results import METRICS_FILE
-from rcd_mm.inference.loading import usable_device
+from rcd_mm.features.loading import usable_device
 from rcd_mm.store.ownership import latest_checkpoint, refuse_foreign
 from rcd_mm.store.results import RESULT_FILES
 from rcd_runtime.data.catalogue import TEST, Catalogue
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import log
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 
 def train(cfg: Config, quiet: bool = False, resume: bool = False, device: str | None = None) -> dict[str, float]:
@@ -64,7 +64,7 @@ def prepared(cfg: Config, data: RunData, device: str | None) -> Iterator[None]:
     distributed, target = launcher_of(cfg) != "none", usable_device(device)
     if distributed and target.index is not None:
         raise RCDError(f"Under a launcher each process has a GPU of its own, so the device cannot be {device}.")
-    with exclusive(cfg.work_dir, distributed), borrowing_the_process(target), naming_config_mistakes():
+    with exclusive(cfg.work_dir, distributed), preserve_global_state(target), naming_config_mistakes():
         init_default_scope(cfg.get("default_scope", "mmpretrain"))
         if cfg.get("paper") and not _has_published_model(cfg):
             cfg.paper = {}

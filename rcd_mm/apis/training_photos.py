@@ -6,22 +6,22 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rcd_mm.apis.looking import predictor_for
+from rcd_mm.apis.embedding import predictor_for
 from rcd_mm.apis.model import Model
+from rcd_mm.features.stored import StoredFeatures
+from rcd_mm.features.table import FeatureTable
 from rcd_mm.fitting.photos import list_with_warnings, readable
-from rcd_mm.fitting.stored_features import StoredFeatures
-from rcd_mm.fitting.table import FeatureTable
 from rcd_mm.osr.kernel import unit_rows
 from rcd_runtime.data.catalogue import TEST, TRAIN
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
-from rcd_runtime.errors import RCDError
-from rcd_runtime.images import ImageSource
-from rcd_runtime.labels import UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.progress import log, track
-from rcd_runtime.samples import Sample
-from rcd_runtime.threads import prefetched
+from rcd_runtime.images.decoding import ImageSource
+from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log, track
+from rcd_runtime.utils.threads import prefetched
 
 
 @dataclass(frozen=True)

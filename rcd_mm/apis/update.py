@@ -14,16 +14,16 @@ import torch
 from rcd_mm.apis.calibrate import NO_CAP, usual_level
 from rcd_mm.apis.model import Model
 from rcd_mm.engine.record import describe_images
+from rcd_mm.features.loading import load_classifier
+from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of
+from rcd_mm.features.stored import StoredFeatures
+from rcd_mm.features.table import encoded
 from rcd_mm.fitting.additions import Merged, classes_to_remove, each_once, given_photos, merge, numbered
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, ClassFigures
-from rcd_mm.fitting.calibration import Promise, calibrate_trained
+from rcd_mm.fitting.calibration import CalibrationTargets, calibrate_trained
 from rcd_mm.fitting.photos import list_with_warnings
 from rcd_mm.fitting.saving import assessment_of, save_assessed
-from rcd_mm.fitting.stored_features import StoredFeatures
 from rcd_mm.fitting.survey import Survey, audit_csv, survey, warn_of_findings
-from rcd_mm.fitting.table import encoded
-from rcd_mm.inference.loading import load_classifier
-from rcd_mm.inference.predictor import EncodedSample, Predictor, keys_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.osr.decision import Decision, Provenance
@@ -38,14 +38,14 @@ from rcd_mm.store.model_folder import (
     require_model,
 )
 from rcd_mm.store.ownership import refuse_foreign
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.progress import log
-from rcd_runtime.samples import Partition, Sample
+from rcd_runtime.data.samples import Partition, Sample
 from rcd_runtime.scan import find_images
-from rcd_runtime.tabular import read_table
+from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.tabular import read_table
 
 _REFIT = "Fit it again on the old and the new photos together: rcd fit DATA --out NEW."
 
@@ -138,7 +138,7 @@ def update(
                 predictor,
                 found,
                 _of_classes(held_out, stored.classes),
-                Promise(usual=usual_level(old.threshold)),
+                CalibrationTargets(usual=usual_level(old.threshold)),
                 seed,
             )
         before = _assessment(classifier)
@@ -217,10 +217,10 @@ def _collecting_warnings() -> Iterator[list[str]]:
         log.removeFilter(note)
 
 
-def _promise(old: Decision, accept: float | None, max_error: float | None) -> Promise:
+def _promise(old: Decision, accept: float | None, max_error: float | None) -> CalibrationTargets:
     cap = old.error_cap.max_error if max_error is None and old.error_cap else max_error
-    rule = old.threshold.rule if old.threshold else Promise.rule
-    return Promise(accept, rule, None if cap == NO_CAP else cap, usual_level(old.threshold))
+    rule = old.threshold.rule if old.threshold else CalibrationTargets.rule
+    return CalibrationTargets(accept, rule, None if cap == NO_CAP else cap, usual_level(old.threshold))
 
 
 def _junk_in(folder: str | Path | None) -> list[Sample]:
@@ -278,7 +278,9 @@ def _surveyed(
     return found
 
 
-def _decide(predictor: Predictor, found: Survey, held_out: Sequence[Sample], promise: Promise, seed: int) -> None:
+def _decide(
+    predictor: Predictor, found: Survey, held_out: Sequence[Sample], promise: CalibrationTargets, seed: int
+) -> None:
     model = predictor.model
     model.decision = Decision(model.build_score(model.decision.score.spec()))
     known, junk = ([each for each in found.kept if (each.label == UNKNOWN) == is_junk] for is_junk in (False, True))

@@ -9,14 +9,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rcd_mm.inference.predictor import Columns, Predictor, labels_of
+from rcd_mm.features.predictor import Columns, Predictor, labels_of
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import FitData, Score
 from rcd_mm.store.ownership import claim
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import write_bytes
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_bytes
 
 OUTPUTS_FILE = "outputs.safetensors"
 TRAINING, HELD_OUT, TEST = "training", "held_out", "test"

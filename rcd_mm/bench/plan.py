@@ -27,9 +27,9 @@ from rcd_mm.bench.plan_values import (
 )
 from rcd_mm.engine.settings import flat_settings
 from rcd_mm.report.overview import Layout
-from rcd_runtime.data.columns import columns_text
+from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.data.splits import read_split
-from rcd_runtime.errors import RCDError, suggest
+from rcd_runtime.utils.errors import RCDError, suggest
 
 PLANS = configs.CONFIGS / "plans"
 _DEFAULTS: dict[str, Any] = {"configs": [], "methods": [None], "data": {}, "seeds": [0], "options": {}, "grid": {}}

@@ -11,8 +11,8 @@ from rcd_mm.osr.scores import SCORES, build_score
 from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, PublishedRow
 from rcd_mm.report.ranking import RANKED_BY
-from rcd_runtime.errors import RCDError, suggest
-from rcd_runtime.labels import ALL_TIERS
+from rcd_runtime.utils.constants import ALL_TIERS
+from rcd_runtime.utils.errors import RCDError, suggest
 
 ScoreSpec = str | Mapping[str, Any]
 TUNING_METRICS = (RANKED_BY, "auroc/all", "acc")

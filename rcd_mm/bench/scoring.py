@@ -16,17 +16,17 @@ from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.processes import is_first_process
 from rcd_mm.engine.run_state import RunData
 from rcd_mm.evaluation.results import METRICS_FILE, Run, read_run
-from rcd_mm.inference.loading import load_classifier
-from rcd_mm.inference.predictor import Predictor
+from rcd_mm.features.loading import load_classifier
+from rcd_mm.features.predictor import Predictor
 from rcd_mm.osr.decision import Decision
 from rcd_mm.osr.scores import Score, build_score
 from rcd_mm.osr.thresholds import fit_threshold
 from rcd_mm.report.published import SPEED
 from rcd_mm.store.model_files import holds_model
 from rcd_mm.store.results import plotted_rows, predictions_of, write_test
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import log
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 MOST_IMAGES_KEPT = 200_000
 """A larger run keeps its outputs only if the plan has scores, since they can take many gigabytes."""

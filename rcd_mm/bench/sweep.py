@@ -17,9 +17,9 @@ from rcd_mm.engine.settings import first_change
 from rcd_mm.evaluation.results import METRICS_FILE, Run, read_run
 from rcd_mm.store.checkpoints import remove_checkpoints
 from rcd_mm.store.ownership import FolderInUse, latest_checkpoint
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import write_json, write_text
-from rcd_runtime.progress import log
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_json, write_text
+from rcd_runtime.utils.progress import log
 
 SETTINGS_FILE = "settings.json"
 ERROR_FILE = "error.txt"

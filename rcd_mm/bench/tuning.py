@@ -18,10 +18,10 @@ from rcd_mm.engine.processes import is_first_process
 from rcd_mm.report.published import SCORE_OPTION
 from rcd_mm.store.checkpoints import remove_checkpoints
 from rcd_mm.store.ownership import FolderInUse
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import write_json
-from rcd_runtime.progress import log
-from rcd_runtime.tabular import write_csv
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_json
+from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.tabular import write_csv
 
 TUNING_FOLDER = "tuning"
 TRIALS_FILE = "trials.csv"

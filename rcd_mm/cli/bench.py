@@ -11,8 +11,8 @@ from rcd_mm.engine.processes import is_first_process
 from rcd_mm.report.tables import TABLE_FILES, write_tables
 from rcd_mm.store.ownership import refuse_foreign
 from rcd_runtime.cli.common import shell_word
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import console
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

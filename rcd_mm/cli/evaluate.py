@@ -11,9 +11,9 @@ from rcd_mm.apis.evaluate import ALL_SCORES, Evaluation, evaluate
 from rcd_mm.cli.common import add_model, print_metrics
 from rcd_mm.evaluation.summary import TITLES
 from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_console, shell_word
-from rcd_runtime.errors import RCDError
 from rcd_runtime.prediction import score_text
-from rcd_runtime.progress import console
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import console
 
 _COMPARED = ("auroc/all", "oscr/all", "fpr95/all", "accept_rate", "reject_rate/all")
 

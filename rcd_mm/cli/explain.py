@@ -5,8 +5,8 @@ import textwrap
 
 from rcd_mm.apis.explain import NEIGHBOURS, explain
 from rcd_mm.cli.common import add_model
+from rcd_mm.features.table import key_text
 from rcd_mm.fitting.saving import LINE_WIDTH
-from rcd_mm.fitting.table import key_text
 from rcd_runtime.cli.common import add_columns
 from rcd_runtime.prediction import score_text
 

@@ -11,7 +11,7 @@ from rcd_mm.exporting.bundle import MODEL_FILE, REQUIREMENTS_FILE
 from rcd_mm.fitting.saving import LINE_WIDTH
 from rcd_mm.osr.thresholds import Threshold
 from rcd_runtime.cli.common import add_columns
-from rcd_runtime.progress import console
+from rcd_runtime.utils.progress import console
 
 _INT8_ROWS = (
     ("megabytes", "size in MB", ".1f"),

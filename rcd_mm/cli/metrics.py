@@ -24,9 +24,9 @@ from rcd_mm.evaluation.uncertainty import Contributions, paired_tests, resampled
 from rcd_mm.osr.intervals import RESAMPLES, Comparison
 from rcd_runtime.cli.common import results_console
 from rcd_runtime.data.names import spelling_key
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import KNOWN_TIER
-from rcd_runtime.progress import console
+from rcd_runtime.utils.constants import KNOWN_TIER
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import console
 
 SLOW_RESAMPLING_IMAGES = 50_000_000
 

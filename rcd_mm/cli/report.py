@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from rcd_mm.evaluation.results import find_runs
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import console
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

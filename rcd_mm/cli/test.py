@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rcd_mm.apis import configs, runs
 from rcd_mm.cli.common import add_config, config_from, print_metrics, results_only_on_stdout
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

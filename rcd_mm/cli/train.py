@@ -12,8 +12,8 @@ from rcd_mm.engine.processes import is_first_process, launcher_of
 from rcd_mm.fitting.photos import list_with_warnings
 from rcd_runtime.data.catalogue import TRAIN
 from rcd_runtime.data.photo_rule import choose_rule, rule_of, some_of
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import log
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 resuming = with_resume_flag
 

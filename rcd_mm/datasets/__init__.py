@@ -13,7 +13,7 @@ from rcd_mm.datasets.openood import OpenOODBenchmark
 from rcd_mm.datasets.sampler import EvenClassSampler, PairedBackgroundSampler
 from rcd_mm.datasets.transforms import LoadPhoto, PackOpenSetInputs
 from rcd_mm.datasets.workers import seed_worker
-from rcd_runtime.images import MAX_PIXELS, file_digest, load_image
+from rcd_runtime.images.decoding import MAX_PIXELS, file_digest, load_image
 from rcd_runtime.scan import find_images
 
 __all__ = [

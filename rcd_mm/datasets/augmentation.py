@@ -9,7 +9,7 @@ from mmpretrain.datasets.transforms import SolarizeAdd
 from mmpretrain.registry import TRANSFORMS
 from PIL import Image, ImageEnhance, ImageOps
 
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 Operation = Callable[[Image.Image, float], Image.Image]
 """It takes an RGB image and a strength from 0 to 1."""

@@ -11,17 +11,16 @@ from mmengine.dataset import BaseDataset
 from mmengine.dataset.base_dataset import force_full_init
 from mmpretrain.registry import DATASETS, TRANSFORMS
 
-from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue, Entry, portable_ids
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue, Entry
 from rcd_runtime.data.folds import validation_fold
-from rcd_runtime.data.names import portable, quoted
+from rcd_runtime.data.labels.columns import Columns
+from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import read_data
-from rcd_runtime.data.selection import Selection
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.data.selection import Selection, unknown_samples
 from rcd_runtime.data.splits import Split, check_tier_name, read_split
-from rcd_runtime.errors import RCDError, suggest
-from rcd_runtime.labels import ALL_TIERS, UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.samples import Sample
-from rcd_runtime.scan import list_folder
+from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError, suggest
 
 DATASET_PARTS = ("train", "holdout", "test", "all")
 DataInfo = dict[str, Any]
@@ -112,7 +111,7 @@ class OpenSetDataset(BaseDataset):
                 )
             entries = entries + selection.background()
         for number, folder in enumerate(source for source in sources if isinstance(source, str | Path)):
-            added += _unknown_folder(folder, f"background{number or ''}:{TRAIN}", ALL_TIERS)
+            added += map(Sample.info, unknown_samples(folder, f"background{number or ''}:{TRAIN}"))
 
         loads_files = any("LoadImageFromFile" in str(step) for step in pipeline)
         if loads_files and any(entry.box for entry in entries):
@@ -168,7 +167,7 @@ def samples_of(dataset: Any) -> list[Sample]:
 def _added_tier(tier: str, source: str | Path | dict) -> list[DataInfo]:
     check_tier_name(tier, "unknown")
     if isinstance(source, str | Path):
-        return _unknown_folder(source, f"{tier}:{TEST}", tier)
+        return [sample.info() for sample in unknown_samples(source, f"{tier}:{TEST}", tier)]
     wanted = source.get("classes")
     chosen = wanted or source.get("own_unknowns") is False
     choice = {"own_unknowns": False} if chosen else {"classes": (), "own_unknowns": True}
@@ -177,17 +176,3 @@ def _added_tier(tier: str, source: str | Path | dict) -> list[DataInfo]:
         raise RCDError(f"The tier {tier!r} asks for {quoted(sorted(missing))}, of which its data has no test image.")
     as_unknown = {"tier": tier, "gt_label": UNKNOWN}
     return [{**sample, "sample_id": f"{tier}:{sample['sample_id']}", **as_unknown} for sample in other.data_list]
-
-
-def _unknown_folder(folder: str | Path, id_prefix: str, tier: str) -> list[DataInfo]:
-    folder = os.path.expanduser(folder)
-    if not os.path.isdir(folder):
-        raise RCDError(f"There is no folder {folder}. Give a folder of images of no known class.")
-    images = list_folder(folder).images
-    if not images:
-        raise RCDError(f"{folder} holds no images. Give a folder of images of no known class.")
-    names = [portable(image.partition("/")[0]) if "/" in image else UNKNOWN_NAME for image in images]
-    return [
-        Sample(os.path.join(folder, image), f"{id_prefix}/{sample_id}", UNKNOWN, name, tier).info()
-        for sample_id, image, name in zip(portable_ids(images), images, names, strict=True)
-    ]

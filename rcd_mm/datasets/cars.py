@@ -12,7 +12,7 @@ from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue, Entry
 from rcd_runtime.data.class_folders import read_class_folders
 from rcd_runtime.data.names import match_names
 from rcd_runtime.data.splits import PUBLISHED_SPLITS, read_split
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 DOWNLOAD = Download(
     "Stanford Cars",

@@ -14,7 +14,7 @@ from rcd_mm.datasets.classic import Part, official_or_folders
 from rcd_mm.datasets.official import Download
 from rcd_runtime.data.catalogue import TEST, Catalogue, Entry
 from rcd_runtime.data.selection import Selection
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
 
 _ORIGIN = "https://www.cs.toronto.edu/~kriz/cifar.html"
 CIFAR10 = Download("CIFAR-10", _ORIGIN, "its unpacked archive, or with train/ and test/ of class folders")

@@ -11,8 +11,8 @@ from rcd_mm.datasets.base import OpenSetDataset
 from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue
 from rcd_runtime.data.class_folders import read_class_folders
 from rcd_runtime.data.splits import Split
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import ALL_TIERS
+from rcd_runtime.utils.constants import ALL_TIERS
+from rcd_runtime.utils.errors import RCDError
 
 _DARKEST_INK = 16
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 class Download(NamedTuple):

@@ -11,8 +11,8 @@ from rcd_mm.datasets.base import DataInfo, OpenSetDataset
 from rcd_mm.datasets.official import Download
 from rcd_runtime.data.catalogue import PARTS, TEST, Catalogue, Entry
 from rcd_runtime.data.selection import Selection
-from rcd_runtime.errors import RCDError, suggest
-from rcd_runtime.labels import UNKNOWN_NAME
+from rcd_runtime.utils.constants import UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError, suggest
 
 DOWNLOAD = Download(
     "OpenOOD's data",

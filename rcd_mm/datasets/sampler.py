@@ -9,8 +9,8 @@ from mmengine.dist import get_dist_info, sync_random_seed
 from mmpretrain.registry import DATA_SAMPLERS
 from torch.utils.data import Sampler
 
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
 
 
 class Labelled(Protocol):

@@ -7,7 +7,7 @@ from mmcv.transforms import BaseTransform
 from mmpretrain.datasets.transforms import PackInputs
 from mmpretrain.registry import TRANSFORMS
 
-from rcd_runtime.images import PhotoRule, decode_image
+from rcd_runtime.images.decoding import PhotoRule, decode_image
 
 
 @TRANSFORMS.register_module()

@@ -10,9 +10,9 @@ from mmpretrain.structures import DataSample
 from torch import Tensor
 
 from rcd_mm.datasets.base import samples_of
-from rcd_mm.inference.batches import Preprocessing, read_in_batches
-from rcd_mm.inference.predictor import Columns, Predictor, over_ranks
-from rcd_runtime.samples import Sample
+from rcd_mm.features.batches import Preprocessing, read_in_batches
+from rcd_mm.features.predictor import Columns, Predictor, over_ranks
+from rcd_runtime.data.samples import Sample
 
 
 class CachedFeatures(torch.utils.data.Dataset):

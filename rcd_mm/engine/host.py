@@ -18,7 +18,7 @@ _training = threading.RLock()
 
 
 @contextmanager
-def borrowing_the_process(device: torch.device) -> Iterator[None]:
+def preserve_global_state(device: torch.device) -> Iterator[None]:
     """Let the block train on `device`, and afterwards restore the random generators and every setting below."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with _training, torch.random.fork_rng(list(gpus)), warnings.catch_warnings(), ExitStack() as undo:

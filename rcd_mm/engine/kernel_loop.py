@@ -8,11 +8,11 @@ from mmpretrain.registry import LOOPS
 
 from rcd_mm.engine.run_state import bare_model, predictor_of, state_of
 from rcd_mm.engine.staged_loop import StagedTrainLoop
+from rcd_mm.features.table import FeatureTable
 from rcd_mm.fitting.survey import HeadFit, guarded_against_blanks
-from rcd_mm.fitting.table import FeatureTable
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @LOOPS.register_module()

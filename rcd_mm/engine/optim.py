@@ -11,7 +11,7 @@ from mmengine.optim import OptimWrapper, _ParamScheduler
 from mmpretrain.registry import OPTIM_WRAPPERS, PARAM_SCHEDULERS
 from torch import nn
 
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 PRECISIONS = ("auto", "bf16", "fp32")
 

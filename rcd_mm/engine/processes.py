@@ -10,7 +10,7 @@ from mmengine.config import Config
 from mmengine.dist import barrier, get_world_size, is_distributed
 
 from rcd_mm.store.ownership import locked
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 SECONDS_TO_WAIT_FOR_RANKS = 60
 # For each launcher: the variables that it sets, the rank first, and how to start a run under it.

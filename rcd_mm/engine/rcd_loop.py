@@ -12,7 +12,7 @@ from rcd_mm.engine.run_state import bare_model
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.models.classifiers.rcd import RCDClassifier
 from rcd_mm.models.stage import Stage
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 _LEAST_FALL = 0.02
 """A counterfactual stage whose loss fell by less has learnt nothing. In ME, that is 2% of the perplexity."""

@@ -16,13 +16,13 @@ from mmengine.config import Config
 from mmengine.utils import to_2tuple
 
 from rcd_mm.engine.settings import flat_settings, has_kernel_head, model_config, training_settings
-from rcd_mm.inference.predictor import keys_of
+from rcd_mm.features.predictor import keys_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.store.checkpoints import named_checkpoints
 from rcd_mm.store.model_folder import Origin
 from rcd_mm.store.plain_config import names_a_file
-from rcd_runtime.images import file_digest
-from rcd_runtime.samples import Partition
+from rcd_runtime.data.samples import Partition
+from rcd_runtime.images.decoding import file_digest
 from rcd_runtime.version import __version__
 
 _METHOD_FIELDS = ("name", "title", "fidelity", "source", "ours", "extra_data")

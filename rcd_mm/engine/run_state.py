@@ -14,15 +14,15 @@ from rcd_mm.compat import unbuilt_loader_configs
 from rcd_mm.datasets.base import OpenSetDataset, samples_of
 from rcd_mm.datasets.folders import OpenSetFolders
 from rcd_mm.engine.settings import inference_pipeline
+from rcd_mm.features.predictor import Predictor
 from rcd_mm.fitting.survey import HeadFit
-from rcd_mm.inference.predictor import Predictor
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.catalogue import Catalogue
-from rcd_runtime.data.columns import columns_text
+from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.data.reading import read_data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.samples import Partition
+from rcd_runtime.data.samples import Partition
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
 
 
 class RunData:

@@ -18,7 +18,7 @@ from rcd_mm.compat import move_log_off_stdout, part_that_failed
 from rcd_mm.engine.run_state import RunState, attach
 from rcd_mm.store.checkpoints import named_checkpoints, needs_trust, read_checkpoint
 from rcd_mm.store.ownership import claim
-from rcd_runtime.errors import RCDError, cause_of
+from rcd_runtime.utils.errors import RCDError, cause_of
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def _runner_class(cfg: Config, state: RunState, quiet: bool) -> Any:
     if base is None:
         raise RCDError(f"The config's runner_type, {stated}, is not registered.")
 
-    class ConsiderateRunner(base):
+    class RCDRunner(base):
         def build_logger(self, *args: Any, **options: Any) -> Any:
             logger = super().build_logger(*args, **options)
             move_log_off_stdout(logger, quiet)
@@ -71,7 +71,7 @@ def _runner_class(cfg: Config, state: RunState, quiet: bool) -> Any:
                     claim(Path(self.work_dir), [os.path.basename(self.cfg.filename)])
                     super().dump_config()
 
-    return ConsiderateRunner
+    return RCDRunner
 
 
 @contextmanager

@@ -23,10 +23,10 @@ from rcd_mm.engine.optim import with_precision
 from rcd_mm.engine.run_state import bare_model, predictor_of, state_of
 from rcd_mm.engine.transfer import copied_ahead
 from rcd_mm.engine.unread_losses import UnreadLosses
-from rcd_mm.inference.predictor import labels_of
+from rcd_mm.features.predictor import labels_of
 from rcd_mm.models.stage import Stage, StagedPart
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import track
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import track
 
 
 def _stage_from_config(config: dict[str, Any], budget: int) -> Stage:

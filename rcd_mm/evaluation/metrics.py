@@ -11,7 +11,7 @@ from mmpretrain.registry import METRICS
 
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import summarise
-from rcd_runtime.labels import ALL_TIERS, KNOWN_TIER, UNKNOWN
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN
 
 
 @dataclass(frozen=True)  # MMEngine would turn a named tuple into a plain one.

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from rcd_runtime.data.names import portable, spelling_key
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import ALL_TIERS, KNOWN_TIER
-from rcd_runtime.tabular import Row, read_table, write_csv
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.tabular import Row, read_table, write_csv
 
 COLUMNS = ("id", "tier", "label", "closest", "score")
 MERGED_TIER = "medium+hard"

@@ -15,10 +15,10 @@ import safetensors.numpy
 from rcd_mm.evaluation.predictions import Predictions, clean_name, read_predictions, write_predictions
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.osr.thresholds import Threshold
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import write_bytes, write_json
-from rcd_runtime.labels import ALL_TIERS, KNOWN_TIER
-from rcd_runtime.tabular import write_csv
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_bytes, write_json
+from rcd_runtime.utils.tabular import write_csv
 
 FORMAT_VERSION = 1
 METRICS_FILE = "metrics.json"

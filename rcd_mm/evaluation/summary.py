@@ -12,8 +12,8 @@ from rich.text import Text
 from rcd_mm.evaluation.predictions import MERGED_TIER, Predictions
 from rcd_mm.osr.intervals import SIGNIFICANCE, Comparison, Interval
 from rcd_mm.osr.metrics import Curves, as_scores, macro_f1, threshold_free_metrics
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
 
 TITLES = {
     "acc": "ACC",

@@ -23,9 +23,9 @@ from rcd_mm.osr.intervals import (
     share_interval,
 )
 from rcd_mm.osr.metrics import Curves
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import KNOWN_TIER
-from rcd_runtime.progress import track
+from rcd_runtime.utils.constants import KNOWN_TIER
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import track
 
 CCR_AT_PERCENT_FPR = (1, 10)
 FEWEST_TAIL_IMAGES = 10

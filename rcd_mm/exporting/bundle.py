@@ -8,8 +8,8 @@ from pathlib import Path
 import rcd_runtime
 from rcd_mm.store.ownership import claim, locked, own_files, remove
 from rcd_runtime.data.names import quoted
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import write_bytes
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_bytes
 
 MODEL_FILE = "model.onnx"
 REQUIREMENTS_FILE = "requirements.txt"

@@ -14,17 +14,17 @@ from rcd_mm.exporting.graphs import chained, narrow_to_float32, save, weight_byt
 from rcd_mm.exporting.int8 import quantised, with_backbone
 from rcd_mm.exporting.network import Judge, Normalise, judge_graph
 from rcd_mm.exporting.resizing import as_planes, framing_graph
-from rcd_mm.fitting.stored_features import StoredFeatures
-from rcd_mm.inference.batches import Preprocessing
-from rcd_mm.inference.folding import lean_transformer
+from rcd_mm.features.batches import Preprocessing
+from rcd_mm.features.folding import lean_transformer
+from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.answers import BEST_CLASSES
 from rcd_mm.osr.decision import Decision
 from rcd_runtime.data.catalogue import Catalogue
-from rcd_runtime.errors import RCDError
-from rcd_runtime.framing import Framing
-from rcd_runtime.onnx_model import FORMAT_VERSION, INPUT, PLAIN_OUTPUTS, VERDICTS, content_id, open_session
-from rcd_runtime.progress import log
+from rcd_runtime.images.framing import Framing
+from rcd_runtime.predict.onnx_model import FORMAT_VERSION, INPUT, PLAIN_OUTPUTS, VERDICTS, content_id, open_session
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 _TOLERANCE = 1e-3
 _INT8_TOLERANCE = 5e-2

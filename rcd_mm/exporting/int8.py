@@ -17,25 +17,25 @@ from torch import Tensor, nn
 from rcd_mm.exporting.graphs import save, traced, weight_bytes
 from rcd_mm.exporting.network import Encode
 from rcd_mm.exporting.quantising import OnnxBackbone, quantise
-from rcd_mm.fitting.calibration import Promise, calibrate_trained, decide
+from rcd_mm.features.batches import Preprocessing, stack_pixels
+from rcd_mm.features.predictor import Predictor, keys_of
+from rcd_mm.features.stored import StoredFeatures
+from rcd_mm.fitting.calibration import CalibrationTargets, calibrate_trained, decide
 from rcd_mm.fitting.evidence import held_out_evidence
 from rcd_mm.fitting.photos import KnownPhotos
 from rcd_mm.fitting.saving import assessment_of
-from rcd_mm.fitting.stored_features import StoredFeatures
 from rcd_mm.fitting.survey import HeadFit, guarded_against_blanks
-from rcd_mm.inference.batches import Preprocessing, stack_pixels
-from rcd_mm.inference.predictor import Predictor, keys_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.models.preprocessor import OpenSetDataPreprocessor
-from rcd_mm.osr.decision import Decision, Evidence, tensors_of
+from rcd_mm.osr.decision import CalibrationScores, Decision, tensors_of
 from rcd_mm.store.model_folder import FEATURES_FILE
 from rcd_runtime.data.catalogue import Catalogue
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.onnx_model import open_session, run_each, usable_cores
-from rcd_runtime.progress import log
-from rcd_runtime.samples import Partition, Sample
+from rcd_runtime.data.samples import Partition, Sample
+from rcd_runtime.predict.onnx_model import open_session, run_each, usable_cores
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 RANGE_PHOTOS = 32
 """How many photos set the ranges of the activations."""
@@ -105,8 +105,8 @@ def with_backbone(classifier: OpenSetClassifier, backbone: nn.Module) -> OpenSet
     return deepcopy(classifier, {id(classifier.backbone): backbone})
 
 
-def _promise(present: Decision) -> Promise:
-    promise = Promise(max_error=present.error_cap.max_error if present.error_cap else None)
+def _promise(present: Decision) -> CalibrationTargets:
+    promise = CalibrationTargets(max_error=present.error_cap.max_error if present.error_cap else None)
     return (
         replace(promise, rule=present.threshold.rule, usual=present.threshold.level) if present.threshold else promise
     )
@@ -129,7 +129,9 @@ def _ranges_and_held_out(photos: KnownPhotos, held_out: list[Sample]) -> tuple[l
     return aside, [sample for sample in held_out if sample not in aside]
 
 
-def _refit(twin: OpenSetClassifier, stored: StoredFeatures, given: Sequence[Sample], promise: Promise) -> None:
+def _refit(
+    twin: OpenSetClassifier, stored: StoredFeatures, given: Sequence[Sample], promise: CalibrationTargets
+) -> None:
     """Fit the kernel head to the int8 vectors. A photo that is not given keeps its vector, and gives no evidence."""
     predictor, table = Predictor(twin), stored.table
     row_of = {key: row for row, key in enumerate(table.keys.tolist())}
@@ -155,13 +157,13 @@ def _refit(twin: OpenSetClassifier, stored: StoredFeatures, given: Sequence[Samp
     twin.decision = decide(twin.decision.score, evidence, promise, exact=False)
 
 
-def _of_photos(evidence: Evidence, keys: Tensor) -> Evidence:
+def _of_photos(evidence: CalibrationScores, keys: Tensor) -> CalibrationScores:
     """The rows of these photos, in the order of their keys."""
     if evidence.held_out_images is None:
         return evidence
     order = evidence.held_out_images.argsort(stable=True)
     rows = order[torch.isin(evidence.held_out_images[order], keys)]
-    return Evidence(**{name: column[rows] for name, column in tensors_of(evidence).items()})
+    return CalibrationScores(**{name: column[rows] for name, column in tensors_of(evidence).items()})
 
 
 def _comparison(

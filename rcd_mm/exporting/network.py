@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from rcd_mm.exporting.graphs import traced
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.onnx_model import PLAIN_OUTPUTS, PORTABLE_OUTPUTS
+from rcd_runtime.predict.onnx_model import PLAIN_OUTPUTS, PORTABLE_OUTPUTS
+from rcd_runtime.utils.constants import UNKNOWN
 
 
 class Normalise(nn.Module):
@@ -44,7 +44,7 @@ class Judge(nn.Module):
         self.classifier, self.score, self.portable = classifier, classifier.decision.score, portable
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        (outputs, _), scores, (labels, accepted, confidences) = self.classifier.judge(inputs)
+        (outputs, _), scores, (labels, accepted, confidences) = self.classifier.predict_batch(inputs)
         if not self.portable:
             return labels, scores, outputs.logits
         verdicts = (accepted.float() + (labels != UNKNOWN).float()).long()

@@ -17,9 +17,9 @@ from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 from rcd_mm.exporting.graphs import save
-from rcd_runtime.errors import RCDError
-from rcd_runtime.images import file_digest
-from rcd_runtime.onnx_model import open_session, run_each
+from rcd_runtime.images.decoding import file_digest
+from rcd_runtime.predict.onnx_model import open_session, run_each
+from rcd_runtime.utils.errors import RCDError
 
 HEADROOM = 1.25
 """How far a linear layer's range reaches past what the photos showed. Unknown photos drive other channels."""

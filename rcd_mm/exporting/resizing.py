@@ -7,8 +7,8 @@ filter weights, which the graph computes from the photo's size. That needs only 
 import onnx_ir as ir
 
 from rcd_mm.exporting.graphs import chained, written
-from rcd_runtime.framing import Framing, Resize
-from rcd_runtime.onnx_model import INPUT
+from rcd_runtime.images.framing import Framing, Resize
+from rcd_runtime.predict.onnx_model import INPUT
 
 _NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "four": 4, "five": 5, "eight": 8, "white": 255}
 

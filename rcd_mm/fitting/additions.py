@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rcd_mm.features.predictor import EncodedSample, Predictor
+from rcd_mm.features.table import NO_GROUP, encoded, group_key
 from rcd_mm.fitting.photos import readable
-from rcd_mm.fitting.table import NO_GROUP, encoded, group_key
-from rcd_mm.inference.predictor import EncodedSample, Predictor
 from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue
 from rcd_runtime.data.names import group_by_loose_key, loose_key, quoted
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.data.splits import read_split
-from rcd_runtime.errors import RCDError, suggest
-from rcd_runtime.labels import CANDIDATE_PREFIX, UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.progress import log
-from rcd_runtime.samples import Sample
+from rcd_runtime.utils.constants import CANDIDATE_PREFIX, UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError, suggest
+from rcd_runtime.utils.progress import log
 
 _CANDIDATE = re.compile(rf"{CANDIDATE_PREFIX}\d+", re.IGNORECASE)
 

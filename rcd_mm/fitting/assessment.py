@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rcd_mm.osr.answers import Answers
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
 
 GOOD, FAIR, POOR, NOT_MEASURED = "good", "fair", "poor", "not measured"
 

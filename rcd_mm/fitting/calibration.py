@@ -4,24 +4,24 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.fitting.evidence import fit_score, folded_evidence, held_out_evidence
 from rcd_mm.fitting.survey import HeadFit
-from rcd_mm.inference.predictor import Predictor, keys_of
 from rcd_mm.osr.confidence import fit_temperature
-from rcd_mm.osr.decision import Confidence, Decision, Evidence
+from rcd_mm.osr.decision import CalibrationScores, Confidence, Decision
 from rcd_mm.osr.error_cap import fit_error_cap, photos_needed
 from rcd_mm.osr.scores import Score
 from rcd_mm.osr.thresholds import fit_threshold
-from rcd_runtime.errors import RCDError
-from rcd_runtime.levels import highest_level, images_needed
-from rcd_runtime.progress import log
-from rcd_runtime.samples import Partition
+from rcd_runtime.data.samples import Partition
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.levels import highest_level, images_needed
+from rcd_runtime.utils.progress import log
 
 DEFAULT_ACCEPT = 0.95
 
 
 @dataclass(frozen=True)
-class Promise:
+class CalibrationTargets:
     """What the user asks of the decision."""
 
     accept: float | None = None
@@ -55,7 +55,11 @@ class Promise:
 
 
 def calibrate_trained(
-    predictor: Predictor, partition: Partition, promise: Promise, seed: int = 0, head_fit: HeadFit | None = None
+    predictor: Predictor,
+    partition: Partition,
+    promise: CalibrationTargets,
+    seed: int = 0,
+    head_fit: HeadFit | None = None,
 ) -> None:
     """Give a model that has just been trained on `partition` its decision. `head_fit` is that of a kernel head.
 
@@ -74,7 +78,7 @@ def calibrate_trained(
     elif head_fit:
         evidence = folded_evidence(predictor, [score], training, seed)[score.name]
     else:
-        evidence = Evidence()
+        evidence = CalibrationScores()
     if len(evidence) or head_fit:
         model.decision = decide(score, evidence, promise, bool(partition.held_out), confidence)
     else:
@@ -86,7 +90,11 @@ def calibrate_trained(
 
 
 def decide(
-    score: Score, evidence: Evidence, promise: Promise, exact: bool, confidence: Confidence | None = None
+    score: Score,
+    evidence: CalibrationScores,
+    promise: CalibrationTargets,
+    exact: bool,
+    confidence: Confidence | None = None,
 ) -> Decision:
     """The decision that this evidence supports. Without evidence, it accepts everything.
 
@@ -117,6 +125,6 @@ def decide(
     return replace(decision, error_cap=cap)
 
 
-def _confidence(evidence: Evidence, from_evidence: bool) -> Confidence | None:
+def _confidence(evidence: CalibrationScores, from_evidence: bool) -> Confidence | None:
     labelled = evidence.labelled()
     return None if labelled is None else Confidence(fit_temperature(*labelled[:2]), from_evidence)

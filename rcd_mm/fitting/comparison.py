@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rcd_mm.fitting.table import FeatureTable
+from rcd_mm.features.table import FeatureTable
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.intervals import Interval
 from rcd_mm.osr.metrics import oscr
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 COMPARISON_FOLDS = 4
 LEAST_CLASSES_TO_SPARE_ONE = 3

@@ -5,19 +5,19 @@ from functools import partial
 
 import torch
 
-from rcd_mm.fitting.table import FeatureTable, numbered_groups
-from rcd_mm.inference.predictor import Predictor, keys_of, labels_of
+from rcd_mm.features.predictor import Predictor, keys_of, labels_of
+from rcd_mm.features.table import FeatureTable, numbered_groups
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.osr.answers import Answers
-from rcd_mm.osr.decision import Evidence
+from rcd_mm.osr.decision import CalibrationScores
 from rcd_mm.osr.kernel import fit_kernel
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import FitData, Score
 from rcd_mm.osr.scores.base import build_score
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.progress import log, track
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log, track
 
 FOLDS = 5
 
@@ -42,7 +42,9 @@ def score_inputs(predictor: Predictor, training: Sequence[Sample], seed: int = 0
     )
 
 
-def held_out_evidence(predictor: Predictor, scores: Sequence[Score], samples: Sequence[Sample]) -> dict[str, Evidence]:
+def held_out_evidence(
+    predictor: Predictor, scores: Sequence[Score], samples: Sequence[Sample]
+) -> dict[str, CalibrationScores]:
     """By the name of each fitted score, the answers for photos that fitted neither it nor the network."""
     if predictor.model.frozen_backbone:
         groups = FeatureTable.of(predictor, samples).groups
@@ -51,7 +53,7 @@ def held_out_evidence(predictor: Predictor, scores: Sequence[Score], samples: Se
         groups = torch.where(named >= 0, named, len(samples) + torch.arange(len(samples)))
     keys, labels = keys_of(samples), labels_of(samples)
     answers = predictor.answers(samples, scores)
-    return {name: Evidence.from_answers(each, keys, labels, groups) for name, each in answers.items()}
+    return {name: CalibrationScores.from_answers(each, keys, labels, groups) for name, each in answers.items()}
 
 
 def folded_evidence(
@@ -60,7 +62,7 @@ def folded_evidence(
     training: Sequence[Sample],
     seed: int = 0,
     skip_failures: bool = False,
-) -> dict[str, Evidence]:
+) -> dict[str, CalibrationScores]:
     """By the name of each score, the answers for a kernel model's own photos, each from a fit without its fold.
 
     The head and a copy of each score are fitted again for every fold. The model ends as it was. With
@@ -97,6 +99,9 @@ def folded_evidence(
     finally:
         head.adopt(whole)
     if not parts:
-        return {score.name: Evidence() for score in scores}
+        return {score.name: CalibrationScores() for score in scores}
     columns = [column[torch.cat(rows)] for column in (table.keys, table.labels, table.groups)]
-    return {name: Evidence.from_answers(Answers.joined([part[name] for part in parts]), *columns) for name in parts[-1]}
+    return {
+        name: CalibrationScores.from_answers(Answers.joined([part[name] for part in parts]), *columns)
+        for name in parts[-1]
+    }

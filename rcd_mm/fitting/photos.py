@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rcd_mm.inference.feature_cache import cached_digests
-from rcd_mm.inference.predictor import keys_of
+from rcd_mm.features.cache import cached_digests
+from rcd_mm.features.predictor import keys_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue, Entry
 from rcd_runtime.data.check import blank_warning, try_reading
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.reading import Data, read_data
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.levels import images_needed
-from rcd_runtime.progress import log, track
-from rcd_runtime.samples import Sample
-from rcd_runtime.threads import prefetched
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.levels import images_needed
+from rcd_runtime.utils.progress import log, track
+from rcd_runtime.utils.threads import prefetched
 
 
 def list_with_warnings(data: Data, columns: Columns = None) -> Catalogue:

@@ -11,8 +11,8 @@ from rcd_mm.fitting.survey import HeadFit
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.thresholds import fit_threshold
 from rcd_mm.store.model_folder import ASSESSMENT_FIGURES_FILE, ASSESSMENT_FILE, Origin, save_model
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.levels import images_needed
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.levels import images_needed
 
 LINE_WIDTH = 100
 

@@ -8,20 +8,20 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rcd_mm.fitting.audit import NEAR_DUPLICATE, Finding, audit
-from rcd_mm.fitting.blanks import blanks_and_noise
-from rcd_mm.fitting.table import FeatureTable, encoded, key_text
-from rcd_mm.inference.predictor import EncodedSample, Predictor
+from rcd_mm.features.blanks import blanks_and_noise
+from rcd_mm.features.predictor import EncodedSample, Predictor
+from rcd_mm.features.table import FeatureTable, encoded, key_text
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.osr.answers import Answers
-from rcd_mm.osr.decision import Evidence
+from rcd_mm.osr.audit.findings import NEAR_DUPLICATE, Finding, audit
+from rcd_mm.osr.decision import CalibrationScores
 from rcd_mm.osr.kernel import DEFAULT_SETTINGS, fit_kernel, kernel_outputs
 from rcd_runtime.data.names import quoted
-from rcd_runtime.labels import UNKNOWN_NAME
-from rcd_runtime.progress import log
-from rcd_runtime.samples import Sample
-from rcd_runtime.tabular import csv_text
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.constants import UNKNOWN_NAME
+from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.tabular import csv_text
 
 AUDIT_COLUMNS = ("path", "label", "finding", "suggested", "key", "twin_key")
 _LOWEST_USUAL_SCORES = 0.01
@@ -47,9 +47,11 @@ class HeadFit:
         """What each photo is answered once its group is left out."""
         return self.kernel.left_out()
 
-    def evidence(self) -> Evidence:
-        table, rows = self.table, self.table.can_testify()
-        return Evidence.from_answers(self.answers.take(rows), table.keys[rows], table.labels[rows], table.groups[rows])
+    def evidence(self) -> CalibrationScores:
+        table, rows = self.table, self.table.has_held_out_score()
+        return CalibrationScores.from_answers(
+            self.answers.take(rows), table.keys[rows], table.labels[rows], table.groups[rows]
+        )
 
 
 def guarded_against_blanks(predictor: Predictor, head_fit: HeadFit, images: Sequence[Sample] = ()) -> HeadFit:
@@ -57,7 +59,7 @@ def guarded_against_blanks(predictor: Predictor, head_fit: HeadFit, images: Sequ
 
     Where classes are hard to tell apart, the threshold lies near the target of 0. The blanks are then repelled.
     """
-    if not head_fit.table.can_testify().any():
+    if not head_fit.table.has_held_out_score().any():
         return head_fit
     blanks = FeatureTable.of(predictor, images or blanks_and_noise())
     if _rejects(head_fit, blanks, _LOWEST_USUAL_SCORES):
@@ -79,7 +81,7 @@ def guarded_against_blanks(predictor: Predictor, head_fit: HeadFit, images: Sequ
 def _rejects(fit: HeadFit, blanks: FeatureTable, share: float) -> bool:
     """Whether every blank scores under this quantile of the known photos' scores."""
     _, scores = kernel_outputs(fit.kernel.state, blanks.vectors)
-    return bool(scores.max() < fit.answers.scores[fit.table.can_testify()].quantile(share))
+    return bool(scores.max() < fit.answers.scores[fit.table.has_held_out_score()].quantile(share))
 
 
 def _spares_every_class(before: HeadFit, after: HeadFit) -> bool:

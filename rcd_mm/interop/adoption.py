@@ -16,11 +16,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from rcd_mm.compat import building_parts
-from rcd_mm.inference.batches import Preprocessing, stack_pixels
+from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.store.checkpoints import load_exactly
 from rcd_mm.store.plain_config import check_model_config, check_pipeline, inference_config
-from rcd_runtime.errors import RCDError, cause_of
+from rcd_runtime.utils.errors import RCDError, cause_of
 
 TOLERANCE = 5e-4
 """Of the largest logit. Rounding alone stays far below it."""

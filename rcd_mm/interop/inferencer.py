@@ -13,12 +13,12 @@ from mmpretrain.visualization import UniversalVisualizer
 
 from rcd_mm.compat import attach_inferencer_config
 from rcd_mm.datasets import find_images, load_image
-from rcd_mm.inference.batches import Preprocessing, read_in_batches
-from rcd_mm.inference.loading import load_classifier
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN, UNKNOWN_NAME
+from rcd_mm.features.batches import Preprocessing, read_in_batches
+from rcd_mm.features.loading import load_classifier
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.prediction import verdict_of
-from rcd_runtime.samples import Sample
+from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
 
 
 class OpenSetInferencer(ImageClassificationInferencer):

@@ -9,7 +9,7 @@ from mmengine.dist import all_reduce
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 NOISE = 100
 _BETAS = (0.5, 0.999)

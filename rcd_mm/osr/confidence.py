@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rcd_mm.osr.answers import Answers
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
 
 HIGHEST_LOG_ODDS = 25.0
 """The most that a wide lead over the second class may reach. Past 36, float64 rounds every confidence to 1."""

@@ -13,11 +13,11 @@ from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.scores import Score
 from rcd_mm.osr.scores.base import is_exporting
 from rcd_mm.osr.thresholds import Threshold
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
 
 
 @dataclass(frozen=True)
-class Evidence:
+class CalibrationScores:
     """What a model answered for known photos that it had not seen, one row a photo, which is known by `Sample.key`.
 
     A model of format 1 has only the first two columns, and one without a threshold has none.
@@ -31,7 +31,7 @@ class Evidence:
     best_logits: Tensor | None = None
 
     @classmethod
-    def from_answers(cls, answers: Answers, keys: Tensor, labels: Tensor, groups: Tensor) -> "Evidence":
+    def from_answers(cls, answers: Answers, keys: Tensor, labels: Tensor, groups: Tensor) -> "CalibrationScores":
         return cls(answers.scores, keys, labels, groups, answers.best_classes, answers.best_logits)
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class Provenance:
     absent_labels: Tensor | None = None
 
 
-def tensors_of(value: Evidence | Provenance) -> Mapping[str, Tensor]:
+def tensors_of(value: CalibrationScores | Provenance) -> Mapping[str, Tensor]:
     return {name: tensor for name, tensor in vars(value).items() if tensor is not None}
 
 
@@ -87,7 +87,7 @@ class Decision:
 
     score: Score
     threshold: Threshold | None = None
-    evidence: Evidence = field(default_factory=Evidence)
+    evidence: CalibrationScores = field(default_factory=CalibrationScores)
     confidence: Confidence | None = None
     error_cap: ErrorCap | None = None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 RISK = 0.1
 """The chance that the evidence is so lucky that the cap does not hold: one less the 90% confidence."""

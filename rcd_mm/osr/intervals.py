@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rcd_mm.osr.metrics import as_flags, as_scores, class_f1
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
 
 Z_95 = 1.959963984540054
 SIGNIFICANCE = 0.05

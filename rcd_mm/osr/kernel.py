@@ -22,12 +22,12 @@ from rcd_mm.osr.kernel_solvers import (
     CHUNK_ROWS,
     REPELLED,
     ExactSolver,
-    Forgotten,
+    LeaveOutAnswers,
     NystromSolver,
     batches_of_groups,
     similarity,
 )
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 KERNEL_STATE = ("origin", "scale", "centres", "weights", "whitening", "class_points", "prior_variance", "penalty")
 """The tensors that prediction needs. `class_points` has no rows unless the logits come from class means."""
@@ -194,7 +194,7 @@ class KernelFit:
     def _scores(self, logits: Tensor, variances: Tensor) -> Tensor:
         return logits.amax(1) - self._settings.variance_weight * variances
 
-    def _without_groups(self, rows: Tensor, groups: Tensor) -> Iterator[tuple[Forgotten, Tensor]]:
+    def _without_groups(self, rows: Tensor, groups: Tensor) -> Iterator[tuple[LeaveOutAnswers, Tensor]]:
         """Chunks of `rows` with their logits, each row's from a fit without its group."""
         for batch in batches_of_groups(rows, groups):
             if self._class_sums is None:
@@ -202,7 +202,7 @@ class KernelFit:
             else:
                 yield from self._class_means_without(batch, self._class_sums)
 
-    def _class_means_without(self, batch: Tensor, sums: Tensor) -> Iterator[tuple[Forgotten, Tensor]]:
+    def _class_means_without(self, batch: Tensor, sums: Tensor) -> Iterator[tuple[LeaveOutAnswers, Tensor]]:
         """The logits of the form with class means, where a group moves the mean of each class that it touches."""
         class_points, moved = self._class_points(sums), []
         for rows in batch:

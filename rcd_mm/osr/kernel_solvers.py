@@ -18,7 +18,7 @@ CENTRE_JITTER = 1e-3
 """Added to the centres' kernel matrix. It allows equal centres, and keeps the weights small enough for float32."""
 
 
-class Forgotten(NamedTuple):
+class LeaveOutAnswers(NamedTuple):
     """The regression's answers for some rows, each from a fit without that row's group."""
 
     rows: Tensor
@@ -62,7 +62,7 @@ class ExactSolver:
         self.whitening = _inverse_root(similarity(points, points), noise)
         self.weights = self.whitening @ (self.whitening.T @ _targets(labels, columns))
 
-    def forget(self, batch: Tensor) -> Iterator[Forgotten]:
+    def forget(self, batch: Tensor) -> Iterator[LeaveOutAnswers]:
         """Answer for each line of `batch`, a matrix of row numbers, without the rows of that line."""
         roots = self.whitening[batch]
         yield _forget_blocks(batch, roots @ roots.mT, self.weights[batch], _targets(self.labels[batch], self.columns))
@@ -94,7 +94,7 @@ class NystromSolver:
         explained.diagonal().add_(1 + 1e-7)  # I - noise A^-1 is singular if two centres are equal
         self.whitening = self.centre_root @ torch.linalg.cholesky(explained)
 
-    def forget(self, batch: Tensor) -> Iterator[Forgotten]:
+    def forget(self, batch: Tensor) -> Iterator[LeaveOutAnswers]:
         """Answer for each line of `batch`, a matrix of row numbers, without the rows of that line."""
         if batch.shape[1] > len(self.centres):
             for rows in batch:
@@ -109,7 +109,7 @@ class NystromSolver:
         answers = _forget_blocks(batch, blocks, (targets - white @ self.white_weights) / self.noise, targets)
         yield answers._replace(variances=answers.variances + unexpressed.flatten())
 
-    def _refit_without(self, rows: Tensor) -> Iterator[Forgotten]:
+    def _refit_without(self, rows: Tensor) -> Iterator[LeaveOutAnswers]:
         """Subtract a group from the sums and solve again, which is cheaper once it outnumbers the centres."""
         gram, class_sums = self._sums(rows)
         root = _inverse_root(-_on_both_sides(gram, self.both_roots), 1.0)
@@ -121,7 +121,7 @@ class NystromSolver:
             white, unexpressed = self._whitened(chunk, own_expressed)
             white = _times_upper(white, root)
             leverage = white.square().sum(1) - (white @ own.T).square().sum(1)
-            yield Forgotten(chunk, white @ weights, self.noise * (1 + leverage) + unexpressed)
+            yield LeaveOutAnswers(chunk, white @ weights, self.noise * (1 + leverage) + unexpressed)
 
     def _own_directions(self, groups: Tensor, root: Tensor) -> Tensor:
         """For each group of rows, orthonormal rows that span the rows of `root` for its centres, padded with zeros.
@@ -153,11 +153,11 @@ class NystromSolver:
         return white, 1 - expressed.square().sum(-1) + (expressed @ own_directions.mT).square().sum(-1)
 
 
-def _forget_blocks(batch: Tensor, blocks: Tensor, weights: Tensor, targets: Tensor) -> Forgotten:
+def _forget_blocks(batch: Tensor, blocks: Tensor, weights: Tensor, targets: Tensor) -> LeaveOutAnswers:
     """For a group G, the means are T_G - (C_GG)^-1 (C T)_G and the variances are the diagonal of (C_GG)^-1."""
     covariances = torch.cholesky_inverse(torch.linalg.cholesky(blocks))
     means = targets - covariances @ weights
-    return Forgotten(batch.flatten(), means.flatten(0, 1), covariances.diagonal(dim1=1, dim2=2).flatten())
+    return LeaveOutAnswers(batch.flatten(), means.flatten(0, 1), covariances.diagonal(dim1=1, dim2=2).flatten())
 
 
 def _inverse_root(matrix: Tensor, ridge: float) -> Tensor:

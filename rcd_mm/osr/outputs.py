@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rcd_runtime.labels import ALL_TIERS, KNOWN_TIER, UNKNOWN
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN
 
 __all__ = ["ALL_TIERS", "KNOWN_TIER", "UNKNOWN", "LinearLayer", "Outputs"]
 

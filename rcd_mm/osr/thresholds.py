@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rcd_mm.osr.metrics import as_flags, as_scores
-from rcd_runtime.errors import RCDError, suggest
-from rcd_runtime.levels import as_fraction, highest_level, images_needed
+from rcd_runtime.utils.errors import RCDError, suggest
+from rcd_runtime.utils.levels import as_fraction, highest_level, images_needed
 
 RULES = ("conformal", "paper", "paper_correct")
 

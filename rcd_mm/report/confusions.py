@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import tier_title
-from rcd_runtime.labels import ALL_TIERS, KNOWN_TIER
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
 
 MOST_CLASSES = 60
 """With more, those that take part in the most mistakes are shown, and the others are added up."""

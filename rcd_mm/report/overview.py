@@ -15,8 +15,8 @@ from rcd_mm.osr.intervals import SIGNIFICANCE, Components, Spread, holm, spread
 from rcd_mm.report.published import CREDIT
 from rcd_mm.report.ranking import Ranking, Row, facts_of, shared_facts
 from rcd_mm.report.sheets import EXTRA_DATA_HEADING, fairness_notes
-from rcd_runtime.labels import ALL_TIERS
-from rcd_runtime.progress import log
+from rcd_runtime.utils.constants import ALL_TIERS
+from rcd_runtime.utils.progress import log
 
 PUBLISHED_HEADING = "Published, not run by us"
 _HOW_TO_READ = (

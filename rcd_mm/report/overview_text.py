@@ -6,7 +6,7 @@ from itertools import groupby
 
 from rcd_mm.report.escaping import escape_latex, escape_markdown
 from rcd_mm.report.overview import Figure, Line, Overview, metric_title
-from rcd_runtime.tabular import markdown_table
+from rcd_runtime.utils.tabular import markdown_table
 
 _NO_FIGURE = "-"
 

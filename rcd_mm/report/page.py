@@ -26,10 +26,10 @@ from rcd_mm.report.sheets import (
     sheets,
 )
 from rcd_runtime.data.names import portable
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import write_text
-from rcd_runtime.images import load_image
-from rcd_runtime.progress import log, track
+from rcd_runtime.images.decoding import load_image
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_text
+from rcd_runtime.utils.progress import log, track
 from rcd_runtime.version import __version__
 
 DETAILED_ROWS = 20

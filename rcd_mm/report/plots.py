@@ -20,7 +20,7 @@ from rcd_mm.evaluation.summary import tier_title, verdict
 from rcd_mm.osr.metrics import Curves
 from rcd_mm.report.grids import Grid
 from rcd_mm.report.ranking import RANKED_BY, Row
-from rcd_runtime.labels import ALL_TIERS
+from rcd_runtime.utils.constants import ALL_TIERS
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"

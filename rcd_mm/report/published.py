@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rcd_mm.evaluation.results import Run
-from rcd_runtime.tabular import read_table
+from rcd_runtime.utils.tabular import read_table
 
 CREDIT = "Sun, Wang and Dong, Recursive Counterfactual Deconfounding for Object Recognition"
 SPEED = "images_per_second"

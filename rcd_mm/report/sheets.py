@@ -10,7 +10,7 @@ from rcd_mm.evaluation.predictions import MERGED_TIER
 from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, tier_families, tier_title, verdict
 from rcd_mm.report.published import CREDIT, SPEED
 from rcd_mm.report.ranking import RANKED_BY, Ranking, Row, counted, option_name
-from rcd_runtime.labels import ALL_TIERS
+from rcd_runtime.utils.constants import ALL_TIERS
 
 EXTRA_DATA_HEADING = "With extra training data"
 LISTED_NAMES_LENGTH = 100

@@ -23,9 +23,9 @@ from rcd_mm.report.sheets import (
     sheets,
 )
 from rcd_mm.store.ownership import claim
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import write_text
-from rcd_runtime.tabular import markdown_table, write_csv
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_text
+from rcd_runtime.utils.tabular import markdown_table, write_csv
 
 TABLE_FILES = ("table.md", "table.tex", "table.csv", "table_for_paper.md", "table_for_paper.tex")
 

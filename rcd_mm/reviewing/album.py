@@ -14,9 +14,9 @@ from PIL import Image
 from rcd_mm.reviewing.decisions import locator
 from rcd_runtime.data.names import portable
 from rcd_runtime.data.photo_rule import rule_of
-from rcd_runtime.errors import RCDError
-from rcd_runtime.images import load_image
+from rcd_runtime.images.decoding import load_image
 from rcd_runtime.scan import find_images
+from rcd_runtime.utils.errors import RCDError
 
 _THUMBNAIL_SHORT_SIDE, _THUMBNAIL_SIDE = 256, 384
 _LARGE_SIDE = 1800

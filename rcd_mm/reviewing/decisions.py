@@ -12,11 +12,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rcd_runtime.data.catalogue import TRAIN, class_name
-from rcd_runtime.data.labels_csv import names_in
+from rcd_runtime.data.labels.labels_csv import names_in
 from rcd_runtime.data.meanings import means_not_labelled
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import remove_partials, write_bytes
-from rcd_runtime.tabular import csv_text, read_limited, read_table
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import remove_partials, write_bytes
+from rcd_runtime.utils.tabular import csv_text, read_limited, read_table
 
 COLUMNS = ("path", "label")
 LONGEST_LABEL = 255

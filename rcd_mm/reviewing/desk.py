@@ -19,8 +19,8 @@ from rcd_mm.reviewing.reading import Reading
 from rcd_mm.reviewing.turns import Turns, message_of
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.names import loose_key, portable
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN_NAME
+from rcd_runtime.utils.constants import UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,15 @@ import numpy as np
 
 from rcd_mm.apis.model import Model
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, describe
-from rcd_mm.fitting.calibration import Promise, decide
+from rcd_mm.fitting.calibration import CalibrationTargets, decide
 from rcd_mm.fitting.saving import assessment_of
 from rcd_mm.osr.decision import Decision
 from rcd_mm.reviewing.album import Album
 from rcd_mm.store.model_folder import AUDIT_FILE
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
-from rcd_runtime.progress import log
-from rcd_runtime.tabular import read_table
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.tabular import read_table
 
 LEVELS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)
 _FIGURES_AT_A_LEVEL = ("accepted", "answered", "wrong_among_accepted", "unknown_rejected")
@@ -30,7 +30,7 @@ def decision_at(model: Model, level: float | None) -> Decision:
     own = model.classifier.decision
     if own.threshold is None or level is None or level == own.threshold.level:
         return own
-    promise = Promise(level, own.threshold.rule, own.error_cap.max_error if own.error_cap else None)
+    promise = CalibrationTargets(level, own.threshold.rule, own.error_cap.max_error if own.error_cap else None)
     return decide(own.score, own.evidence, promise, own.threshold.exact, own.confidence)
 
 

@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 
 from rcd_mm.apis.discover import Grouper
+from rcd_mm.apis.embedding import HashedOnce, embed, predictor_for
 from rcd_mm.apis.explain import find_regions, score_percentile, verdict_in_words
-from rcd_mm.apis.looking import HashedOnce, look_at, predictor_for
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.training_photos import TrainingPhotos
-from rcd_mm.fitting.stored_features import StoredFeatures
-from rcd_mm.inference.batches import BATCH_SIZE
+from rcd_mm.features.batches import BATCH_SIZE
+from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.reviewing.album import Album, as_jpeg
 from rcd_mm.reviewing.decisions import fits_in_a_row
 from rcd_mm.reviewing.figures import Json, decision_at, evidence_of, figures_of, suspects_of
 from rcd_mm.reviewing.turns import Turns, message_of
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.names import portable
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.prediction import Prediction
-from rcd_runtime.samples import Sample
-from rcd_runtime.threads import batched
+from rcd_runtime.utils.threads import batched
 
 NEIGHBOURS = 6
 _FIRST_CHUNK, _LARGEST_CHUNK = 64, 2048
@@ -91,7 +91,7 @@ class Reading:
     def _answer(self, photos: Sequence[tuple[int, HashedOnce]]) -> None:
         if not photos or self.is_abandoned:
             return
-        looked = self._turns.run(look_at, self.model, [sample for _, sample in photos])
+        looked = self._turns.run(embed, self.model, [sample for _, sample in photos])
         rows = []
         for (photo, _), prediction, vector, key in zip(
             photos, looked.predictions, looked.vectors, looked.keys, strict=True
@@ -187,7 +187,7 @@ class Reading:
         """Why a photo is answered so. A training photo gets only its neighbours, since the model has seen it."""
         row, key = self._row_of.get(photo), self.album.key_of(photo)
         is_new = row is not None and key not in self._learnt
-        vector = row.vector if row else self._turns.run(look_at, self.model, [self.album.paths[photo]]).vectors[0]
+        vector = row.vector if row else self._turns.run(embed, self.model, [self.album.paths[photo]]).vectors[0]
         nearest = []
         if vector is not None and self._learnt:
             nearest = self.training.nearest(vector, NEIGHBOURS + 1)

@@ -11,17 +11,17 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from rcd_mm.apis.looking import as_model
+from rcd_mm.apis.embedding import as_model
 from rcd_mm.apis.model import Model
 from rcd_mm.reviewing.album import Album
 from rcd_mm.reviewing.decisions import DecisionsFile
 from rcd_mm.reviewing.desk import Desk
 from rcd_mm.store.model_files import writing_model
-from rcd_runtime.data.columns import Columns
+from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import log
 from rcd_runtime.server.listening import address_of, listen, require_server_packages
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 LOOPBACK = "127.0.0.1"
 _SECONDS_FOR_LAST_REQUESTS = 5

@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rcd_mm.reviewing.desk import Change, Desk
 from rcd_mm.reviewing.turns import message_of
-from rcd_runtime.errors import RCDError
 from rcd_runtime.server.listening import is_loopback
+from rcd_runtime.utils.errors import RCDError
 
 PAGE = Path(__file__).with_name("page")
 MOST_REQUEST_BYTES = 64 * 2**20

@@ -5,8 +5,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from rcd_runtime.data.names import portable
-from rcd_runtime.errors import RCDError, cause_of
-from rcd_runtime.progress import log
+from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.progress import log
 
 Result = TypeVar("Result")
 

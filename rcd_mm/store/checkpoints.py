@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rcd_mm.models.backbones.weights import misfit
 from rcd_mm.store.ownership import CHECKPOINT_NAME, POINTER_FILE, own_files, remove
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 TRUST_VARIABLE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 # A model computes these from its config, so a checkpoint may hold them or not.

@@ -14,8 +14,8 @@ from typing import Any
 
 from rcd_mm.store.ownership import claim, locked, own_files, refuse_foreign, remove
 from rcd_runtime.data.names import quoted
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import PARTIAL_SUFFIX, naming_failures, written_beside
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import PARTIAL_SUFFIX, naming_failures, written_beside
 
 FORMAT_VERSION = 2
 WEIGHTS_FILE = "model.safetensors"

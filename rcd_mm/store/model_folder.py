@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_mm.osr.decision import Confidence, Decision, Evidence, Provenance, tensors_of
+from rcd_mm.osr.decision import CalibrationScores, Confidence, Decision, Provenance, tensors_of
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
 from rcd_mm.store.building import build_with_weights
@@ -27,7 +27,7 @@ from rcd_mm.store.model_files import (
     versions_of,
 )
 from rcd_mm.store.plain_config import check_model_config, check_pipeline, inference_config
-from rcd_runtime.errors import RCDError, cause_of
+from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.version import __version__
 
 FIT_CONFIG_FILE = "fit_config.py"
@@ -153,7 +153,11 @@ def _build(description: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Ope
     # Format 1 has neither, and its checksum would not cover them.
     confidence, cap = (description[key] if description["format_version"] > 1 else None for key in _CUT_OFF_KEYS)
     model.decision = Decision(
-        score, threshold, Evidence(**evidence), confidence and Confidence(**confidence), cap and ErrorCap(**cap)
+        score,
+        threshold,
+        CalibrationScores(**evidence),
+        confidence and Confidence(**confidence),
+        cap and ErrorCap(**cap),
     )
     return model.eval()
 

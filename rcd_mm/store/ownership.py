@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rcd_runtime.data.names import quoted
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import remove_partials, write_text
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import remove_partials, write_text
 
 LOCK_FILE = ".lock"
 RECORD_FILE = ".written_by_rcd"

@@ -15,7 +15,7 @@ from mmpretrain.registry import MODELS, TRANSFORMS
 
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 SIZE_KEYS = ("short_side", "crop_size", "scale", "size")
 """The keys under which a pipeline's steps give a size in pixels."""

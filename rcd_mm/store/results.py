@@ -18,7 +18,7 @@ from rcd_mm.evaluation.results import (
 )
 from rcd_mm.osr.decision import Decision
 from rcd_mm.store.ownership import claim
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
 
 RESULT_FILES = (METRICS_FILE, RUN_FILE, PREDICTIONS_FILE, PER_CLASS_FILE, EMBEDDINGS_FILE)
 _PLOTTED_IMAGES = 600

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rcd_mm.store.checkpoints import remove_checkpoints
 from rcd_mm.store.ownership import POINTER_FILE, claim, latest_checkpoint, own_files, remove
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import write_bytes, write_text
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_bytes, write_text
 
 _FOLDER = ".unfinished_fit"
 _REQUEST_FILE = "request"

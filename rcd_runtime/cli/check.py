@@ -9,8 +9,8 @@ from rich.text import Text
 from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_console
 from rcd_runtime.data.catalogue import PARTS
 from rcd_runtime.data.check import CheckReport, check_data
-from rcd_runtime.labels import ALL_TIERS, UNKNOWN_NAME
-from rcd_runtime.levels import highest_level
+from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN_NAME
+from rcd_runtime.utils.levels import highest_level
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

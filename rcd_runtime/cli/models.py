@@ -2,8 +2,8 @@
 
 import argparse
 
-from rcd_runtime.batches import BATCH_SIZE
-from rcd_runtime.loading import PRECISIONS
+from rcd_runtime.images.batches import BATCH_SIZE
+from rcd_runtime.predict.loading import PRECISIONS
 
 MODEL_HELP = "the folder that `fit` or `train` wrote, or a file from `export`"
 TOLERANCE_HELP = "how much the share of low scores may grow before it counts as drift (default: 0.05)"

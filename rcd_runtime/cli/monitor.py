@@ -6,8 +6,8 @@ import textwrap
 from dataclasses import asdict
 
 from rcd_runtime.cli.models import MODEL_HELP, TOLERANCE_HELP
-from rcd_runtime.drift import CAUSES, RECENT, TOLERANCE, Drift
-from rcd_runtime.monitoring import monitor
+from rcd_runtime.server.drift import CAUSES, RECENT, TOLERANCE, Drift
+from rcd_runtime.server.monitoring import monitor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,19 +12,19 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 
-from rcd_runtime.base_model import BaseModel
-from rcd_runtime.batches import check_batch_size
 from rcd_runtime.cli.models import add_running_model
-from rcd_runtime.drift import CAUSES, RECENT, NoReferenceError
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import is_descriptor, is_stream, refuse_read_only, replacing
-from rcd_runtime.loading import FOLDER_FILES, load
+from rcd_runtime.images.batches import check_batch_size
+from rcd_runtime.predict.base_model import BaseModel
+from rcd_runtime.predict.loading import FOLDER_FILES, load
+from rcd_runtime.predict.resuming import Earlier, earlier_answers, journal_for
+from rcd_runtime.predict.shards import in_shard, parse_shard
+from rcd_runtime.predict.sorting import place
 from rcd_runtime.prediction import Prediction, csv_lines, json_lines, table_lines
-from rcd_runtime.progress import log, show, track
-from rcd_runtime.resuming import Earlier, earlier_answers, journal_for
 from rcd_runtime.scan import IMAGE_SUFFIXES, find_images, is_image
-from rcd_runtime.shards import in_shard, parse_shard
-from rcd_runtime.sorting import place
+from rcd_runtime.server.drift import CAUSES, RECENT, NoReferenceError
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import is_descriptor, is_stream, refuse_read_only, replacing
+from rcd_runtime.utils.progress import log, show, track
 
 FORMATS = ("table", "csv", "json")
 _TELLING_BYTES = 4096

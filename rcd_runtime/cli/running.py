@@ -16,8 +16,8 @@ from pathlib import Path
 from types import ModuleType
 
 from rcd_runtime.cli.allocator import reuse_freed_memory
-from rcd_runtime.errors import RCDError
-from rcd_runtime.progress import log, show
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log, show
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rcd_runtime.data.names import match_names, portable
-from rcd_runtime.errors import RCDError
-from rcd_runtime.images import Box, Crop, ImageSource
-from rcd_runtime.labels import UNKNOWN_NAME
+from rcd_runtime.images.decoding import Box, Crop, ImageSource
+from rcd_runtime.utils.constants import UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
 
 TRAIN, VAL, TEST = PARTS = ("train", "val", "test")
 IN_MEMORY = "memory"

@@ -8,9 +8,9 @@ from pathlib import Path
 from rcd_runtime.data.catalogue import PART_BY_NAME, PARTS, TRAIN, Catalogue, Entry, class_name, portable_ids
 from rcd_runtime.data.meanings import means_not_labelled, only_holds_files, part_named, part_within
 from rcd_runtime.data.names import quoted
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN_NAME
 from rcd_runtime.scan import Listing, list_folder
+from rcd_runtime.utils.constants import UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
 
 LAYOUT = "Expected one folder of images a class, either directly or under train/, val/ and test/"
 

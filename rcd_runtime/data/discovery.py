@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from rcd_runtime.data.assembly import Located, assemble, locate
 from rcd_runtime.data.catalogue import TRAIN, Catalogue
 from rcd_runtime.data.class_folders import list_data_folder, read_class_folders
-from rcd_runtime.data.formats import read_labels
-from rcd_runtime.data.formats.image_lists import NAME_FILES
-from rcd_runtime.data.label_file import SUFFIXES, LabelFile, NoImagesError, NoLabelsError, Trust
-from rcd_runtime.data.locating import Locator
+from rcd_runtime.data.labels.assembly import Located, assemble, locate
+from rcd_runtime.data.labels.formats import read_labels
+from rcd_runtime.data.labels.formats.image_lists import NAME_FILES
+from rcd_runtime.data.labels.label_file import SUFFIXES, LabelFile, NoImagesError, NoLabelsError, Trust
+from rcd_runtime.data.labels.locating import Locator
 from rcd_runtime.data.meanings import only_holds_files, part_within
 from rcd_runtime.data.names import loose_key, quoted
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN_NAME
 from rcd_runtime.scan import Listing
+from rcd_runtime.utils.constants import UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
 
 DEEPEST_FOLDER = 3
 MOST_FILES = 200

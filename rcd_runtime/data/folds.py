@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue, Entry
 from rcd_runtime.data.selection import Selection
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 TRAINING_SHARE = 0.7
 

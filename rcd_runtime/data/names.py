@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 _NUMBERED_PREFIX = re.compile(r"^\d{3}\.(?=[^\W\d])")
 _SEPARATORS_NOT_BETWEEN_DIGITS = re.compile(r"(?<!\d) | (?!\d)")

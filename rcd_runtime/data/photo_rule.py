@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rcd_runtime.errors import RCDError
-from rcd_runtime.images import ImageSource, header_of, load_image, stored_values
-from rcd_runtime.pixels import SIXTEEN_BITS, WHITE
-from rcd_runtime.threads import prefetched
+from rcd_runtime.images.decoding import ImageSource, header_of, load_image, stored_values
+from rcd_runtime.images.pixels import SIXTEEN_BITS, WHITE
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.threads import prefetched
 
 Item = TypeVar("Item")
 Measure = TypeVar("Measure")

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from pathlib import Path
 
-from rcd_runtime.data.assembly import assemble, locate
 from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
 from rcd_runtime.data.class_folders import LAYOUT, read_class_folders
-from rcd_runtime.data.columns import Columns, columns_text, parse_columns, wants_class_folders
 from rcd_runtime.data.discovery import read_folder
-from rcd_runtime.data.formats import read_labels
-from rcd_runtime.data.label_file import LabelFile
-from rcd_runtime.data.locating import Locator
+from rcd_runtime.data.labels.assembly import assemble, locate
+from rcd_runtime.data.labels.columns import Columns, columns_text, parse_columns, wants_class_folders
+from rcd_runtime.data.labels.formats import read_labels
+from rcd_runtime.data.labels.label_file import LabelFile
+from rcd_runtime.data.labels.locating import Locator
 from rcd_runtime.data.meanings import doubts_about, part_within
-from rcd_runtime.errors import RCDError
 from rcd_runtime.scan import IMAGE_SUFFIXES
+from rcd_runtime.utils.errors import RCDError
 
 Data = str | Path | Catalogue
 

@@ -1,14 +1,17 @@
 """Applying a split to a catalogue: which classes are known, and which images each step may use."""
 
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
+from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry, portable_ids
 from rcd_runtime.data.holdout import draw_holdout
-from rcd_runtime.data.names import group_by_loose_key, loose_key, match_names, quoted
+from rcd_runtime.data.names import group_by_loose_key, loose_key, match_names, portable, quoted
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.splits import Split
-from rcd_runtime.errors import RCDError, suggest
-from rcd_runtime.labels import ALL_TIERS, KNOWN_TIER, UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.samples import Sample
+from rcd_runtime.scan import list_folder
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError, suggest
 
 
 class Selection:
@@ -113,6 +116,21 @@ class Selection:
     def _kept(self, part: str) -> list[Entry]:
         kept = (entry for entry in self.catalogue.part(part) if entry.id not in self._excluded)
         return [entry._replace(group=group) if (group := self._group_by_id.get(entry.id)) else entry for entry in kept]
+
+
+def unknown_samples(folder: str | Path, id_prefix: str = f"background:{TRAIN}", tier: str = ALL_TIERS) -> list[Sample]:
+    """Every image under a folder, as a sample of no known class."""
+    folder = os.path.expanduser(folder)
+    if not os.path.isdir(folder):
+        raise RCDError(f"There is no folder {folder}. Give a folder of images of no known class.")
+    images = list_folder(folder).images
+    if not images:
+        raise RCDError(f"{folder} holds no images. Give a folder of images of no known class.")
+    names = [portable(image.partition("/")[0]) if "/" in image else UNKNOWN_NAME for image in images]
+    return [
+        Sample(os.path.join(folder, image), f"{id_prefix}/{sample_id}", UNKNOWN, name, tier)
+        for sample_id, image, name in zip(portable_ids(images), images, names, strict=True)
+    ]
 
 
 def _respell(split: Split, choices: list[str], source: str) -> Split:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rcd_runtime.data.names import portable
-from rcd_runtime.errors import RCDError, suggest
-from rcd_runtime.labels import ALL_TIERS, KNOWN_TIER, UNKNOWN_NAME
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError, suggest
 
 PUBLISHED_SPLITS = {file.stem: file for file in sorted((Path(__file__).parent / "published_splits").glob("*.json"))}
 CLASSIC_SPLITS = Path(__file__).parent / "published_splits" / "classic" / "splits.json"

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from rcd_runtime.batches import BATCH_SIZE
-from rcd_runtime.drift import TOLERANCE
+from rcd_runtime.images.batches import BATCH_SIZE
+from rcd_runtime.server.drift import TOLERANCE
 from rcd_runtime.server.listening import require_server_packages
 from rcd_runtime.server.settings import HOST, MAX_BODY_MB, MAX_MEGAPIXELS, MAX_QUEUE, PORT, TOKEN_VARIABLE, Settings
 

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from fastapi import HTTPException
 
-from rcd_runtime.batches import Batch
-from rcd_runtime.drift import CAUSES
-from rcd_runtime.errors import RCDError, cause_of
-from rcd_runtime.images import header_of
+from rcd_runtime.images.batches import Batch
+from rcd_runtime.images.decoding import header_of
 from rcd_runtime.prediction import Prediction
-from rcd_runtime.progress import log
+from rcd_runtime.server.drift import CAUSES
 from rcd_runtime.server.metrics import Metrics
 from rcd_runtime.server.reloading import Served
 from rcd_runtime.server.settings import Settings
 from rcd_runtime.server.uploads import Upload, busy
-from rcd_runtime.threads import decoding_pool
+from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.threads import decoding_pool
 
 # An image with more pixels or bytes than this decodes in a lane of its own, where it holds up no small one.
 _LARGE_PIXELS, _LARGE_BYTES = 16_000_000, 8_000_000

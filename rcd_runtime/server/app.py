@@ -12,9 +12,9 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import generate_latest
 from pydantic import BaseModel
 
-from rcd_runtime.drift import Drift
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.server.answering import Answerer
+from rcd_runtime.server.drift import Drift
 from rcd_runtime.server.listening import is_loopback
 from rcd_runtime.server.metrics import Metrics
 from rcd_runtime.server.reloading import ModelWatcher

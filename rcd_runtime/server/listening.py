@@ -5,7 +5,7 @@ import os
 import socket
 from importlib.util import find_spec
 
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 _PACKAGES = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
 _BACKLOG = 2048

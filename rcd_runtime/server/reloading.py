@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from rcd_runtime.base_model import BaseModel
-from rcd_runtime.drift import Drift, DriftMonitor, NoReferenceError
-from rcd_runtime.errors import RCDError, cause_of
-from rcd_runtime.loading import FOLDER_FILES, is_onnx, load
-from rcd_runtime.progress import log
+from rcd_runtime.predict.base_model import BaseModel
+from rcd_runtime.predict.loading import FOLDER_FILES, is_onnx, load
+from rcd_runtime.server.drift import Drift, DriftMonitor, NoReferenceError
 from rcd_runtime.server.settings import Settings
+from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.progress import log
 
 
 @dataclass(eq=False)

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from rcd_runtime.progress import log
 from rcd_runtime.server.answering import Answerer
 from rcd_runtime.server.app import create_app
 from rcd_runtime.server.listening import address_of, listen
 from rcd_runtime.server.metrics import Metrics
 from rcd_runtime.server.reloading import ModelWatcher
 from rcd_runtime.server.settings import Settings
+from rcd_runtime.utils.progress import log
 
 # For a client that never reads its answer. It is on top of the time that a body may take.
 _SECONDS_TO_FINISH = 60

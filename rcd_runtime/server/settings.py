@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rcd_runtime.batches import BATCH_SIZE, check_batch_size
-from rcd_runtime.drift import TOLERANCE, check_tolerance
-from rcd_runtime.errors import RCDError
+from rcd_runtime.images.batches import BATCH_SIZE, check_batch_size
+from rcd_runtime.server.drift import TOLERANCE, check_tolerance
 from rcd_runtime.server.listening import is_loopback
+from rcd_runtime.utils.errors import RCDError
 
 HOST, PORT = "127.0.0.1", 8000
 TOKEN_VARIABLE = "RCD_TOKEN"

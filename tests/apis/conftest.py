@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.apis.commands import QUICK, TINY, rcd
-from tests.datasets.layouts import write_folders
+from tests.runtime.data.layouts import write_folders
 from tests.tiny import without_lookalikes
 
 

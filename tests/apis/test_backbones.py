@@ -11,7 +11,7 @@ from rcd_mm.apis.backbone_defaults import complete_backbone
 from rcd_mm.apis.configs import load_config, set_options
 from rcd_mm.engine.record import image_size
 from rcd_mm.engine.settings import model_config
-from rcd_mm.inference import feature_cache
+from rcd_mm.features import cache as feature_cache
 from rcd_mm.store.model_folder import load_model
 from rcd_mm.store.ownership import latest_checkpoint
 from tests.models.parts import differences

@@ -6,7 +6,7 @@ import torch
 
 import rcd_mm
 from tests.apis.commands import model_bytes, rcd, refusal
-from tests.mixing.stock import shipped_weights
+from tests.interop.stock import shipped_weights
 from tests.tiny import KNOWN, write_class
 
 

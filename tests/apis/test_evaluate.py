@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 import rcd_mm
 from rcd_mm.osr.scores import SCORES
 from tests.apis.commands import csv_rows, rcd, refusal
-from tests.datasets.layouts import write_lines
+from tests.runtime.data.layouts import write_lines
 from tests.tiny import KNOWN
 
 

@@ -13,7 +13,7 @@ import rcd_mm
 import rcd_runtime
 from tests.apis.commands import rcd, refusal
 from tests.exporting.photos import assert_same_answers, write_awkward_photos, write_odd_exif
-from tests.mixing.stock import random_classifier, save_stock, stock_config
+from tests.interop.stock import random_classifier, save_stock, stock_config
 from tests.tiny import KNOWN, SIDE, UNKNOWN, photo
 
 onnxruntime = pytest.importorskip("onnxruntime")

@@ -15,10 +15,10 @@ import rcd_mm
 from rcd_mm.apis.configs import load_config, set_method
 from rcd_mm.fitting.photos import among
 from rcd_mm.models.necks.adapter import DeepAdapter
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
 from tests.apis.commands import QUICK, TINY, csv_rows, model_bytes, predicted, rcd, refusal
-from tests.datasets.layouts import write_folders, write_lines
-from tests.mixing.stock import shipped_weights
+from tests.interop.stock import shipped_weights
+from tests.runtime.data.layouts import write_folders, write_lines
 from tests.tiny import BACKBONE, KNOWN, SIDE, photo, without_lookalikes, write_class
 
 
@@ -149,7 +149,7 @@ def test_a_second_fit_does_not_run_the_backbone_on_the_photos(photos, tmp_path, 
     save_file(timm.create_model(BACKBONE, num_classes=0).state_dict(), tmp_path / "weights.safetensors")
     options = (*QUICK, "--weights", tmp_path / "weights.safetensors")
     rcd("fit", photos, "--out", tmp_path / "first", *options)
-    monkeypatch.setattr("rcd_mm.inference.batches.stack_pixels", None)
+    monkeypatch.setattr("rcd_mm.features.batches.stack_pixels", None)
     rcd("fit", photos, "--out", tmp_path / "second", *options, "--method", "rcd", "--score", "knn", "--seed", 1)
     assert rcd_mm.load(tmp_path / "second").classifier.decision.score.name == "knn"
 

@@ -13,7 +13,7 @@ import pytest
 import rcd_mm
 from rcd_mm.osr.thresholds import accept_range, fit_threshold
 from rcd_runtime.cli import commands
-from rcd_runtime.tabular import write_csv
+from rcd_runtime.utils.tabular import write_csv
 from tests.apis.commands import TINY, csv_rows, rcd
 from tests.test_docs import ROOT, code_blocks, page
 from tests.tiny import KNOWN, UNKNOWN, photo

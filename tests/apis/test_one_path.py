@@ -14,7 +14,7 @@ from rcd_mm.apis import runs
 from rcd_mm.apis.configs import dataset_configs
 from rcd_mm.datasets import OpenSetDataset
 from rcd_mm.engine.processes import prepare_launcher
-from rcd_mm.inference import feature_cache
+from rcd_mm.features import cache as feature_cache
 from rcd_mm.models.classifiers import open_set
 from rcd_mm.models.heads.linear import OpenSetLinearHead
 from rcd_mm.models.precision import float64_device
@@ -140,7 +140,7 @@ def test_scores_of_a_network_on_an_apple_gpu_are_computed_on_the_cpu(fitted, pho
     model = rcd_mm.load(fitted).classifier
     monkeypatch.setattr(open_set, "float64_device", lambda device: torch.device("meta"))
     monkeypatch.setattr(type(model.decision.score), "forward", lambda _, outputs: outputs.logits.amax(1).double())
-    (outputs, _), scores, (labels, *_) = model.judge(torch.zeros(2, 3, SIDE, SIDE))
+    (outputs, _), scores, (labels, *_) = model.predict_batch(torch.zeros(2, 3, SIDE, SIDE))
     assert [each.device.type for each in (outputs.logits, scores, labels)] == ["cpu", "meta", "meta"]
 
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageSequence
 
 import rcd_mm
 from tests.apis.commands import csv_rows, model_bytes, predicted, rcd, refusal
-from tests.datasets.layouts import write_lines
+from tests.runtime.data.layouts import write_lines
 from tests.tiny import KNOWN
 
 WATCHED = """

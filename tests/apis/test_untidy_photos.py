@@ -7,8 +7,8 @@ from PIL import ExifTags, Image
 
 import rcd_mm
 from tests.apis.commands import QUICK, csv_rows, predicted, rcd
-from tests.datasets.layouts import write_image, write_lines, write_png_header
-from tests.mixing.stock import shipped_weights
+from tests.interop.stock import shipped_weights
+from tests.runtime.data.layouts import write_image, write_lines, write_png_header
 from tests.tiny import KNOWN, photo, write_class
 
 NAMES = ("007", "=SUM(A1)", "NA")

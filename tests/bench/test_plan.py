@@ -8,8 +8,8 @@ import pytest
 from rcd_mm.apis import configs
 from rcd_mm.bench.plan import plan_names, read_plan
 from rcd_mm.report import published
-from rcd_runtime.errors import RCDError
-from rcd_runtime.tabular import read_table
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.tabular import read_table
 
 PAGE = (Path(__file__).parents[2] / "docs" / "bench.md").read_text(encoding="utf-8")
 TINY = 'configs = "resnet18_folders"\n'

@@ -10,8 +10,8 @@ from rcd_mm.bench import sweep
 from rcd_mm.cli import main
 from rcd_mm.report import published
 from rcd_mm.store import ownership
-from rcd_runtime.tabular import read_table
-from tests.datasets.layouts import write_aircraft
+from rcd_runtime.utils.tabular import read_table
+from tests.runtime.data.layouts import write_aircraft
 from tests.tiny import BACKBONE, SIDE, tiny_config
 
 RUNS = ["mine/rcd/neck.num_steps=1/seed0", "mine/plain/head.typo=1/seed0", "mine/plain/seed0", "mine/plain/seed1"]

@@ -11,7 +11,7 @@ from PIL import Image
 from rcd_mm import datasets
 from rcd_mm.datasets.base import samples_of
 from rcd_runtime.data.splits import read_split
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.datasets import classic_files as files
 
 # The known classes, and the unknown ones where those are not simply all others.

@@ -12,8 +12,8 @@ from rcd_mm.apis.configs import flips, load_config
 from rcd_mm.bench.plan import read_plan
 from rcd_mm.engine.run_state import RunData
 from tests.apis.commands import QUICK, TINY, rcd, refusal
-from tests.datasets.exports import write_rows, write_text
-from tests.datasets.layouts import write_folders
+from tests.runtime.data.exports import write_rows, write_text
+from tests.runtime.data.layouts import write_folders
 from tests.tiny import KNOWN, photo
 
 COLUMNS = ("--columns", "path=Foto,label=Art")

@@ -13,8 +13,8 @@ from rcd_mm.datasets.cars import read_cars
 from rcd_mm.datasets.cub import read_cub
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.data.splits import read_split
-from rcd_runtime.errors import RCDError
-from tests.datasets.layouts import CARS_LAYOUTS, by_id, column, write_aircraft, write_cars, write_cub
+from rcd_runtime.utils.errors import RCDError
+from tests.runtime.data.layouts import CARS_LAYOUTS, by_id, column, write_aircraft, write_cars, write_cub
 
 ANNOTATIONS = Path(__file__).resolve().parents[3] / "shared" / "data" / "annotations"
 needs_annotations = pytest.mark.skipif(not ANNOTATIONS.is_dir(), reason="needs the official annotation files")

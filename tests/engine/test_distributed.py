@@ -19,7 +19,7 @@ from rcd_mm.engine import processes
 from rcd_mm.engine.run_state import bare_model
 from rcd_mm.evaluation.predictions import read_predictions
 from rcd_mm.osr.scores.trained import TrainedScore
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.engine import forked
 from tests.tiny import tiny_config
 

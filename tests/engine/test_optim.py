@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rcd_mm.engine import optim
 from rcd_mm.engine.optim import Bf16OptimWrapper, WarmupCosineLR, with_precision
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 BF16 = "mmpretrain.Bf16OptimWrapper"
 

@@ -11,7 +11,7 @@ from sklearn.decomposition import TruncatedSVD
 from rcd_mm.apis.runs import train
 from rcd_mm.engine.rcd_loop import RCDTrainLoop
 from rcd_mm.models.necks.pool import CounterfactualBranch
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.engine.test_stages import POOL_SIZE, under
 from tests.models.parts import randn, watch_training
 from tests.tiny import tiny_config

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rcd_mm.apis import configs, runs
 from rcd_mm.models.necks.pool import CounterfactualPoolNeck
 from rcd_mm.store.ownership import latest_checkpoint
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.tiny import tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `scheduler.step")  # MMEngine, when it accumulates

@@ -9,9 +9,9 @@ import torch
 
 from rcd_mm.apis.runs import train
 from rcd_mm.engine.run_state import state_of
-from rcd_mm.inference.predictor import Predictor, labels_of
+from rcd_mm.features.predictor import Predictor, labels_of
 from rcd_mm.models.stage import Stage
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.models.parts import build, watch_training
 from tests.tiny import tiny_config
 

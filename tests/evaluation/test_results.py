@@ -7,7 +7,7 @@ import pytest
 
 from rcd_mm.evaluation.results import find_runs, read_run, write_results
 from rcd_mm.osr.thresholds import Threshold
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.evaluation.simulated import CLASSES, make_record, make_run, shuffled, simulate, worked_example
 
 

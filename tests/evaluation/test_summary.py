@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from rcd_mm.evaluation.summary import metrics_table, summarise
 from rcd_mm.evaluation.uncertainty import Contributions, paired_tests, resampled_figures
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.evaluation.simulated import CLASSES, shuffled, simulate, worked_example
 
 

@@ -9,8 +9,8 @@ from timm.models.vision_transformer import VisionTransformer
 
 import rcd_mm
 import rcd_runtime
-from rcd_mm.inference.folding import lean_transformer
-from rcd_runtime.onnx_model import open_session
+from rcd_mm.features.folding import lean_transformer
+from rcd_runtime.predict.onnx_model import open_session
 from tests.apis.commands import rcd, refusal
 from tests.apis.test_default_fit import write_colours
 from tests.apis.test_max_error import OVERLAPPING

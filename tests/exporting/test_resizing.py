@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from rcd_mm.inference.batches import Preprocessing
-from rcd_runtime.errors import RCDError
-from rcd_runtime.framing import Framing
-from rcd_runtime.images import load_image
+from rcd_mm.features.batches import Preprocessing
+from rcd_runtime.images.decoding import load_image
+from rcd_runtime.images.framing import Framing
+from rcd_runtime.utils.errors import RCDError
 
 onnxruntime = pytest.importorskip("onnxruntime")
 ir = pytest.importorskip("onnx_ir")

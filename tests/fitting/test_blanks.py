@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rcd_mm.features.table import NO_GROUP, FeatureTable
 from rcd_mm.fitting.survey import HeadFit, guarded_against_blanks
-from rcd_mm.fitting.table import NO_GROUP, FeatureTable
 from rcd_mm.osr.kernel import KernelSettings, kernel_outputs
 
 CLASSES, PHOTOS, WIDTH = 40, 1200, 32

@@ -2,7 +2,7 @@ import shutil
 from pathlib import Path
 
 import rcd_mm
-from rcd_runtime.tabular import write_csv
+from rcd_runtime.utils.tabular import write_csv
 from tests.apis.commands import csv_rows, rcd, refusal
 from tests.improving.conftest import NEW, OLD
 

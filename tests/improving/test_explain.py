@@ -11,9 +11,9 @@ from scipy.stats import percentileofscore
 from torch import nn
 
 import rcd_mm
+from rcd_mm.apis.embedding import embed
 from rcd_mm.apis.explain import find_regions, score_percentile, verdict_in_words
-from rcd_mm.apis.looking import look_at
-from rcd_mm.inference.regions import Regions, region_weights
+from rcd_mm.features.regions import Regions, region_weights
 from rcd_mm.models.classifiers.open_set import Inference
 from rcd_mm.osr.outputs import Outputs
 from tests.apis.commands import TINY, rcd, refusal
@@ -40,7 +40,7 @@ def test_the_nearest_photos_are_found_by_digest_wherever_they_lie(kind, request,
         path.rename(path.with_stem(f"renamed {path.stem}"))
     trained_on = model.classifier.provenance.training_images.tolist()
     files = sorted(moved.glob("*/*.png"))
-    looked = look_at(model, [new_red, *files])
+    looked = embed(model, [new_red, *files])
     cosines = 1 - cdist(looked.vectors[:1], looked.vectors[1:], "cosine")[0]
     wanted = [row for row in np.argsort(-cosines) if looked.keys[1 + row] in trained_on][:3]
 

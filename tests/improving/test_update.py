@@ -6,13 +6,13 @@ import torch
 
 import rcd_mm
 from rcd_mm.apis.update import why_not_updatable
-from rcd_mm.fitting.blanks import blanks_and_noise
-from rcd_mm.fitting.stored_features import StoredFeatures
+from rcd_mm.features.blanks import blanks_and_noise
+from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
 from tests.apis.commands import TINY, csv_rows, model_bytes, rcd, refusal
-from tests.datasets.layouts import write_image, write_lines
 from tests.improving.conftest import NEW, OLD, PHOTOS_A_CLASS
+from tests.runtime.data.layouts import write_image, write_lines
 from tests.tiny import write_class
 
 
@@ -152,8 +152,8 @@ def test_a_model_that_was_calibrated_on_site_must_be_again(old_model, colours, t
 
 def test_only_new_photos_are_left_out_as_strays_and_keep_all_carries_over(old_model, tmp_path, monkeypatch):
     # A class of these photos has too few groups for plain strays, and random weights find little strange.
-    monkeypatch.setattr("rcd_mm.fitting.audit.LEAST_GROUPS", 2)
-    monkeypatch.setattr("rcd_mm.fitting.audit.PLAIN_STRANGENESS", 0.3)
+    monkeypatch.setattr("rcd_mm.osr.audit.findings.LEAST_GROUPS", 2)
+    monkeypatch.setattr("rcd_mm.osr.audit.findings.PLAIN_STRANGENESS", 0.3)
     write_class(tmp_path / "odd/red", (0, 255, 255), 1, np.random.default_rng(3))
     assert "Left out photos that plainly" in rcd("update", old_model, tmp_path / "odd", "--out", tmp_path / "a").said
     assert len(rcd_mm.load(tmp_path / "a").classifier.provenance.stray_images) == 1

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from rcd_mm.models.backbones import hub
 from rcd_mm.models.backbones.pooling import encode, feature_channels
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.models.parts import build, classifier, copy_of_state, differences, randn
 
 SIDE = 64

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from rcd_mm.inference.folding import fold_batch_norms
+from rcd_mm.features.folding import fold_batch_norms
 from rcd_mm.models.backbones.cpu_linear import fast_linear
 from rcd_mm.models.backbones.pooling import encode
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder

@@ -18,7 +18,7 @@ from rcd_mm.models.heads.liu import ContextDebiasHead
 from rcd_mm.models.heads.moep_ae import MoEPAutoencoderHead, sample_exponential_power, within_over_between
 from rcd_mm.models.heads.openhybrid import CouplingFlow, FlowHead
 from rcd_mm.models.stage import Stage
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.models.parts import CLASSES, classifier, labelled, randn, reached_by
 
 WIDTH = 6

@@ -14,7 +14,7 @@ from rcd_mm.apis.configs import load_config
 from rcd_mm.models.losses.entropic import EntropicOpenSetLoss
 from rcd_mm.models.losses.logit_norm import LogitNormLoss
 from rcd_mm.osr.scores import build_score
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
 from tests.models.parts import CLASSES, build, classifier, labelled, randn
 
 LABELS = torch.tensor([0, 1, 2, 0])

@@ -11,7 +11,7 @@ from rcd_mm.models.backbones import hub, transformers_library
 from rcd_mm.models.backbones.choice import choose_backbone
 from rcd_mm.models.backbones.pooling import encode, feature_channels
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.models.parts import build, differences, randn
 from tests.models.tiny_transformers import KINDS, SIDE, publish, random_model
 

@@ -11,7 +11,7 @@ from mmpretrain.structures import DataSample
 
 from rcd_mm.engine.rcd_loop import rcd_stages
 from rcd_mm.models.losses.rcd import MaxEntropyLoss, NegativeCorrelationLoss, PotentialConfounderLoss
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.models.parts import CLASSES, classifier, labelled, randn, reached_by
 
 RESERVED = 5

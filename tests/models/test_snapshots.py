@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from rcd_mm.engine.rcd_loop import rcd_stages
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.models.parts import CLASSES, build, copy_of_state, differences, labelled, randn, reached_by
 from tests.models.test_rcd import LABELS, RESERVED, ce, me, nc, pcl
 from tests.tiny import BACKBONE

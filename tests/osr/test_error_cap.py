@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import binom
 
 from rcd_mm.osr.error_cap import ErrorCap, fit_error_cap, photos_needed
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 def fit(photos, wrong=(), max_error=0.02, groups=None, accepted=None):

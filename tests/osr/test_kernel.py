@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 from rcd_mm.osr import kernel
 from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, fit_kernel, kernel_outputs
 from rcd_mm.osr.kernel_solvers import CENTRE_JITTER
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 quick = settings(derandomize=True, max_examples=10, deadline=None, database=None)
 NOISE, WEIGHT = DEFAULT_SETTINGS.noise, DEFAULT_SETTINGS.variance_weight

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, f1_score, roc_auc_score, roc_curve
 
 from rcd_mm.osr.metrics import Curves, auroc, class_f1, macro_f1, oscr, threshold_free_metrics
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.evaluation.simulated import CORRECT, KNOWN, UNKNOWN_SCORES
 
 FEW_LEVELS = st.integers(-3, 3)

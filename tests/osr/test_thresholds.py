@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy.special import ndtr
 
 from rcd_mm.osr.thresholds import Threshold, accept_range, fit_threshold
-from rcd_runtime.errors import RCDError
-from rcd_runtime.levels import highest_level, images_needed
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.levels import highest_level, images_needed
 from tests.evaluation.simulated import CORRECT, KNOWN
 
 

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import rcd_mm
 from tests.apis.commands import csv_rows, rcd
-from tests.released.test_interface import RELEASED
 
+PREDICTION_COLUMNS = ["path", "prediction", "known", "closest", "candidates", "score", "threshold", "error"]
 RUN = Path("bench/tiny/rcd/seed0")
 FIT = shlex.split(
     "fit photos --method plain --weights none --image-size 28 --epochs 4 --cfg-options model.backbone.embed_dim=8 "
@@ -46,7 +46,7 @@ def test_a_model_gives_the_scores_that_it_gave_then():
     assert [answer.closest for answer in answers] == [row["closest"] for row in rows]
     assert [answer.score for answer in answers] == pytest.approx([float(row["score"]) for row in rows], abs=1e-4)
     rcd("predict", RUN, "photos/test", "--out", "answers.csv")
-    assert header("answers.csv")[: len(RELEASED["prediction_columns"])] == RELEASED["prediction_columns"]
+    assert header("answers.csv")[: len(PREDICTION_COLUMNS)] == PREDICTION_COLUMNS
 
 
 def test_a_training_run_resumes_to_the_model_and_the_files_of_a_whole_one(steps):

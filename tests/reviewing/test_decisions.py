@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rcd_mm.reviewing.decisions import DecisionsFile, clean_label, fits_in_a_row
 from rcd_runtime.data.reading import read_data
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.apis.commands import csv_rows
 from tests.reviewing.scene import ODD_FILE
 

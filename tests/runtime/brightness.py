@@ -6,8 +6,8 @@ import threading
 import numpy as np
 from PIL import Image
 
-from rcd_runtime.base_model import BaseModel, NetworkAnswers
-from rcd_runtime.images import load_image
+from rcd_runtime.images.decoding import load_image
+from rcd_runtime.predict.base_model import BaseModel, NetworkAnswers
 
 THRESHOLD = 50.0
 

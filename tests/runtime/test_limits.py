@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rcd_runtime import decoding_budget, images
 from rcd_runtime.data.check import check_data
 from rcd_runtime.data.reading import read_data
+from rcd_runtime.images import decoding as images
+from rcd_runtime.images import decoding_budget
 from rcd_runtime.scan import find_images
 from tests.apis.commands import predicted
 from tests.apis.conftest import fitted  # noqa: F401
-from tests.datasets.layouts import write_folders, write_image
+from tests.runtime.data.layouts import write_folders, write_image
 
 
 def test_a_pipe_named_like_a_photo_is_an_error_row(fitted, tmp_path):  # noqa: F811

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rcd_runtime.files import replacing
+from rcd_runtime.utils.files import replacing
 from tests.apis.commands import csv_rows, rcd, refusal
 
 

@@ -10,11 +10,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import rcd_mm
 from rcd_mm.apis import runs
-from rcd_mm.inference import loading
+from rcd_mm.features import loading
 from rcd_mm.store import ownership
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
 from tests.apis.commands import QUICK, TINY, model_bytes, rcd, refusal
-from tests.datasets.layouts import write_folders
+from tests.runtime.data.layouts import write_folders
 from tests.tiny import BACKBONE, SIDE, tiny_config, without_lookalikes
 
 USERS_FILES = ("model.safetensors", "epoch_100.pth", "epoch_12.pth.bak", "metrics.json")

@@ -11,7 +11,7 @@ from rcd_mm.engine.averaging import swap_averaged_weights
 from rcd_mm.engine.record import origin_of
 from rcd_mm.engine.run_state import bound_model, predictor_of, state_of
 from rcd_mm.engine.settings import has_kernel_head, model_config
-from rcd_mm.fitting.calibration import Promise, calibrate_trained
+from rcd_mm.fitting.calibration import CalibrationTargets, calibrate_trained
 from rcd_mm.fitting.saving import save_assessed
 from rcd_mm.store.model_files import MODEL_FILES
 from rcd_mm.store.model_folder import ASSESSMENT_FIGURES_FILE, ASSESSMENT_FILE, AUDIT_FILE, FEATURES_FILE
@@ -34,8 +34,8 @@ class CalibrationHook(Hook):
         self._calibrated = False
 
     @property
-    def promise(self) -> Promise:
-        return Promise(self.accept, self.rule, self.max_error)
+    def promise(self) -> CalibrationTargets:
+        return CalibrationTargets(self.accept, self.rule, self.max_error)
 
     def before_train(self, runner: Runner) -> None:
         """Fail now on whatever would fail after the last epoch."""

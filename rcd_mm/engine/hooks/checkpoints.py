@@ -18,13 +18,13 @@ from rcd_mm.engine.run_state import bare_model, bound_model, state_of
 from rcd_mm.engine.settings import first_change, training_settings
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.evaluation.results import METRICS_FILE
-from rcd_mm.inference.feature_cache import FeatureCache
+from rcd_mm.features.cache import FeatureCache
 from rcd_mm.store.checkpoints import own_checkpoints, refuse_misfit
 from rcd_mm.store.ownership import POINTER_FILE, claim, latest_checkpoint, refuse_foreign, remove
 from rcd_runtime.data.names import quoted
-from rcd_runtime.errors import RCDError
-from rcd_runtime.files import remove_partials, replacing, write_text
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import remove_partials, replacing, write_text
 
 
 def _without_numpy(value: Any) -> Any:

@@ -11,8 +11,8 @@ from mmpretrain.registry import HOOKS
 from mmpretrain.structures import DataSample
 
 from rcd_mm.engine.run_state import bound_model
-from rcd_runtime.labels import UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.samples import Sample
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 
 
 @HOOKS.register_module()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rcd_mm.models.backbones.cpu_linear import fast_linear
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 from rcd_mm.models.backbones.transformers_encoder import TransformersEncoder
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 _PROBE_SIDE = 64
 

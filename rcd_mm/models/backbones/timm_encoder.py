@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rcd_mm.models.backbones.hub import model_file
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES, WithoutRandomWeights, load_weights_file
-from rcd_runtime.errors import RCDError, suggest
+from rcd_runtime.utils.errors import RCDError, suggest
 
 
 def timm_settings(model_name: str) -> PretrainedCfg:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rcd_mm.models.backbones.transformers_library import build_network, fill_network, published_weights
 from rcd_mm.models.backbones.weights import WithoutRandomWeights, read_weights, reading_weights_file
-from rcd_runtime.errors import RCDError, cause_of
+from rcd_runtime.utils.errors import RCDError, cause_of
 
 
 @MODELS.register_module()

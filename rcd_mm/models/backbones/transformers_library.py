@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rcd_mm.models.backbones.hub import model_file
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES, misfit, read_weights
-from rcd_runtime.errors import RCDError, cause_of, suggest
+from rcd_runtime.utils.errors import RCDError, cause_of, suggest
 
 _WEIGHTS_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 

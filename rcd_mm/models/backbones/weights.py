@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rcd_runtime.errors import RCDError, cause_of
+from rcd_runtime.utils.errors import RCDError, cause_of
 
 DINOV2_ARCHITECTURES = {
     "facebook/dinov2-small": "vit_small_patch14_dinov2",

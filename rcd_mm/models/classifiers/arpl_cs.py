@@ -14,7 +14,7 @@ from rcd_mm.models.gan import NOISE, SelfTrained, image_layers, to_target, vecto
 from rcd_mm.models.heads.arpl import ReciprocalPointHead
 from rcd_mm.models.precision import full_precision
 from rcd_mm.models.stage import Stage, TrainingFeatures
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 class ConfusingSamples(nn.Module):

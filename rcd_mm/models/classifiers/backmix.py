@@ -11,7 +11,7 @@ from torch import Tensor
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.base import dominant_label
 from rcd_mm.models.precision import full_precision
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 _GRID = 8
 

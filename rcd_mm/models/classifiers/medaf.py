@@ -15,7 +15,7 @@ from rcd_mm.models.heads.linear import OpenSetLinearHead
 from rcd_mm.models.precision import full_precision
 from rcd_mm.models.stage import Stage, TrainingFeatures
 from rcd_mm.osr.scores import Score
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 def attention_overlap(maps: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.layers import mean_where
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
 
 
 def cut_in(images: Tensor, others: Tensor, kept: float) -> tuple[Tensor, float]:

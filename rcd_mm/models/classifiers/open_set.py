@@ -22,8 +22,8 @@ from rcd_mm.osr.decision import Decision, Provenance, Verdicts
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import Score, build_score
 from rcd_mm.osr.scores.base import is_exporting
-from rcd_runtime.errors import RCDError
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
 
 
 class Inference(NamedTuple):
@@ -31,7 +31,7 @@ class Inference(NamedTuple):
     counterfactuals: list[Tensor]
 
 
-class Judged(NamedTuple):
+class BatchPrediction(NamedTuple):
     """A batch that has been through the network and the decision."""
 
     inference: Inference
@@ -182,11 +182,11 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
             outputs = Outputs(*(part if part is None else part.to(device) for part in outputs))  # type: ignore[arg-type]
         return (score if is_exporting() else score.to(device))(outputs)
 
-    def judge(self, inputs: Tensor) -> Judged:
+    def predict_batch(self, inputs: Tensor) -> BatchPrediction:
         """Run the network, the score and the threshold. Tests, `Model.predict` and the ONNX graph all end here."""
         inference = self.infer(inputs)
         scores = self.known_scores(self.decision.score, inputs, inference.outputs)
-        return Judged(inference, scores, self.decision.apply(scores, inference.outputs.logits))
+        return BatchPrediction(inference, scores, self.decision.apply(scores, inference.outputs.logits))
 
     def extract_feat(self, inputs: Tensor) -> tuple[Tensor]:
         return (self.infer(inputs).outputs.features,)
@@ -231,7 +231,7 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         Once the score is fitted there is `known_score`; once it is calibrated, `threshold`, `accepted`, `confidence`
         and `answered`, which is false also for an accepted image that a cap on errors holds back.
         """
-        judged = self.judge(inputs) if self.decision.score.ready else None
+        judged = self.predict_batch(inputs) if self.decision.score.ready else None
         outputs, pool = judged.inference if judged else self.infer(inputs)
         logits = outputs.logits
         columns: dict[str, Any] = {

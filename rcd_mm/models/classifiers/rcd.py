@@ -12,7 +12,7 @@ from rcd_mm.models.heads.base import dominant_label
 from rcd_mm.models.heads.linear import ExpandedLinearHead
 from rcd_mm.models.necks.pool import CounterfactualPoolNeck
 from rcd_mm.models.stage import Stage
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @MODELS.register_module()

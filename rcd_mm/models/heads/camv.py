@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rcd_mm.models.heads.linear import OpenSetLinearHead
 from rcd_mm.osr.outputs import Outputs
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @MODELS.register_module()

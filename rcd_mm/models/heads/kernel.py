@@ -12,7 +12,7 @@ from rcd_mm.models.heads.base import OpenSetHead
 from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, kernel_outputs
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import real_option
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @MODELS.register_module()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rcd_mm.models.heads.base import OpenSetHead
 from rcd_mm.osr.outputs import LinearLayer, Outputs
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @MODELS.register_module()

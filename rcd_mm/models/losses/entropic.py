@@ -6,7 +6,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from rcd_mm.models.layers import mean_where
-from rcd_runtime.labels import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN
 
 
 @MODELS.register_module()

@@ -7,7 +7,7 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from rcd_mm.models.stage import Stage, StagedPart, TrainingFeatures
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @MODELS.register_module()

@@ -10,7 +10,7 @@ from rcd_mm.osr.scores.base import AGREES_WITH_OPENOOD, FitData, Score, count_op
 from rcd_mm.osr.scores.gradients import input_gradient
 from rcd_mm.osr.scores.logits import energy
 from rcd_mm.osr.scores.statistics import FLOOR
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 # The authors' constants.
 _NUDGED_SHARE, _STEP = 0.05, 0.5

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rcd_mm.osr.outputs import LinearLayer, Outputs
-from rcd_runtime.errors import RCDError, suggest
+from rcd_runtime.utils.errors import RCDError, suggest
 
 AGREES_WITH_PYTORCH_OOD = "checked against pytorch-ood"
 AGREES_WITH_OPENOOD = "checked against OpenOOD"

@@ -26,7 +26,7 @@ from rcd_mm.osr.scores.statistics import (
     second_moment,
     unit,
 )
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @register_score("feature_norm")

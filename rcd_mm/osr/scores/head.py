@@ -4,7 +4,7 @@ from torch import Tensor
 
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import Score, register_score
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @register_score("head")

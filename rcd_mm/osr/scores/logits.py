@@ -12,7 +12,7 @@ from rcd_mm.osr.scores.base import (
     register_score,
     rows_per_chunk,
 )
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 def below_top(logits: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from rcd_mm.osr.scores.statistics import (
     twice_the_products,
     unit,
 )
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @register_score("mahalanobis")

@@ -10,7 +10,7 @@ from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, count_option, is_exporting, register_score
 from rcd_mm.osr.scores.logits import energy
 from rcd_mm.osr.scores.statistics import FLOOR, chunks, length, network_precision, unit
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 BANK_TILE = 8192
 GROUP = 16

@@ -6,7 +6,7 @@ from torch import Tensor
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import FitData, Score, register_score
 from rcd_mm.osr.scores.statistics import FLOOR, chunks, class_means, class_sizes, labels_if_correct, length, unit
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 @register_score("postmax")

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import update_bn
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import FitData, register_score
 from rcd_mm.osr.scores.trained import BATCH_SIZE, TrainedScore, adam, descend, random_rows
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 NOISE_SIZE = 100
 GENERATOR_WIDTHS = (512, 256, 128, 256)

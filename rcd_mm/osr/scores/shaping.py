@@ -10,7 +10,7 @@ from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, is_exporting, real_option, register_score
 from rcd_mm.osr.scores.logits import energy
 from rcd_mm.osr.scores.statistics import FLOOR, mean_row, network_precision, quantile
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 
 class ShapingScore(Score):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rcd_mm.osr.scores.base import FitData, rows_per_chunk
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 FLOOR = 1e-12
 """The least value of a denominator."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rcd_mm.osr.scores.base import FitData, Score, count_option
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 
 BATCH_SIZE = 128
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import FitData, build_score
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.osr.scores.problems import assert_matches, fitted, make_problem
 
 PROBLEM = make_problem()

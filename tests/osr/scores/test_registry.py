@@ -10,7 +10,7 @@ import torch
 
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import SCORES, Score, build_score, register_score
-from rcd_runtime.errors import RCDError
+from rcd_runtime.utils.errors import RCDError
 from tests.osr.scores.problems import assert_matches, auroc, fitted, make_problem, quietly_fitted, rows, subset
 
 PROBLEM = make_problem()

@@ -1,0 +1,1 @@
+"""From photos to a `FeatureTable`: running a model over samples, the feature cache and the stored features."""

@@ -1,1 +1,0 @@
-"""The one loop from samples to a network's outputs, and what makes it fast."""

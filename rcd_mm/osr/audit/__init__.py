@@ -1,0 +1,1 @@
+"""Finding near-duplicates, outliers and label errors among training vectors."""

@@ -1,0 +1,211 @@
+"""From what the label files of a data set say to its catalogue."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from rcd_runtime.data.catalogue import PARTS, TEST, TRAIN, Catalogue, Entry, class_name, portable_ids
+from rcd_runtime.data.labels.label_file import LabelFile, Labels, NoLabelsError, Row
+from rcd_runtime.data.labels.locating import Locator
+from rcd_runtime.data.meanings import means_not_labelled, only_holds_files, part_named, part_of_path
+from rcd_runtime.data.names import portable, quoted
+from rcd_runtime.utils.constants import CANDIDATE_PREFIX, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
+
+_NAMED_ROWS, _NUMBERED_ROWS = 3, 30
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
+# pandas writes a column of class numbers with decimals as soon as one of its cells is empty.
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)([.,]0)?$")
+_CANDIDATE = re.compile(rf"{CANDIDATE_PREFIX}\d+")
+
+
+@dataclass
+class Located:
+    """A label file whose images have been found. An entry's id is its path from the root, and its part may be empty."""
+
+    path: Path
+    labels: Labels
+    entries: list[Entry]
+    notes: list[str]
+    left_out: int
+    """How many rows have no label, or several."""
+    part: str | None = None
+    """The part that the file's name or folder gives it."""
+
+
+def locate(file: LabelFile, labels: Labels, locator: Locator) -> Located:
+    """Make an entry of each row that has one label, and name the other rows."""
+    written = {name for row in labels.rows for name in row.names}
+    are_numbers = not labels.is_literal and all(map(_WHOLE_NUMBER.match, written))
+
+    @cache
+    def classes(names: tuple[str, ...]) -> tuple[str, ...]:
+        # A doubled or non-breaking space cannot be seen in a spreadsheet.
+        tidy = (class_name(" ".join(name.split())) for name in names)
+        tidy = (_WHOLE_NUMBER.sub(r"\1", name) if are_numbers else name for name in tidy)
+        return tuple(dict.fromkeys(name for name in tidy if name and not means_not_labelled(name)))
+
+    rows: list[Row] = []
+    without_label: list[Row] = []
+    with_several: list[Row] = []
+    for row in labels.rows:
+        _refuse_unprintable(row, f"{file.path}, {labels.unit}")
+        count = len(classes(row.names))
+        (rows if count == 1 else with_several if count else without_label).append(row)
+    if not rows:
+        problem = "each row has several labels or none" if with_several else "every label is empty"
+        hint = " ".join(labels.notes)
+        raise NoLabelsError(
+            f"{file.path} has no row with one label: {problem}. Give each image one class. {hint}".strip()
+        )
+
+    root = os.path.join(os.path.abspath(locator.root), "")
+    entries: dict[tuple, tuple[Row, Entry]] = {}
+    repeats, disputed = [], set()
+    for row, path in zip(rows, locator.paths(file, labels, rows), strict=True):
+        whole = os.path.abspath(path)
+        relative = (whole[len(root) :] if whole.startswith(root) else os.path.relpath(whole, root)).replace(os.sep, "/")
+        entry = Entry(relative, path, classes(row.names)[0], row.part, _group(row.group), row.box)
+        first_row, first = entries.setdefault(key := (row.part, relative, row.box), (row, entry))
+        if first.label != entry.label and (labels.holds_votes or row.box):
+            disputed.add(key)
+        elif first.label != entry.label:
+            raise RCDError(
+                f"{file.path}, {labels.unit} {row.line}: {row.path} is labelled {entry.label!r}, but {first.label!r} "
+                f"on {labels.unit} {first_row.line}. Keep one of the rows."
+            )
+        elif first is not entry and not labels.holds_votes:
+            repeats.append(row)
+    with_several += [entries.pop(key)[0] for key in disputed]
+
+    notes = [f"{file.path.name}: {note}" for note in labels.notes]
+    for what, found in (
+        ("Left out rows without a label", without_label),
+        ("Left out rows with several labels", sorted(with_several, key=lambda row: row.line)),
+        ("Skipped rows that repeat an earlier one", repeats),
+    ):
+        if found:
+            notes.append(f"{what} in {file.path} ({len(found)}): {_listed(found, labels.unit)}")
+    labels.rows = []
+    return Located(file.path, labels, [e for _, e in entries.values()], notes, len(without_label) + len(with_several))
+
+
+def assemble(source: Path, files: Sequence[Located], training: Sequence[Entry] = ()) -> Catalogue:
+    """One catalogue of these files, each of which holds the whole data set or one part of it.
+
+    `training` is for a file of another part that is read alone. Its class numbers get the names that they have there.
+    """
+    is_literal = all(file.labels.is_literal for file in files)
+    entries = [e if e.part or not file.part else e._replace(part=file.part) for file in files for e in file.entries]
+    notes, understood = [note for file in files for note in file.notes], list(_described(files))
+    if not any(entry.part for entry in entries):
+        parts = _parts_by_folder(entries)
+        if parts and not is_literal:
+            entries = [entry._replace(part=part) for entry, part in zip(entries, parts, strict=True)]
+            understood.append("The parts are those of the folders in which the images lie.")
+        elif TEST in parts and not any(entry.id.startswith("../") for entry in entries):
+            notes.append(f"{source} has no column 'part', so its images in the test folder count as training images.")
+    has_parts = any(entry.part for entry in entries)
+    if not is_literal:
+        folders = sorted({entry.id.rpartition("/")[0] or "." for entry in entries})
+        understood.append(f"Found the images in {quoted(folders, 3)}.")
+    if not is_literal and (names := _names_by_folder([*training, *entries])):
+        entries = [entry._replace(label=names.get(entry.label, entry.label)) for entry in entries]
+        pairs = ", ".join(f"{number} is {name!r}" for number, name in list(names.items())[:3])
+        whose = "the training images'" if training else "their images'"
+        understood.append(f"The class numbers are named after {whose} folders: {pairs}{', ...' * (len(names) > 3)}.")
+
+    paths_name_parts = all(entry.id.startswith(f"{entry.part}/") for entry in entries)
+    ids = [e.id if paths_name_parts or not has_parts else f"{e.part or TRAIN}/{e.id}" for e in entries]
+    if any(entry.box for entry in entries):
+        ids, entries = _with_boxes(ids, entries)
+        understood.append("Each box is cut out as an image of its own, and the boxes of one image form a group.")
+    entries = [
+        Entry(i, e.path, e.label, e.part or TRAIN, e.group, e.box)
+        for i, e in zip(portable_ids(ids), entries, strict=True)
+    ]
+    found = [part for part in PARTS if any(entry.part == part for entry in entries)]
+    understood.append(f"Its parts are {', '.join(found)}." if has_parts else "It has no parts.")
+    return Catalogue(
+        str(source),
+        entries,
+        has_parts,
+        notes,
+        understood=understood,
+        has_label_file=True,
+        in_class_order=not is_literal,
+    )
+
+
+def _listed(rows: list[Row], unit: str) -> str:
+    examples = ", ".join(f"{row.path!r} ({unit} {row.line})" for row in rows[:_NAMED_ROWS])
+    numbers = ", ".join(str(row.line) for row in rows[_NAMED_ROWS:_NUMBERED_ROWS])
+    return f"{examples}{numbers and f', and {unit}s {numbers}'}{', ...' if rows[_NUMBERED_ROWS:] else '.'}"
+
+
+def _refuse_unprintable(row: Row, where: str) -> None:
+    if not row.path:
+        raise RCDError(f"{where} {row.line}: the path is empty. Fill it in or delete the row.")
+    for column, text in (("path", row.path), ("label", "".join(row.names))):
+        if found := _CONTROL_CHARACTER.search(text):
+            raise RCDError(
+                f"{where} {row.line}: the {column} holds the invisible character {found[0]!r}. Type it again."
+            )
+
+
+def _group(text: str) -> str:
+    group = text and portable(text).casefold()
+    return "" if _CANDIDATE.fullmatch(group) else group
+
+
+def _described(files: Sequence[Located]) -> Iterator[str]:
+    alike = defaultdict(list)
+    for file in files:
+        name = f"{file.path} ({file.part})" if file.part else str(file.path)
+        alike[file.labels.format, ", ".join(file.labels.taken), quoted(file.labels.ignored, 12)].append(name)
+    for (title, taken, ignored), names in alike.items():
+        yield f"Read {', '.join(names)} as {title}{taken and f', with {taken}'}.{ignored and f' Ignored {ignored}.'}"
+
+
+def _parts_by_folder(entries: list[Entry]) -> list[str]:
+    """Each entry's part, if all lie in the folders of two parts or more and those are not the classes' own."""
+    parts = []
+    for entry in entries:
+        part = part_of_path(entry.id)
+        if part is None or part == part_named(entry.label):
+            return []
+        parts.append(part)
+    return parts if len(set(parts)) > 1 else []
+
+
+def _names_by_folder(entries: list[Entry]) -> dict[str, str]:
+    """For labels that are numbers, the names of their folders, if each class of a part has one folder to itself."""
+    numbers = {entry.label for entry in entries} - {UNKNOWN_NAME}
+    if len(numbers) < 2 or not all(number.isdigit() for number in numbers):
+        return {}
+    pairs = defaultdict(set)
+    for entry in entries:
+        if entry.label != UNKNOWN_NAME:
+            pairs[entry.part].add((entry.label, os.path.basename(os.path.dirname(entry.id))))
+    names: dict[str, str] = {}
+    for part in (*PARTS, ""):
+        new = {number: class_name(folder) for number, folder in sorted(pairs[part]) if number not in names}
+        is_one_to_one = len(pairs[part]) == len(dict(pairs[part])) == len({folder for _, folder in pairs[part]})
+        if is_one_to_one and all(name and not part_named(name) for name in new.values()):
+            names |= new
+    all_names = [names.get(number, number) for number in numbers]
+    if any(map(only_holds_files, names.values())):
+        return {}
+    return names if len(names) > 1 and len(set(all_names)) == len(numbers) and set(all_names) != numbers else {}
+
+
+def _with_boxes(ids: list[str], entries: list[Entry]) -> tuple[list[str], list[Entry]]:
+    groups: dict[str, str] = {}
+    for entry in entries:
+        groups.setdefault(entry.id, entry.group or entry.id.casefold())
+    corners = (f"#{','.join(f'{value:.10g}' for value in entry.box[:4])}" if entry.box else "" for entry in entries)
+    return list(map(str.__add__, ids, corners)), [entry._replace(group=groups[entry.id]) for entry in entries]

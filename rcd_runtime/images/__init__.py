@@ -1,0 +1,1 @@
+"""Opening and decoding images, and turning them into batches of pixels."""

@@ -1,0 +1,125 @@
+"""Opening, identifying and hashing image files, without decoding them."""
+
+import hashlib
+import io
+import os
+import stat
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache, wraps
+from pathlib import Path
+from typing import IO, TypeVar
+
+from PIL import Image, UnidentifiedImageError
+from pillow_heif import register_heif_opener
+
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import is_descriptor
+
+Fact = TypeVar("Fact")
+
+# Not all that Pillow opens: for some formats, such as EPS, it runs another program on the file.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF", "BMP", "GIF", "PPM", "JPEG2000")
+_SECONDS_TO_SETTLE = 3
+
+register_heif_opener()
+Image.preinit()
+
+
+def until_the_file_changes(size: int) -> Callable[[Callable[..., Fact]], Callable[..., Fact]]:
+    """Remember the last `size` results of a function whose first argument is a file's path."""
+
+    def decorate(function: Callable[..., Fact]) -> Callable[..., Fact]:
+        remembered = lru_cache(size)(lambda version, *arguments: function(*arguments))
+
+        @wraps(function)
+        def call(path: str | Path, *arguments: object) -> Fact:
+            with reading(path):
+                status = os.stat(path)
+            # A file that changed a moment ago could change again within the same tick of its clock.
+            if time.time() - max(status.st_mtime, status.st_ctime) <= _SECONDS_TO_SETTLE:
+                return function(path, *arguments)
+            version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            return remembered(version, os.fspath(path), *arguments)
+
+        return call
+
+    return decorate
+
+
+@until_the_file_changes(2**17)
+def file_digest(path: str | Path) -> str:
+    """The SHA-256 of a file's bytes, in hexadecimal."""
+    digest = hashlib.sha256()
+    with reading(path), open_file(path) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def read_file(path: str | Path) -> bytes:
+    with reading(path), open_file(path) as file:
+        return file.read()
+
+
+def starts_like_an_image(path: str | Path) -> bool:
+    """Whether Pillow finds the header of a supported format in this file."""
+    try:
+        with open_file(path) as file:
+            identify(file)
+    except Exception:
+        return False
+    return True
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turn any failure in the block into a message that names the image."""
+    try:
+        yield
+    except RCDError:
+        raise
+    except Exception as error:  # Decoders answer a damaged file with anything from SyntaxError to struct.error.
+        raise RCDError(f"Cannot read {name}: {_cause(error)}.") from error
+
+
+def open_file(path: str | Path) -> IO[bytes]:
+    """Open a plain file, or a pipe from the shell. Any other pipe or device could keep us waiting for ever."""
+    mode = os.stat(path).st_mode
+    if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
+        return open(path, "rb")
+    if is_descriptor(path):
+        return io.BytesIO(Path(path).read_bytes())
+    raise ValueError("it is a pipe or a device, not a file")
+
+
+def identify(file: IO[bytes]) -> Image.Image:
+    """Read an image's header as `Image.open` does, but without Pillow's limit on pixels.
+
+    That limit refuses a 200-megapixel phone photo, and is the host program's to set. `MAX_PIXELS` is ours.
+    """
+    start = file.read(16)
+    if not start:
+        raise ValueError("the file is empty")
+    for name in FORMATS:
+        if name not in Image.OPEN:
+            Image.init()
+        opener, accepts = Image.OPEN.get(name, (None, None))
+        # In the place of True, a format that this Pillow cannot decode answers with a text.
+        if opener and accepts and accepts(start) is True:
+            file.seek(0)
+            with suppress(SyntaxError, IndexError, TypeError, struct.error):
+                return opener(file, "")
+    raise UnidentifiedImageError
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+        return "it is larger than Pillow's MAX_IMAGE_PIXELS allows for this format; scale it down"
+    if isinstance(error, UnidentifiedImageError):
+        return "it is damaged, or not an image in a supported format"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__

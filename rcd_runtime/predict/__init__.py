@@ -1,0 +1,1 @@
+"""Answering with a saved model: the ONNX engine, and resuming, sharding and sorting large jobs."""

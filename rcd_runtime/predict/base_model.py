@@ -1,0 +1,184 @@
+"""What a model does whichever engine runs its network: taking images in any form, and answering for each."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
+from rcd_runtime.images.decoding import ImageSource, detached, load_image
+from rcd_runtime.prediction import Prediction, verdict_of
+from rcd_runtime.server.drift import TOLERANCE, DriftMonitor
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+
+CANDIDATES = 3
+
+Images = ImageSource | IO[bytes] | Iterable[ImageSource | IO[bytes]]
+
+
+class NetworkAnswers(NamedTuple):
+    """What a network and its decision give for N images."""
+
+    labels: np.ndarray
+    """N: the class of each answered image, and `UNKNOWN` for one that is rejected or unsure."""
+    scores: np.ndarray
+    logits: np.ndarray
+    """N x k."""
+    accepted: np.ndarray
+    """N: whether the score reaches the threshold."""
+    confidences: np.ndarray | None = None
+
+
+class BaseModel(ABC):
+    """A model that answers a class or "unknown". An engine supplies `prepare` and `run`.
+
+    It takes paths, a file's bytes, open files, PIL images and uint8 RGB arrays, singly or in any iterable.
+
+    Args:
+        threshold_value: The least score that is accepted, or None for a model that accepts every image.
+        evidence_scores: The scores of known photos that the model had not seen. Drift is measured against them.
+        evidence_groups: For each of those photos, a number that it shares with its look-alikes.
+    """
+
+    def __init__(
+        self,
+        classes: list[str],
+        model_id: str,
+        threshold_value: float | None,
+        evidence_scores: np.ndarray | None = None,
+        evidence_groups: np.ndarray | None = None,
+    ) -> None:
+        self.classes, self.id, self.threshold_value = classes, model_id, threshold_value
+        self.evidence_scores, self.evidence_groups = evidence_scores, evidence_groups
+
+    @abstractmethod
+    def prepare(self, image: ImageSource) -> np.ndarray:
+        """One image's pixels, as `run` takes them. An unreadable one raises `RCDError`. Threads call it at once."""
+
+    @abstractmethod
+    def run(self, pixels: Sequence[np.ndarray]) -> NetworkAnswers:
+        """Run the network and the decision on one or more prepared images."""
+
+    def predict(self, images: Images, batch_size: int = BATCH_SIZE) -> list[Prediction]:
+        """One `Prediction` an image, in order. An unreadable image gets one with an `error`; a wrong type raises."""
+        return list(self.stream(images, batch_size, live=False))
+
+    def stream(self, images: Images, batch_size: int = BATCH_SIZE, live: bool = True) -> Iterator[Prediction]:
+        """`predict` for any number of images: it holds only a few batches at a time.
+
+        An iterator is read in another thread, so that a slow one, such as a camera, is answered frame by frame.
+        With `live=False` it is read in the caller's thread, and answers wait for full batches.
+        """
+        batches = self.batches(images, batch_size, live and not isinstance(images, Sized))
+        return (prediction for batch in batches for prediction in self.answer(batch))
+
+    def predict_boxes(self, image: ImageSource | IO[bytes], boxes: Any, margin: float = 0.0) -> list[Prediction]:
+        """One `Prediction` a box. `boxes` is N x 4 in pixels of the upright image: left, top, right, bottom.
+
+        Each box grows by `margin` times its size on every side, and is then cut to the image.
+        """
+        corners = np.asarray(boxes.tolist() if hasattr(boxes, "tolist") else boxes, dtype=float)
+        if corners.size == 0:
+            return []
+        if corners.ndim != 2 or corners.shape[1] != 4 or not np.isfinite(corners).all():
+            raise RCDError(f"boxes must be N x 4 finite numbers (left, top, right, bottom); got shape {corners.shape}.")
+        if (corners[:, 2:] < corners[:, :2]).any():
+            raise RCDError("A box ends before it starts. Give left, top, right and bottom, not a width and a height.")
+        if 0 < corners.max() <= 1:
+            raise RCDError("The boxes look like shares of the image. Multiply them by its width and height.")
+        whole = self.open(_as_source(image))
+        growth = margin * (corners[:, 2:] - corners[:, :2])
+        cut = (corners + np.hstack([-growth, growth])).clip(0, whole.size * 2).round().astype(int)
+        return self.predict(whole.crop(tuple(box)) for box in cut.tolist())
+
+    def drift_monitor(self, tolerance: float = TOLERANCE) -> DriftMonitor:
+        """A new test of this model's scores against its evidence. A model with too little raises `RCDError`."""
+        return DriftMonitor(self.evidence_scores, self.evidence_groups, tolerance)
+
+    def open(self, image: ImageSource) -> Image.Image:
+        """The upright RGB picture at its full size."""
+        return load_image(image)
+
+    def batches(self, images: Images, batch_size: int = BATCH_SIZE, live: bool = False) -> Iterator[Batch]:
+        """The prepared images in batches, read a little ahead of the caller."""
+        sources = map(_secured, images if _is_many(images) else [images])  # type: ignore[arg-type]
+        return read_in_batches(self._pixels, sources, batch_size, live=live)
+
+    def answer(self, batch: Batch) -> list[Prediction]:
+        """One `Prediction` for each item of a batch. An item that is a string or a `Path` becomes its `path`."""
+        answers = self.fields(self.run(batch.readable)) if batch.readable else iter(())
+        return [
+            Prediction(
+                str(item) if isinstance(item, str | Path) else None,
+                **({"error": str(fault)} if fault else next(answers)),
+                model_id=self.id,
+            )
+            for item, fault in zip(batch.items, batch.faults, strict=True)
+        ]
+
+    def fields(self, answers: NetworkAnswers) -> Iterator[dict[str, Any]]:
+        """For each image, the fields of its `Prediction` but for `path` and `model_id`."""
+        best = np.argsort(-answers.logits, axis=1, kind="stable")[:, :CANDIDATES].tolist()
+        confidences = [None] * len(best) if answers.confidences is None else answers.confidences.tolist()
+        columns = best, answers.scores.tolist(), answers.labels.tolist(), answers.accepted.tolist(), confidences
+        for indices, score, label, accepted, confidence in zip(*columns, strict=True):
+            names, known = tuple(self.classes[index] for index in indices), label != UNKNOWN
+            yield {
+                "prediction": names[0] if known else None,
+                "known": known,
+                "closest": names[0],
+                "candidates": names,
+                "score": score,
+                "threshold": self.threshold_value,
+                "confidence": confidence,
+                "verdict": verdict_of(accepted, known),
+            }
+
+    def _pixels(self, image: ImageSource | RCDError) -> np.ndarray:
+        if isinstance(image, RCDError):
+            raise image
+        return self.prepare(image)
+
+
+def _secured(image: Any) -> ImageSource | RCDError:
+    """The image in a form that its owner cannot change, as a video reader does when it refills its frame."""
+    source = _as_source(image)
+    try:
+        return detached(source)
+    except RCDError as fault:
+        return fault
+
+
+def _is_many(images: Any) -> bool:
+    if isinstance(images, np.ndarray):
+        return images.ndim == 4 or images.dtype.kind in "UO"
+    is_tensor_or_file = hasattr(images, "__dlpack__") or hasattr(images, "seekable")
+    is_single = is_tensor_or_file or isinstance(images, str | bytes | bytearray | memoryview)
+    return isinstance(images, Iterable) and not is_single
+
+
+def _as_source(image: Any) -> ImageSource:
+    """One image as the loader takes it. A wrong type is the program's mistake, so it raises and is no error row."""
+    if isinstance(image, np.ndarray) and image.dtype.kind != "u":
+        raise RCDError(f"An array must be uint8, with values from 0 to 255; got {image.dtype}.")
+    if hasattr(image, "read") and (getattr(image, "closed", False) or not isinstance(image.read(0), bytes)):
+        raise RCDError('A file must be open for reading in binary mode, as by open(path, "rb").')
+    if isinstance(image, ImageSource):
+        return image
+    if isinstance(image, os.PathLike):
+        return os.fsdecode(image)
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if hasattr(image, "read"):  # Such as a named temporary file, which only wraps a file.
+        if hasattr(image, "seekable") and image.seekable():
+            image.seek(0)
+        return image.read()
+    raise RCDError(
+        "An image must be a path, a file's bytes, an open file, a PIL image or a uint8 array; "
+        f"got {type(image).__name__}."
+    )

@@ -1,0 +1,125 @@
+"""A file from `rcd export`, ready to answer without torch."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from rcd_runtime.images.decoding import ImageSource, load_image
+from rcd_runtime.images.framing import Framing
+from rcd_runtime.predict.base_model import BaseModel, NetworkAnswers
+from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+
+FORMAT_VERSION = 1
+INPUT = "images"
+PLAIN_OUTPUTS = ("prediction", "score", "logits")
+PORTABLE_OUTPUTS = (*PLAIN_OUTPUTS, "confidence", "verdict")
+VERDICTS = ("unknown", "unsure", "known")
+"""What the numbers of the output `verdict` stand for."""
+
+_ID_DIGITS = 12
+_FATAL_ONLY = 4
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def open_session(path: str | Path) -> Any:
+    """An onnxruntime session on the CPU."""
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise RCDError("An ONNX file needs one more package: pip install onnxruntime") from error
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY  # It would print each error that it also raises.
+    # By itself it counts the cores of the whole machine, whatever share a job scheduler has given us.
+    options.intra_op_num_threads = usable_cores()
+    # A waiting thread would spin on a core that decodes images.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
+
+
+def run_each(session: Any, images: Sequence[np.ndarray], outputs: Sequence[str] | None = None) -> list[np.ndarray]:
+    """The outputs for all images. They run one by one and side by side, so that each stays in its core's cache."""
+    name = session.get_inputs()[0].name
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        rows = list(pool.map(lambda image: session.run(outputs, {name: image[None]}), images))
+    return [np.concatenate(column) for column in zip(*rows, strict=True)]
+
+
+class OnnxModel(BaseModel):
+    """An exported model, plain or portable. It reads photos as the model in its folder does, and runs on the CPU."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        try:
+            self.session = open_session(self.path)
+        except RCDError:
+            raise
+        except Exception as error:  # onnxruntime's errors share no base class.
+            cause = str(error).rpartition("failed:")[2].strip().rstrip(".")
+            raise RCDError(f"Cannot load {self.path}: it is damaged, or no ONNX file ({cause}).") from error
+        try:
+            self._read_metadata()
+        except RCDError as error:
+            raise RCDError(f"Cannot use {self.path}: {error}.") from error
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise RCDError(f"{self.path} is not a file from `rcd export`, or has lost its metadata.") from error
+
+    def _read_metadata(self) -> None:
+        self.metadata: dict[str, Any] = {}
+        for key, text in self.session.get_modelmeta().custom_metadata_map.items():
+            with suppress(ValueError):  # Another tool may have added a key whose value is no JSON.
+                self.metadata[key] = json.loads(text)
+        metadata, outputs = self.metadata, {each.name: each.shape for each in self.session.get_outputs()}
+        if metadata.get("format_version", 0) > FORMAT_VERSION:
+            raise RCDError("a later version of rcd_mm wrote it. Upgrade rcd_mm, or make the bundle again")
+        if not isinstance(metadata["classes"], list) or outputs["logits"][1] != len(metadata["classes"]):
+            raise RCDError(f"its metadata must name {outputs['logits'][1]} classes")
+        self._resizes_inside = "verdict" in outputs
+        self._framing = Framing.of(metadata["pipeline"], metadata["image_size"])
+        scores, groups = (metadata.get("evidence", {}).get(key) for key in ("scores", "groups"))
+        super().__init__(
+            metadata["classes"],
+            metadata.get("id") or content_id(self.path.read_bytes()),
+            None if metadata["threshold"] is None else float(metadata["threshold"]),
+            None if scores is None else np.array(scores, np.float64),
+            None if groups is None else np.array(groups, np.int64),
+        )
+
+    def __repr__(self) -> str:
+        return f"OnnxModel({str(self.path)!r}, {len(self.classes)} classes, {self.metadata['score']})"
+
+    def open(self, image: ImageSource) -> Image.Image:
+        return load_image(image, **self._framing.loader | {"short_side": None})
+
+    def prepare(self, image: ImageSource) -> np.ndarray:
+        shrunk = self._framing.shrunk(np.asarray(load_image(image, **self._framing.loader)))
+        return shrunk if self._resizes_inside else self._framing.finished(shrunk)
+
+    def run(self, pixels: Sequence[np.ndarray]) -> NetworkAnswers:
+        labels, scores, logits = run_each(self.session, pixels, PLAIN_OUTPUTS)
+        threshold = scores.dtype.type(-np.inf if self.threshold_value is None else self.threshold_value)
+        accepted = (labels != UNKNOWN) | (scores >= threshold)
+        return NetworkAnswers(labels, scores, logits, accepted, self._confidences(logits))
+
+    def _confidences(self, logits: np.ndarray) -> np.ndarray | None:
+        """In float64, since a confidence crowds against 1. A plain file has no such output either."""
+        if not (rule := self.metadata.get("confidence")):
+            return None
+        best = -np.sort(-logits.astype(np.float64), axis=1)[:, : rule["best_classes"]]
+        return 1 / np.exp((best - best[:, :1]) / rule["temperature"]).sum(axis=1)
+
+
+def content_id(contents: bytes) -> str:
+    """An id for a model that no folder holds."""
+    return hashlib.sha256(contents).hexdigest()[:_ID_DIGITS]

@@ -1,0 +1,183 @@
+"""Noticing that photos score lower than a model's evidence, by a test that may be read after every photo.
+
+The evidence gives a few cuts: the scores below which 5%, 20% and 50% of it lie. A stream is steady if, at each cut, a
+photo falls below it with a probability of at most p0: the evidence's share, plus an allowance for its finite size, plus
+the tolerance. For an alternative p1 > p0, a photo multiplies a bet by p1 / p0 if it falls below the cut, and by
+(1 - p1) / (1 - p0) otherwise. In a steady stream no bet grows on average, so by Ville's inequality a mixture of bets,
+over cuts, alternatives and starting photos, ever grows K-fold with a probability of at most 1 / K.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rcd_runtime.utils.errors import RCDError
+
+TOLERANCE = 0.05
+FALSE_ALARMS = 0.05
+"""The most that the chance of ever flagging a steady stream can be. Half is for a misleading reference."""
+RECENT = 200
+"""How many of the last photos a report describes."""
+CAUSES = "Other light, another camera or another place can cause this, and so can photos of new classes."
+
+_SHARES = (0.05, 0.2, 0.5)
+_ODDS_RATIOS = np.array([1.5, 2.5, 5, 15])
+_HIGHEST_USEFUL_SHARE = 0.95
+# The other half is split between the bets on the whole stream and those that start at each photo.
+_LOG_ALARM = math.log(4 / FALSE_ALARMS)
+_HALF_OF_THE_STARTS = 1000
+# A bet that is cut back is still valid, and lets the flag go down soon after the stream recovers.
+_LOG_CAP, _CAP_EVERY = _LOG_ALARM + 8, 100
+
+
+@dataclass(frozen=True)
+class Drift:
+    """What the test says of the photos so far."""
+
+    photos: int
+    recent: bool
+    """Whether the latest photos are flagged. It goes down again once they look like the evidence."""
+    overall: bool
+    """Whether all photos together are flagged. Their order plays no part in this."""
+    first_flagged: int | None
+    """After how many photos `recent` first went up."""
+    strength: float
+    """The logarithm of the bets behind `recent`, over that of their alarm level. The flag is up from 1."""
+    cut: float
+    """The score for which the shares below are given: the cut at which the photos depart most from the evidence."""
+    evidence_share: float
+    tolerated_share: float
+    recent_share: float
+    overall_share: float
+
+    def sentence(self, overall: bool = False) -> str:
+        """The shares below the cut, of the last photos or of all."""
+        share = self.overall_share if overall else self.recent_share
+        photos = f"all {self.photos:,}" if overall else f"the last {min(self.photos, RECENT)}"
+        return (
+            f"{share:.0%} of {photos} photos score below {self.cut:.4g}, as {self.evidence_share:.0%} of the model's "
+            f"evidence does; up to {self.tolerated_share:.0%} is tolerated in the long run."
+        )
+
+
+class NoReferenceError(RCDError):
+    """The model has too little evidence for any stream to be flagged."""
+
+
+class DriftMonitor:
+    """Takes scores as they come, in constant memory.
+
+    Args:
+        reference: The scores of known photos that the model had not seen.
+        groups: For each, a number that it shares with its look-alikes, which do not count as independent.
+        tolerance: By how much the share of photos below a cut may exceed the true share of the reference's kind.
+
+    >>> monitor = DriftMonitor(np.linspace(0, 1, 1000))
+    >>> monitor.update([0.3, 0.9, 0.6, 0.1] * 50).recent, monitor.update([0.01] * 20).recent
+    (False, True)
+    """
+
+    def __init__(
+        self, reference: np.ndarray | None, groups: np.ndarray | None = None, tolerance: float = TOLERANCE
+    ) -> None:
+        check_tolerance(tolerance)
+        if reference is None or not len(reference):
+            raise NoReferenceError("The model keeps no scores of known photos to compare with. Run `rcd calibrate`.")
+        ranked = np.sort(np.asarray(reference, dtype=float))
+        independent = len(ranked) if groups is None else effective_size(groups)
+        ranks = (np.array(_SHARES) * len(ranked)).astype(int)
+        # A cut is itself one of the reference's scores, so it is counted with those below it.
+        bounds = [upper_share((rank + 1) / len(ranked), independent, FALSE_ALARMS / 2 / len(ranks)) for rank in ranks]
+        tolerated = np.array(bounds) + tolerance
+        useful = tolerated < _HIGHEST_USEFUL_SHARE
+        if not useful.any():
+            raise NoReferenceError(
+                f"The model's evidence is worth only {independent:.0f} independent photos, which is too few to show "
+                "drift. Run `rcd calibrate` on more."
+            )
+        self._cuts, self._tolerated = ranked[ranks[useful]], tolerated[useful]
+        self._evidence_shares = np.searchsorted(ranked, self._cuts) / len(ranked)
+        # With p1 as p0 at r times the odds, the factors are r / (1 - p0 + r p0) below the cut and 1 / (...) above it.
+        self._log_miss = -np.log1p(np.outer(self._tolerated, _ODDS_RATIOS - 1))
+        self._log_bets = np.full_like(self._log_miss, -np.inf)
+        self._below = np.zeros(len(self._cuts), int)
+        self._last: deque[float] = deque(maxlen=RECENT)
+        self._photos = 0
+        self._first_flagged: int | None = None
+
+    def update(self, scores: Sequence[float] | np.ndarray) -> Drift:
+        """Take the next scores, in order. The result does not depend on how they are divided among calls."""
+        values = np.asarray(scores, dtype=float)
+        while len(values):
+            room = _CAP_EVERY - self._photos % _CAP_EVERY
+            self._bet(values[:room])
+            values = values[room:]
+        return self.report()
+
+    def report(self) -> Drift:
+        whole = self._below[:, None] * np.log(_ODDS_RATIOS) + self._photos * self._log_miss
+        log_recent, is_overall = float(_log_mean(self._log_bets)), bool(_log_mean(whole) >= _LOG_ALARM)
+        is_recent = log_recent >= _LOG_ALARM
+        recent_shares = (np.array(self._last)[:, None] < self._cuts).sum(axis=0) / max(1, len(self._last))
+        worst = (recent_shares - self._tolerated if is_recent and not is_overall else whole.max(axis=1)).argmax()
+        return Drift(
+            self._photos,
+            is_recent,
+            is_overall,
+            self._first_flagged,
+            max(0.0, log_recent / _LOG_ALARM),
+            float(self._cuts[worst]),
+            float(self._evidence_shares[worst]),
+            float(self._tolerated[worst]),
+            float(recent_shares[worst]),
+            float(self._below[worst] / max(1, self._photos)),
+        )
+
+    def _bet(self, scores: np.ndarray) -> None:
+        """Apply B <- (B + stake) * factor for each score, in logarithms. All the stakes that ever come add up to 1."""
+        is_below = scores[:, None] < self._cuts
+        steps = is_below[..., None] * np.log(_ODDS_RATIOS) + self._log_miss
+        gains = steps.cumsum(axis=0)
+        starts = _HALF_OF_THE_STARTS + self._photos + np.arange(len(scores), dtype=float)
+        stakes = np.log(_HALF_OF_THE_STARTS / (starts * (starts + 1)))[:, None, None]
+        bets = gains + np.logaddexp(self._log_bets, np.logaddexp.accumulate(stakes - (gains - steps)))
+        if self._first_flagged is None and len(flagged := np.flatnonzero(_log_mean(bets) >= _LOG_ALARM)):
+            self._first_flagged = self._photos + int(flagged[0]) + 1
+        self._photos += len(scores)
+        self._below += is_below.sum(axis=0)
+        self._last.extend(scores.tolist())
+        self._log_bets = bets[-1] if self._photos % _CAP_EVERY else np.minimum(bets[-1], _LOG_CAP)
+
+
+def check_tolerance(tolerance: float) -> None:
+    if not 0 <= tolerance < 0.5:
+        raise RCDError(f"The tolerance is a share from 0 to below 0.5, such as 0.05; got {tolerance:g}.")
+
+
+def effective_size(groups: np.ndarray) -> float:
+    """Kish's number of independent photos, as if the photos of a group all scored alike.
+
+    >>> effective_size(np.array([0, 0, 1, 1, 2, 2]))
+    3.0
+    """
+    sizes = np.unique(groups, return_counts=True)[1]
+    return float(sizes.sum() ** 2 / (sizes**2).sum())
+
+
+def upper_share(seen: float, photos: float, risk: float) -> float:
+    """Chernoff's upper bound on a share that was `seen` among so many photos. It is too low with at most `risk`."""
+    low, high = seen, 1.0
+    while high - low > 1e-9:
+        share = (low + high) / 2
+        divergence = seen * math.log(seen / share) + (1 - seen) * math.log((1 - seen) / (1 - share))
+        low, high = (share, high) if photos * divergence < -math.log(risk) else (low, share)
+    return high
+
+
+def _log_mean(log_bets: np.ndarray) -> np.ndarray:
+    """The logarithm of the mean over cuts and alternatives, which are the last two axes."""
+    flat = log_bets.reshape(*log_bets.shape[:-2], -1)
+    return np.logaddexp.reduce(flat, axis=-1) - math.log(flat.shape[-1])

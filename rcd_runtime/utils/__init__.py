@@ -1,0 +1,1 @@
+"""Errors, writing files, CSV, progress bars and threads."""

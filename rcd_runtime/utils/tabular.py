@@ -1,0 +1,186 @@
+"""Reads CSV files as people save them, and writes Markdown tables and CSV that is safe to open in a spreadsheet."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_text
+
+DELIMITERS = ",;\t"
+HEADER_SEARCH_ROWS = 50
+MAX_FILE_BYTES = 10**9
+
+# Text that already starts with apostrophes before such a character gains one more, so that reading can undo it.
+NEEDS_ESCAPE = re.compile(r"'*[=+\-@\t\r]")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    cells: dict[str, str]
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells[column]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A CSV file whose header has been found."""
+
+    path: str | Path
+    content: bytes = field(repr=False)
+    delimiter: str
+    header_line: int
+    header: list[str]
+
+    def position(self, column: str) -> int | None:
+        """Where a column is, whatever its letter case."""
+        found = [at for at, name in enumerate(self.header) if name.casefold() == column.casefold()]
+        if len(found) > 1:
+            raise RCDError(
+                f"{self.path}, line {self.header_line}: two columns are named {column!r}. Rename or delete one."
+            )
+        return found[0] if found else None
+
+    def rows(self, least_width: int = 1) -> Iterator[tuple[int, list[str]]]:
+        """The line and the cells of each row that is not empty. A short row is filled up to the header's length."""
+        width = max(position for position, name in enumerate(self.header) if name) + 1
+        for line, cells in records(self.path, self.content, self.delimiter):
+            if line <= self.header_line or not "".join(cells).strip():
+                continue
+            if len(cells) < least_width or "".join(cells[width:]).strip():
+                raise RCDError(
+                    f"{self.path}, line {line}: the row has {len(cells)} cells and the header has {width}. "
+                    f"Give each column one cell, and put a value that holds {self.delimiter!r} in double quotes."
+                )
+            yield line, [_unescape(cell.strip()) for cell in cells] + [""] * (len(self.header) - len(cells))
+
+
+def read_table(
+    path: str | Path, required: Sequence[str], optional: Sequence[str] = (), all_columns: bool = False
+) -> list[Row]:
+    """The rows below the first line that names every `required` column. Empty rows are skipped.
+
+    So are the other columns, unless `all_columns` keeps them, in the file's order and under their names as written.
+    """
+    table = _find_header(path, read_limited(path), required)
+    named = {at: column for column in (*required, *optional) if (at := table.position(column)) is not None}
+    least_width = max(at for at, column in named.items() if column in required) + 1
+    if all_columns:
+        named = {at: named.get(at, name) for at, name in enumerate(table.header) if name}
+    absent = {column: "" for column in optional if column not in named.values()}
+    return [
+        Row(line, {column: cells[at] for at, column in named.items()} | absent)
+        for line, cells in table.rows(least_width)
+    ]
+
+
+def read_limited(path: str | Path) -> bytes:
+    """The bytes of a table or a label file. One past the limit is refused without being read."""
+    try:
+        if os.path.getsize(path) > MAX_FILE_BYTES:
+            raise RCDError(f"{path} is larger than the limit of {MAX_FILE_BYTES / 10**9:g} GB. Split it, or trim it.")
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise RCDError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def text_lines(path: str | Path, content: bytes) -> Iterator[str]:
+    """Each line with its ending."""
+    try:
+        yield from io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", newline="")
+    except UnicodeDecodeError as error:
+        raise RCDError(f'{path} is not UTF-8 text. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".') from error
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """CSV in which no text is run as a formula. None becomes an empty cell.
+
+    >>> csv_text(["name", "score"], [["=1+1", -0.5]]).splitlines()
+    ['name,score', "'=1+1,-0.5"]
+    """
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(map(_escape, header))
+    writer.writerows(map(_escape, row) for row in rows)
+    # A file name that is not UTF-8 arrives with surrogates, which could not be written.
+    return buffer.getvalue().encode(errors="backslashreplace").decode()
+
+
+def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    write_text(path, csv_text(header, rows))
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], aligned: bool = False) -> str:
+    """A Markdown table of cells that are escaped already. `aligned` pads the columns, for reading in a terminal.
+
+    >>> print(markdown_table(["name", "acc"], [["plain", "0.98"]], aligned=True))
+    | name  | acc  |
+    | ----- | ---- |
+    | plain | 0.98 |
+    """
+    lines = [header, *rows]
+    rule = "|---" * len(header) + "|"
+    if aligned:
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines = [list(map(str.ljust, line, widths)) for line in lines]
+        rule = markdown_row("-" * width for width in widths)
+    heading, *body = map(markdown_row, lines)
+    return "\n".join([heading, rule, *body])
+
+
+def markdown_row(cells: Iterable[str]) -> str:
+    """One line of a `markdown_table`, for a script that prints its rows as they come."""
+    return f"| {' | '.join(cells)} |"
+
+
+def _escape(cell: object) -> object:
+    if isinstance(cell, Path):
+        cell = str(cell)
+    return "'" + cell if isinstance(cell, str) and NEEDS_ESCAPE.match(cell) else cell
+
+
+def _unescape(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and NEEDS_ESCAPE.match(cell) else cell
+
+
+def records(path: str | Path, content: bytes, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """Each record with the number of the line on which it starts."""
+    reader = csv.reader(text_lines(path, content), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise RCDError(
+            f"{path}, line {line}: this is not valid CSV ({error}). Check the row's double quotes."
+        ) from error
+
+
+def possible_headers(path: str | Path, content: bytes) -> Iterator[Table]:
+    """The table that each of the first rows would head, with each delimiter. Titles and `sep=` may precede a header."""
+    for delimiter in DELIMITERS:
+        for line, cells in islice(records(path, content, delimiter, strict=False), HEADER_SEARCH_ROWS):
+            yield Table(path, content, delimiter, line, [cell.strip() for cell in cells])
+
+
+def _find_header(path: str | Path, content: bytes, required: Sequence[str]) -> Table:
+    nearest: list[str] = []
+    for table in possible_headers(path, content):
+        names = [name.casefold() for name in table.header]
+        found = [column for column in required if column in names]
+        if len(found) == len(required):
+            return table
+        nearest = max(nearest, found, key=len)
+    missing = ", ".join(repr(column) for column in required if column not in nearest)
+    raise RCDError(
+        f"{path} has no column {missing}. It needs a header row that names {', '.join(required)}, "
+        'saved as "CSV UTF-8" with commas, semicolons or tabs between the cells.'
+    )

@@ -1,0 +1,95 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.metrics import adjusted_rand_score
+
+from rcd_mm.osr.audit import near_duplicates as lookalikes
+from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
+from rcd_mm.osr.kernel import fit_kernel, kernel_outputs
+from rcd_runtime.utils.errors import RCDError
+
+quick = settings(derandomize=True, max_examples=15, deadline=None, database=None)
+
+
+def bursts(count=40, copies=3, classes=2, width=64, seed=0):
+    """Shuffled features, labels and the burst of each photo."""
+    generator = torch.Generator().manual_seed(seed)
+    means, subjects = torch.randn(classes, width, generator=generator), torch.randn(count, width, generator=generator)
+    burst = torch.randperm(count * copies, generator=generator) % count
+    features = means[burst % classes] + subjects[burst] + 0.3 * torch.randn(len(burst), width, generator=generator)
+    return features, burst % classes, burst
+
+
+def found(features, labels):
+    return find_near_duplicates(features, labels, torch.full_like(labels, -1))
+
+
+def same_groups(first, second):
+    return torch.equal(first[:, None] == first, second[:, None] == second)
+
+
+@quick
+@given(st.integers(0, 2**16), st.sampled_from([1, 2, 3, 25]), st.sampled_from([0, 3, 30]))
+def test_finds_the_bursts_whatever_the_range_of_cosines(seed, copies, offset):
+    features, labels, burst = bursts(16, copies, seed=seed)
+    groups = found(features + offset, labels)
+    assert same_groups(groups, burst)
+    assert groups.unique().tolist() == list(range(16))
+
+
+def test_finds_bursts_in_a_class_that_is_searched_in_blocks(monkeypatch):
+    monkeypatch.setattr(lookalikes, "BLOCK_ROWS", 128)
+    features, labels, burst = bursts(600, width=256)  # in few dimensions, some of 600 subjects are alike by chance
+    groups = found(features, labels)
+    assert adjusted_rand_score(burst, groups) > 0.95
+    assert torch.equal(found(features, labels), groups)
+
+
+def test_never_joins_photos_of_two_classes():
+    features, labels, burst = bursts()
+    groups = found(torch.cat([features, features]), torch.cat([labels, labels - 2]))
+    assert same_groups(groups, torch.cat([burst, burst + 40]))
+
+
+def test_merges_the_given_groups_with_the_lookalikes():
+    features, labels, burst = bursts()
+    given_groups = torch.full_like(labels, -1)
+    for number in (0, 1, 2):  # one photo from each of three bursts, in two classes
+        given_groups[(burst == number).nonzero()[0]] = 900
+    assert same_groups(find_near_duplicates(features, labels, given_groups), burst.clamp(min=2))
+
+
+def test_keeps_a_given_group_that_is_a_whole_class():
+    features, labels, burst = bursts()
+    assert same_groups(find_near_duplicates(features, labels, labels - 1), burst.where(labels == 0, -1))
+
+
+@pytest.mark.parametrize("given_size", [0, 40])
+def test_a_slow_pan_does_not_chain_a_class_into_one_group(given_size):
+    angles, labels = torch.linspace(0, 3, 100), torch.zeros(100, dtype=torch.long)
+    given_groups = (torch.arange(100) < given_size).long() - 1
+    sizes = find_near_duplicates(torch.stack([angles.cos(), angles.sin()], dim=1), labels, given_groups).bincount()
+    assert 20 <= sizes.max() <= 50
+
+
+@pytest.mark.parametrize("count", [1, 2, 40, 1500])
+def test_copies_of_one_file_are_one_group_even_if_they_fill_the_class(count):
+    assert found(torch.ones(count, 5), torch.zeros(count, dtype=torch.long)).tolist() == [0] * count
+
+
+def test_the_groups_keep_the_promise_of_a_threshold():
+    features, labels, burst = bursts(400, classes=4)
+    train = burst < 200
+
+    def accepted(groups):
+        fit = fit_kernel(features[train], labels[train], 4, groups)
+        return (kernel_outputs(fit.state, features[~train])[1] >= fit.left_out().scores.quantile(0.05)).float().mean()
+
+    assert accepted(None) < 0.6
+    assert 0.9 < accepted(found(features[train], labels[train])) < 0.99
+
+
+def test_explains_lengths_that_differ():
+    with pytest.raises(RCDError, match="3 labels and 2 groups"):
+        find_near_duplicates(torch.eye(3), torch.arange(3), torch.arange(2))

@@ -1,0 +1,194 @@
+import csv
+import html
+import json
+import re
+import statistics
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+
+from rcd_mm.evaluation.results import read_run
+from rcd_mm.osr.intervals import delong_components, holm, paired_delong
+from rcd_mm.osr.thresholds import Threshold
+from rcd_mm.report.ranking import rank_runs
+from rcd_mm.report.sheets import SEPARATE_TEST_SETS, finding
+from rcd_mm.report.tables import escape_latex, escape_markdown, write_tables
+from rcd_runtime.utils.errors import RCDError
+from tests.evaluation.simulated import make_run, simulate, worked_example
+
+FORMATS = ("table.md", "table.tex", "table.csv")
+AWKWARD_NAMES = ["<script>alert(1)</script>", "a|b", "*a* _b_ `c` ~~d~~", "![a](b) &lt; R&D", "a\\", "$5 # 50%"]
+
+
+def tables(runs, folder):
+    write_tables(runs, folder)
+    return {name: (folder / name).read_text(encoding="utf-8") for name in FORMATS}
+
+
+def csv_rows(runs, folder):
+    return list(csv.DictReader(tables(runs, folder)["table.csv"].splitlines()))
+
+
+def test_the_worked_example_as_a_table(tmp_path):
+    runs = [
+        make_run(tmp_path / "a", worked_example(), method="a"),
+        make_run(tmp_path / "b", worked_example(second_method=True), method="b"),
+    ]
+    best, other = csv_rows(runs, tmp_path)
+    assert (best["method"], other["method"], other["verdict"]) == ("b", "a", "within noise")
+    figures = [float(other[key]) for key in ("oscr/all", "auroc/all", "auroc/all:low", "auroc/all:high")]
+    assert figures == pytest.approx([0.5375, 0.7125, 0.416181, 1], abs=1e-6)
+    written = tables(runs, tmp_path)
+    assert "(0.416 to 1.000)" in written["table.md"]
+    assert r"{\scriptsize 0.416 to 1.000}" in written["table.tex"]
+
+
+def test_seeds_share_a_row_with_their_mean_and_deviation(tmp_path):
+    runs = [make_run(tmp_path / str(seed), simulate(seed=seed), seed=seed) for seed in range(3)]
+    values = [run.metrics["oscr/medium+hard"] for run in runs]
+    mean, deviation = statistics.mean(values), statistics.stdev(values)
+    (row,) = csv_rows(runs, tmp_path)
+    assert [float(row[key]) for key in ("seeds", "oscr/medium+hard", "oscr/medium+hard:sd")] == pytest.approx(
+        [3, mean, deviation]
+    )
+    written = tables(runs, tmp_path)
+    assert f"{mean:.3f} ± {deviation:.3f}" in written["table.md"]
+    assert re.search(r"\| medium +\| hard +\| medium \+ hard +\| all", written["table.md"])
+    assert "easy & medium & hard & medium + hard & all" in written["table.tex"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "shown"),
+    [
+        ({"score": "energy"}, "energy"),
+        ({"epochs": 9}, "9 epochs"),
+        ({"image_size": 64}, "64 px"),
+        ({"pretraining": "none"}, "pretraining: none"),
+        ({"rule": "paper"}, "paper threshold"),
+        ({"options": {"model.neck.num_steps": 3}}, "neck.num_steps=3"),
+        ({"seed": 0}, "second"),
+    ],
+)
+def test_only_new_seeds_of_one_setting_are_averaged(tmp_path, changes, shown):
+    first = make_run(tmp_path / "first", simulate(skill=3))
+    (ranking,) = rank_runs([first, make_run(tmp_path / "second", simulate(), **{"seed": 1} | changes)])
+    assert [shown in row.name for row in ranking.rows] == [False, True]
+
+
+def test_different_test_sets_are_never_ranked_together(tmp_path):
+    runs = [
+        make_run(tmp_path / "a", simulate(skill=3), method="a"),
+        make_run(tmp_path / "b", simulate(skill=0, each_tier=21), method="b"),
+    ]
+    rows = csv_rows(runs, tmp_path)
+    assert len({row["test_set"] for row in rows}) == 2
+    assert [row["verdict"] for row in rows] == ["", ""]
+    written = tables(runs, tmp_path)
+    assert written["table.md"].count("## birds") == 2
+    for name in ("table.md", "table.tex"):
+        assert SEPARATE_TEST_SETS in written[name]
+        assert "highest OSCR" not in written[name]
+
+
+def test_gaps_to_the_best_are_corrected_over_every_pair(tmp_path):
+    skills = {"weak": 0.0, "best": 2.0, "close": 1.9}
+    runs = {name: make_run(tmp_path / name, simulate(skill), method=name) for name, skill in skills.items()}
+    rows = csv_rows(list(runs.values()), tmp_path)
+    assert [row["method"] for row in rows] == ["best", "close", "weak"]
+    weak, best, close = (
+        delong_components(run.predictions.scores[:60], run.predictions.scores[60:], run.predictions.correct())
+        for run in runs.values()
+    )
+    pairs = [paired_delong(*pair) for pair in ((weak, best), (close, best), (weak, close))]
+    assert float(rows[2]["gap_to_best"]) == pytest.approx(weak.value - best.value)
+    corrected = holm([test.p_value for test in pairs])
+    assert [float(row["p_holm"]) for row in rows[:0:-1]] == pytest.approx(corrected[:2], rel=1e-6, abs=0)
+    assert rows[2]["verdict"] == "worse"
+
+
+@pytest.mark.parametrize(
+    ("skills", "words"),
+    [
+        ([3, -1], "Every other row is worse"),
+        ([1.5, 1.5], "Within noise of it: METHOD 1."),
+        ([1.5] * 13, "Within noise of it: 12 of the 12 other rows."),
+    ],
+)
+def test_the_finding_sums_up_the_tests(tmp_path, skills, words):
+    runs = [make_run(tmp_path / str(n), simulate(skill), method=f"method {n}") for n, skill in enumerate(skills)]
+    assert words in finding(*rank_runs(runs))
+
+
+def test_the_finding_of_one_row_gives_its_rates(tmp_path):
+    run = replace(make_run(tmp_path, worked_example()), threshold=Threshold(4, "paper", 0.8, 8))
+    assert re.search(r"right class for 75\.0%.*accepts 87\.5%.*rejects 40\.0%", finding(*rank_runs([run])))
+
+
+def test_a_method_with_extra_data_is_ranked_apart(tmp_path):
+    runs = [
+        make_run(tmp_path / "a", simulate(skill=4), method="helped", extra_data=True),
+        make_run(tmp_path / "b", simulate(skill=1), method="alone"),
+    ]
+    assert [(row["method"], row["verdict"]) for row in csv_rows(runs, tmp_path)] == [("alone", ""), ("helped", "")]
+    for name in ("table.md", "table.tex"):
+        assert re.search("ALONE.*With extra training data.*HELPED", tables(runs, tmp_path)[name], re.DOTALL)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_fidelity_and_approximations_are_in_every_format(tmp_path, name):
+    text = tables([make_run(tmp_path, simulate(), approximations=["a shorter schedule"])], tmp_path)[name]
+    assert text.count("reconstructed") == (1 if name == "table.csv" else 5), "once in each table"
+    assert "a shorter schedule" in text
+
+
+def test_a_config_that_names_no_method_still_gets_a_row(tmp_path):
+    make_run(tmp_path, simulate())
+    description = json.loads((tmp_path / "run.json").read_text())
+    description["record"]["method"] = {}
+    (tmp_path / "run.json").write_text(json.dumps(description))
+    assert re.search(r"\| unnamed .*\| not stated", write_tables([read_run(tmp_path)], tmp_path))
+
+
+def test_runs_without_unknown_images_are_ranked_by_accuracy(tmp_path):
+    runs = [make_run(tmp_path / str(seed), simulate(seed=seed, tiers={}), method=f"m{seed}") for seed in range(3)]
+    accuracies = [float(row["acc"]) for row in csv_rows(runs, tmp_path)]
+    assert accuracies == sorted((run.metrics["acc"] for run in runs), reverse=True)
+
+
+@pytest.mark.parametrize("name", AWKWARD_NAMES)
+def test_markdown_renders_a_name_as_its_text(name):
+    page = MarkdownIt().enable(["table", "strikethrough"]).render(f"| x |\n| - |\n| {escape_markdown(name)} |")
+    assert f"<td>{html.escape(name)}</td>" in page
+
+
+def test_latex_sets_special_characters_as_text():
+    assert escape_latex(r"\input{a_b} 5% & $#^~") == (
+        r"\textbackslash{}input\{a\_b\} 5\% \& \$\#\textasciicircum{}\textasciitilde{}"
+    )
+
+
+def test_names_are_escaped_wherever_they_appear(tmp_path):
+    name = "=<script>"
+    runs = [
+        make_run(
+            tmp_path / str(number),
+            simulate(tiers={name: 0, "easy": -1}),
+            method=name,
+            data=name,
+            backbone=name,
+            approximations=[name],
+            options={name: f"{name}{number}"},
+        )
+        for number in range(2)
+    ]
+    written = tables(runs, tmp_path)
+    for file, escaped in {"table.md": "&lt;script>", "table.tex": r"\textless{}script\textgreater{}"}.items():
+        assert escaped in written[file]
+        assert "<script" not in written[file].lower()
+    assert not [cell for row in csv.reader(written["table.csv"].splitlines()) for cell in row if cell.startswith("=")]
+
+
+def test_no_runs_is_an_error(tmp_path):
+    with pytest.raises(RCDError, match="no finished run"):
+        write_tables([], tmp_path)
