@@ -1,10 +1,15 @@
 import shutil
 
+import numpy as np
 import pytest
 
 from tests.apis.commands import QUICK, TINY, rcd
 from tests.runtime.data.layouts import write_folders
-from tests.tiny import without_lookalikes
+from tests.tiny import without_lookalikes, write_class
+
+OLD = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (200, 50, 40)}
+NEW = {"amber": (230, 200, 30), "cyan": (40, 215, 220), "magenta": (220, 40, 220)}
+PHOTOS_A_CLASS = 20
 
 
 @pytest.fixture(scope="package")
@@ -28,3 +33,31 @@ def uncalibrated(tmp_path_factory):
     root = tmp_path_factory.mktemp("uncalibrated")
     rcd("fit", write_folders(root / "photos", {"blue": 3, "red": 3}), "--out", root / "model", *QUICK)
     return root / "model"
+
+
+@pytest.fixture(scope="package")
+def colours(tmp_path_factory):
+    """Shared, so do not change it: `old/` and `new/` with three classes each, and `all/` with copies of both."""
+    root, rng = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    for folder, classes in (("old", OLD), ("new", NEW)):
+        for name, colour in classes.items():
+            write_class(root / folder / name, colour, PHOTOS_A_CLASS, rng)
+        shutil.copytree(root / folder, root / "all", dirs_exist_ok=True)
+    return root
+
+
+@pytest.fixture(scope="package")
+def old_model(colours, tmp_path_factory):
+    """Shared, so do not change it. It was fitted on a copy of `old/` that is gone."""
+    root = tmp_path_factory.mktemp("old_model")
+    rcd("fit", shutil.copytree(colours / "old", root / "photos"), "--out", root / "model", "--accept", 0.9, *TINY)
+    shutil.rmtree(root / "photos")
+    return root / "model"
+
+
+@pytest.fixture(scope="package")
+def trained_network(colours, tmp_path_factory):
+    """A model with a trained backbone, and so with no stored features."""
+    folder = tmp_path_factory.mktemp("trained_network")
+    rcd("fit", colours / "old", "--out", folder, "--method", "plain", "--finetune", "--epochs", 2, *TINY)
+    return folder

@@ -11,7 +11,7 @@ from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.samples import Sample
 from tests.apis.commands import TINY, csv_rows, model_bytes, rcd, refusal
-from tests.improving.conftest import NEW, OLD, PHOTOS_A_CLASS
+from tests.apis.conftest import NEW, OLD, PHOTOS_A_CLASS
 from tests.runtime.data.layouts import write_image, write_lines
 from tests.tiny import write_class
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import rcd_mm
 from rcd_runtime.utils.tabular import write_csv
 from tests.apis.commands import csv_rows, rcd, refusal
-from tests.improving.conftest import NEW, OLD
+from tests.apis.conftest import NEW, OLD
 
 
 def folders_of(candidate):

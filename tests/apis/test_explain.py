@@ -17,7 +17,7 @@ from rcd_mm.features.regions import Regions, region_weights
 from rcd_mm.models.classifiers.open_set import Inference
 from rcd_mm.osr.outputs import Outputs
 from tests.apis.commands import TINY, rcd, refusal
-from tests.improving.conftest import OLD
+from tests.apis.conftest import OLD
 from tests.tiny import photo
 
 
