@@ -19,7 +19,7 @@ import rcd_mm
 from benchmarks.kernel.features import known_samples, selection_of
 from rcd_mm.apis.discover import Grouper
 from rcd_mm.features.predictor import Predictor, labels_of
-from rcd_mm.osr.grouping import Group, Grouping
+from rcd_mm.osr.clustering import Cluster, Clustering
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.tabular import markdown_table
 
@@ -28,7 +28,7 @@ HDBSCAN_SETTINGS = [
 ]
 
 
-def numbers_of(groups: list[Group]) -> np.ndarray:
+def numbers_of(groups: list[Cluster]) -> np.ndarray:
     numbers = np.zeros(sum(len(group.rows) for group in groups), int)
     for number, group in enumerate(groups):
         numbers[group.rows] = number
@@ -53,7 +53,7 @@ def measure(root: Path) -> dict[str, str]:
     best = max(HDBSCAN_SETTINGS, key=lambda each: adjusted_rand_score(labels_of(training), hdbscan(known, **each)))
     found = {
         "`rcd discover`": numbers_of(grouper.groups(vectors)),
-        "The same without known classes": numbers_of(Grouping().groups(vectors.numpy())),
+        "The same without known classes": numbers_of(Clustering().clusters(vectors.numpy())),
         "HDBSCAN as it comes": hdbscan(vectors.numpy()),
         "HDBSCAN, tuned on the known classes": hdbscan(vectors.numpy(), **best),
     }

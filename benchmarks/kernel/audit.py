@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rcd_mm.osr.audit.findings import STRAY, WRONG_LABEL, Finding, audit
+from rcd_mm.osr.audit.findings import OUTLIER, WRONG_LABEL, Finding, audit
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.kernel import fit_kernel, kernel_outputs, unit_rows
 from rcd_mm.osr.thresholds import fit_threshold
@@ -106,7 +106,7 @@ def datalab_rankings(photos: Photos) -> dict[str, list[list[int]]]:
     by_label = issues.sort_values("label_score")
     flagged_first = issues.sort_values(["is_outlier_issue", "is_label_issue", "label_score"], ascending=[1, 0, 1])
     return {
-        STRAY: [list(issues.sort_values("outlier_score").index), list(by_label.index)],
+        OUTLIER: [list(issues.sort_values("outlier_score").index), list(by_label.index)],
         WRONG_LABEL: [list(by_label.index), list(flagged_first.index)],
     }
 
@@ -123,12 +123,12 @@ def compare_precision(clean: Photos, source: Tensor, rng: torch.Generator, datal
     wrong = torch.randperm(count, generator=rng)[: round(WRONG_SHARE * count)]
     photos.labels[wrong] += torch.randint(1, clean.classes, (len(wrong),), generator=rng)
     photos.labels[wrong] %= clean.classes
-    planted = {STRAY: set(range(count, len(photos.labels))), WRONG_LABEL: set(wrong.tolist())}
+    planted = {OUTLIER: set(range(count, len(photos.labels))), WRONG_LABEL: set(wrong.tolist())}
     findings, theirs = Fitted(photos).findings(), datalab_rankings(photos) if datalab else {}
     figures = []
-    for kind, other in (STRAY, WRONG_LABEL), (WRONG_LABEL, STRAY):
+    for kind, other in (OUTLIER, WRONG_LABEL), (WRONG_LABEL, OUTLIER):
         # A duplicate with a suggested class also says that its label is wrong.
-        ours = [one.row for one in findings if (one.kind == STRAY if kind == STRAY else one.suggested is not None)]
+        ours = [one.row for one in findings if (one.kind == OUTLIER if kind == OUTLIER else one.suggested is not None)]
         rivals = [precision(ranking, planted[kind], planted[other]) for ranking in theirs.get(kind, [])]
         figures += [precision(ours, planted[kind], planted[other]), max(rivals, default=np.nan)]
     return figures
@@ -138,7 +138,7 @@ def rejection_figures(photos: Photos, genuine: int, unknown: Tensor) -> list[flo
     """Rejection before and after leaving out plain strays, the share of genuine photos accepted, and who left."""
     before = Fitted(photos)
     kept = torch.ones(len(photos.labels), dtype=torch.bool)
-    kept[[one.row for one in before.findings() if one.plain]] = False
+    kept[[one.row for one in before.findings() if one.is_clear_outlier]] = False
     after = before if kept.all() else Fitted(photos.take(kept))
     accepted = after.accepts(photos.features)
     accepted[kept] = after.answers.scores >= after.threshold

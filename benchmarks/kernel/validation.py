@@ -23,7 +23,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, LookalikeRule, find_near_duplicates
+from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, NearDuplicateRule, find_near_duplicates
 from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelFit, fit_kernel, kernel_outputs
 from rcd_mm.osr.metrics import oscr
 from rcd_mm.osr.thresholds import fit_threshold
@@ -66,7 +66,7 @@ def tensors(arrays: dict[str, np.ndarray]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])
 
 
-def lookalikes(features: Tensor, labels: Tensor, rule: LookalikeRule | None = DEFAULT_RULE) -> Tensor:
+def lookalikes(features: Tensor, labels: Tensor, rule: NearDuplicateRule | None = DEFAULT_RULE) -> Tensor:
     if rule is None:
         return torch.arange(len(labels))
     return find_near_duplicates(features, labels, torch.full_like(labels, -1), rule)
@@ -112,7 +112,7 @@ SETTINGS: dict[str, Head] = {
     **{f"width {value}": partial(kernel_head, width=value) for value in (0.25, 0.5, 2)},
     **{f"variance weight {value}": partial(kernel_head, variance_weight=value) for value in (0, 0.25, 1)},
 }
-RULES: dict[str, LookalikeRule | None] = {
+RULES: dict[str, NearDuplicateRule | None] = {
     "no groups": None,
     "default": DEFAULT_RULE,
     **{f"closeness {value}": replace(DEFAULT_RULE, closeness=value) for value in (0.4, 0.6)},
@@ -139,11 +139,11 @@ def accepted(fit: KernelFit, new: Tensor) -> Tensor:
     return kernel_outputs(fit.state, new)[1] >= fit_threshold(fit.left_out().scores.numpy(), LEVEL).value
 
 
-def grouped_fit(features: Tensor, labels: Tensor, rule: LookalikeRule | None = DEFAULT_RULE) -> KernelFit:
+def grouped_fit(features: Tensor, labels: Tensor, rule: NearDuplicateRule | None = DEFAULT_RULE) -> KernelFit:
     return fit_kernel(features, labels, int(labels.max()) + 1, lookalikes(features, labels, rule))
 
 
-def accept_rates(photos: Photos, rule: LookalikeRule | None) -> Iterator[tuple[str, float]]:
+def accept_rates(photos: Photos, rule: NearDuplicateRule | None) -> Iterator[tuple[str, float]]:
     """The share of fresh known photos that a threshold from left-out scores accepts."""
     features, labels = photos.train
     if val := photos.read("val"):

@@ -11,7 +11,7 @@ from torch import Tensor
 from rcd_mm.apis.embedding import as_model, embed
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.training_photos import TrainingPhotos
-from rcd_mm.osr.grouping import Group, Grouping
+from rcd_mm.osr.clustering import Cluster, Clustering
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
 from rcd_runtime.scan import IMAGE_SUFFIXES, find_images
@@ -31,14 +31,14 @@ class Grouper:
     def __init__(self, model: Model, train: Data | None = None, columns: Columns = None) -> None:
         # A trained backbone draws its own classes together, so they say nothing of how far apart new ones lie.
         table = TrainingPhotos(model, train, columns).table if model.classifier.frozen_backbone else None
-        self.grouping = Grouping()
+        self.clustering = Clustering()
         if table is not None:
             known = table.labels != UNKNOWN
-            self.grouping = Grouping.tuned(table.vectors[known].numpy(), table.labels[known].numpy())
+            self.clustering = Clustering.tuned(table.vectors[known].numpy(), table.labels[known].numpy())
 
-    def groups(self, vectors: Tensor) -> list[Group]:
+    def groups(self, vectors: Tensor) -> list[Cluster]:
         """Every row in one group, the largest and tightest group first."""
-        return self.grouping.groups(vectors.cpu().numpy())
+        return self.clustering.clusters(vectors.cpu().numpy())
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def discover(
         _refuse_to_replace(file, overwrite)  # Someone may have typed labels meanwhile.
         write_csv(file, COLUMNS, ((path, each.name, None) for each in candidates for path in each.paths))
     unreadable = [str(fault.path) for fault in faults]
-    return Discovery(candidates, len(paths) - len(faults), unreadable, grouper.grouping.cut is not None)
+    return Discovery(candidates, len(paths) - len(faults), unreadable, grouper.clustering.cut is not None)
 
 
 def _refuse_to_replace(out: Path, overwrite: bool) -> None:

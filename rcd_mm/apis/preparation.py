@@ -22,7 +22,7 @@ from rcd_mm.fitting.survey import Survey, survey
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, find_near_duplicates
 from rcd_mm.osr.decision import Provenance
-from rcd_mm.store.checkpoints import read_checkpoint, refuse_misfit
+from rcd_mm.store.checkpoints import check_weights_fit, read_checkpoint
 from rcd_mm.store.plain_config import check_storable
 from rcd_runtime.data.catalogue import VAL, Catalogue
 from rcd_runtime.data.check import CheckReport, check_data
@@ -147,6 +147,6 @@ def untrained_model(cfg: Config, classes: list[str]) -> OpenSetClassifier:
     model.init_weights()
     if cfg.get("load_from"):
         weights, _ = read_checkpoint(Path(cfg.load_from).expanduser())
-        refuse_misfit(model, weights, only_backbone=True)
+        check_weights_fit(model, weights, only_backbone=True)
         load_state_dict(model, weights, logger="current")
     return model.eval()

@@ -16,7 +16,7 @@ from mmpretrain.registry import RUNNERS
 
 from rcd_mm.compat import move_log_off_stdout, part_that_failed
 from rcd_mm.engine.run_state import RunState, attach
-from rcd_mm.store.checkpoints import named_checkpoints, needs_trust, read_checkpoint
+from rcd_mm.store.checkpoints import named_checkpoints, read_checkpoint, untrusted_checkpoint_error
 from rcd_mm.store.ownership import claim
 from rcd_runtime.utils.errors import RCDError, cause_of
 
@@ -35,7 +35,7 @@ def open_runner(cfg: Config, state: RunState, quiet: bool = False) -> Iterator[R
             raise RCDError(f"The nodes find different checkpoints. Put {cfg.work_dir} on a disk that they share.")
         yield runner
     except pickle.UnpicklingError as error:
-        raise needs_trust(" or ".join(named_checkpoints(cfg.to_dict()))) from error
+        raise untrusted_checkpoint_error(" or ".join(named_checkpoints(cfg.to_dict()))) from error
     finally:
         runner.visualizer.close()
         for handler in runner.logger.handlers:

@@ -21,7 +21,7 @@ LARGEST_SINGLE_FILE = 2**31 - 2**26
 
 def traced(module: nn.Module, example: Tensor, input_name: str, output_names: Sequence[str]) -> ir.Model:
     """The graph of a module that takes one tensor, with a free batch size. `example` has at least two rows."""
-    with without_chatter("torch.onnx"):
+    with _errors_only("torch.onnx"):
         program = torch.onnx.export(
             module.eval().requires_grad_(False),
             (example,),
@@ -39,13 +39,13 @@ def traced(module: nn.Module, example: Tensor, input_name: str, output_names: Se
     return model
 
 
-def written(signature: str, body: str) -> ir.Model:
+def graph_from_text(signature: str, body: str) -> ir.Model:
     """The graph that is given in ONNX's text form."""
     return ir.from_onnx_text(f'<ir_version: {IR_VERSION}, opset_import: ["" : {OPSET}]> part {signature} {{{body}}}')
 
 
 @contextmanager
-def without_chatter(logger_name: str) -> Iterator[None]:
+def _errors_only(logger_name: str) -> Iterator[None]:
     logger = logging.getLogger(logger_name)
     level = logger.level
     logger.setLevel(logging.ERROR)

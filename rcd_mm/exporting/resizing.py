@@ -6,7 +6,7 @@ filter weights, which the graph computes from the photo's size. That needs only 
 
 import onnx_ir as ir
 
-from rcd_mm.exporting.graphs import chained, written
+from rcd_mm.exporting.graphs import chained, graph_from_text
 from rcd_runtime.images.framing import Framing, Resize
 from rcd_runtime.predict.onnx_model import INPUT
 
@@ -15,7 +15,7 @@ _NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "four": 4, "five": 5, "e
 
 def as_planes(height: int | str, width: int | str) -> ir.Model:
     """From N x H x W x 3 in uint8 to N x 3 x H x W in float32. TensorRT can do nothing with uint8 but cast it."""
-    return written(
+    return graph_from_text(
         f"(uint8[batch, {height}, {width}, 3] {INPUT}) => (float[batch, 3, {height}, {width}] planes)",
         f"levels = Cast<to = 1>({INPUT}) planes = Transpose<perm = [0, 3, 1, 2]>(levels)",
     )
@@ -61,7 +61,7 @@ def _resize_graph(resize: Resize, crop: tuple[int, int] | None) -> ir.Model:
         pixels = Clip(small_levels, zero, white)
     """
     height, width = crop or resize.size or ("?", "?")
-    return written(f"(float[batch, 3, ?, ?] planes) => (float[batch, 3, {height}, {width}] pixels)", text)
+    return graph_from_text(f"(float[batch, 3, ?, ?] planes) => (float[batch, 3, {height}, {width}] pixels)", text)
 
 
 def _block_side(reduces: bool) -> str:

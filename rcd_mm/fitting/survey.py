@@ -125,7 +125,9 @@ def survey(
     head_fit = HeadFit(predictor.model, FeatureTable.of(predictor, samples))
     table = head_fit.table
     findings = audit(table.vectors, table.labels, table.groups, head_fit.answers)
-    stray_rows = set() if keep_all else {each.row for each in findings if each.plain and each.row not in spared_rows}
+    stray_rows = (
+        set() if keep_all else {each.row for each in findings if each.is_clear_outlier and each.row not in spared_rows}
+    )
     kept_rows = [row for row in range(len(samples)) if row not in stray_rows]
     if stray_rows:
         head_fit = HeadFit(predictor.model, table.take(torch.tensor(kept_rows)))
@@ -142,13 +144,13 @@ def audit_csv(found: Survey, classes: Sequence[str]) -> str:
     def suggestion(finding: Finding) -> str | None:
         if finding.suggested is not None:
             return classes[finding.suggested]
-        if finding.twin is not None:
-            return _location(found.samples[finding.twin])
-        return UNKNOWN_NAME if finding.plain else None
+        if finding.duplicate_of is not None:
+            return _location(found.samples[finding.duplicate_of])
+        return UNKNOWN_NAME if finding.is_clear_outlier else None
 
     def row(finding: Finding) -> tuple[str | None, ...]:
         sample = found.samples[finding.row]
-        twin_key = None if finding.twin is None else key_text(found.samples[finding.twin].key())
+        twin_key = None if finding.duplicate_of is None else key_text(found.samples[finding.duplicate_of].key())
         return _location(sample), sample.label_name, finding.kind, suggestion(finding), key_text(sample.key()), twin_key
 
     return csv_text(AUDIT_COLUMNS, map(row, found.findings))

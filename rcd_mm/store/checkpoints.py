@@ -22,7 +22,7 @@ TRUST_VARIABLE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 _DERIVED = re.compile(r"^data_preprocessor\.|(relative_position_index|relative_coords_table|num_batches_tracked)$")
 
 
-def needs_trust(checkpoint: str | Path) -> RCDError:
+def untrusted_checkpoint_error(checkpoint: str | Path) -> RCDError:
     """The error for a checkpoint that safe loading has refused."""
     return RCDError(
         f"{checkpoint} is damaged, or holds more than tensors and plain data, as MMEngine's training checkpoints do. "
@@ -51,7 +51,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except pickle.UnpicklingError as error:
         if trusted:
             raise RCDError(f"{path} is damaged, or is not a checkpoint.") from error
-        raise needs_trust(path) from error
+        raise untrusted_checkpoint_error(path) from error
     except ImportError as error:
         raise RCDError(f"{path} needs a module that is not installed ({error}).") from error
     except Exception as error:  # A broken archive fails in many ways.
@@ -75,7 +75,7 @@ def load_exactly(model: nn.Module, weights: dict[str, Tensor]) -> None:
         raise _does_not_fit(fault)
 
 
-def refuse_misfit(model: nn.Module, state: dict[str, Tensor], only_backbone: bool) -> None:
+def check_weights_fit(model: nn.Module, state: dict[str, Tensor], only_backbone: bool) -> None:
     """Stop unless the weights fill the model, or its backbone. MMEngine only warns, and goes on with random ones."""
     weights = {key.removeprefix("module."): value for key, value in state.items()}
     prefix = "backbone." if only_backbone else ""

@@ -16,7 +16,6 @@ from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import CalibrationScores, Confidence, Decision, Provenance, tensors_of
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
-from rcd_mm.store.building import build_with_weights
 from rcd_mm.store.model_files import (
     DESCRIPTION_FILE,
     FORMAT_VERSION,
@@ -26,7 +25,7 @@ from rcd_mm.store.model_files import (
     replace_model_files,
     versions_of,
 )
-from rcd_mm.store.plain_config import check_model_config, check_pipeline, inference_config
+from rcd_mm.store.plain_config import build_with_weights, check_model_config, check_pipeline, inference_config
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.version import __version__
 

@@ -1,18 +1,23 @@
-"""A model's config as data that is safe to build, whoever wrote it.
+"""A model's config as data that is safe to build, whoever wrote it, and building it.
 
 MMEngine's registries import any dotted name that they are given, and several registered parts open a path or a URL.
 So a stored config may hold only registered names, numbers and plain words.
 """
 
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine.registry import Registry
 from mmpretrain.models import TIMMBackbone
 from mmpretrain.registry import MODELS, TRANSFORMS
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from rcd_mm.compat import building_parts
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.utils.errors import RCDError
@@ -25,6 +30,12 @@ _LOADS = re.compile(r"pretrained(_cfg.*)?|checkpoint(_path)?|init_cfg|cache_dir|
 _MAY_NAME_A_FILE = re.compile(r"pretrained|checkpoint|path|(^|_)(file|url|dir|hub)(_|$)")
 _TRAINING_ONLY = re.compile(r"loss(_.*)?|train_cfg|batch_augments")
 _PLAIN_WORDS = re.compile(r"[\w .+-]*")
+
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn, torch.randint}
+_DRAWS = {torch.rand, torch.randn, torch.randint, torch.randperm, Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_}
+_INITIALISERS = {getattr(nn.init, name) for name in ("uniform_", "normal_", "kaiming_uniform_")}
+_SPARE_VALUES = 50_000_000
+"""Room for what a network makes besides its weights, such as masks and a blank image to measure itself on."""
 
 
 def inference_config(config: Any, in_backbone: bool = False) -> Any:
@@ -104,3 +115,33 @@ def check_pipeline(pipeline: list[dict[str, Any]]) -> None:
     for size in (step[key] for step in pipeline for key in SIZE_KEYS if step.get(key)):
         if np.max(size) > _LARGEST_SIDE:
             raise RCDError(f"it resizes images to {size} pixels, and the limit is {_LARGEST_SIDE}.")
+
+
+class _BoundedConstruction(TorchFunctionMode):
+    """Caps the size of all new tensors, and draws from a generator of its own. It acts in this thread alone."""
+
+    def __init__(self, stored_values: int) -> None:
+        super().__init__()
+        self.room = 2 * stored_values + _SPARE_VALUES
+        self.generator = torch.Generator()
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES:
+            self.room -= func(*args, **{**kwargs, "device": "meta"}).numel()
+            if self.room < 0:
+                raise RCDError("it describes a far larger network than its weights hold. Copy both files again.")
+        if func in _INITIALISERS:  # Their values would be overwritten.
+            return args[0] if args else kwargs["tensor"]
+        if func in _DRAWS and kwargs.get("generator") is None:
+            kwargs = {**kwargs, "generator": self.generator}
+        return func(*args, **kwargs)
+
+
+def build_with_weights(config: dict[str, Any], weights: Mapping[str, Tensor]) -> Any:
+    """The network, built without touching the host's random state or taking much more memory than its weights."""
+    with building_parts():
+        with _BoundedConstruction(sum(weight.numel() for weight in weights.values())):
+            network = MODELS.build(config)
+        network.load_state_dict(weights)
+    return network

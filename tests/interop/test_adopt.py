@@ -76,7 +76,7 @@ def test_answers_as_the_stock_inferencer_does(name, fresh, tmp_path):
     assert model.threshold.value == pytest.approx(expected.max(1).min(), abs=1e-5)
 
 
-def test_a_training_checkpoint_needs_trust_and_then_rejects_unknown_photos(
+def test_a_training_checkpoint_untrusted_checkpoint_error_and_then_rejects_unknown_photos(
     stock_run, fresh, photos, tmp_path, capsys, monkeypatch
 ):
     command = ["adopt", *map(str, stock_run), str(fresh), "--out", str(tmp_path / "model"), "--accept", "0.9"]

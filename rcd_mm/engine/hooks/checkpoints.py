@@ -19,7 +19,7 @@ from rcd_mm.engine.settings import first_change, training_settings
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.evaluation.results import METRICS_FILE
 from rcd_mm.features.cache import FeatureCache
-from rcd_mm.store.checkpoints import own_checkpoints, refuse_misfit
+from rcd_mm.store.checkpoints import check_weights_fit, own_checkpoints
 from rcd_mm.store.ownership import POINTER_FILE, claim, latest_checkpoint, refuse_foreign, remove
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.samples import Sample
@@ -169,7 +169,7 @@ class SafeCheckpointHook(Hook):
         if state.predictor:  # It may have hashed the weights that are about to be replaced.
             state.predictor.cache = FeatureCache(state.predictor.model)
         # A new run may start from any checkpoint that has its backbone.
-        refuse_misfit(bare_model(runner), checkpoint.get("state_dict", checkpoint), only_backbone=starts_a_run)
+        check_weights_fit(bare_model(runner), checkpoint.get("state_dict", checkpoint), only_backbone=starts_a_run)
 
     def _refuse_another_run(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         meta = checkpoint.get("meta", {})

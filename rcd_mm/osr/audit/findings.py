@@ -15,7 +15,7 @@ from rcd_mm.osr.audit.neighbours import Neighbours, find_neighbours
 from rcd_mm.osr.kernel import unit_rows
 from rcd_runtime.utils.constants import UNKNOWN
 
-STRAY, WRONG_LABEL, NEAR_DUPLICATE = "stray", "wrong_label", "near_duplicate"
+OUTLIER, WRONG_LABEL, NEAR_DUPLICATE = "stray", "wrong_label", "near_duplicate"
 
 # We chose these values with benchmarks/kernel/audit.py.
 FRINGE = 0.15
@@ -45,9 +45,9 @@ class Finding(NamedTuple):
     """`stray`, `wrong_label` or `near_duplicate`."""
     suggested: int | None
     """The class that the photo seems to belong to, if that is not its label."""
-    twin: int | None
+    duplicate_of: int | None
     """The row that a near-duplicate repeats."""
-    plain: bool
+    is_clear_outlier: bool
     """A stray that is plainly no member of any class."""
 
 
@@ -80,18 +80,18 @@ def audit(features: Tensor, labels: Tensor, groups: Tensor, answers: Answers) ->
     findings: dict[int, Finding] = {}
 
     def report(row: int, kind: str, twin: int | None = None, plain: bool = False) -> None:
-        suggested = int(rivals[row]) if kind != STRAY and is_doubted[row] else None
+        suggested = int(rivals[row]) if kind != OUTLIER and is_doubted[row] else None
         findings.setdefault(
             row, Finding(original[row], kind, suggested, None if twin is None else original[twin], plain)
         )
 
     for row in _ranked(is_plain, strangeness):
-        report(row, STRAY, plain=True)
+        report(row, OUTLIER, plain=True)
     duplicate_distance = max(DUPLICATE_DISTANCE * usual, _ROUNDING)
     for row in _ranked(near.to_rival_twin <= duplicate_distance, doubt):
         report(row, NEAR_DUPLICATE, int(near.rival_twin[row]))
     for row in _ranked(is_stray | is_doubted, torch.where(is_stray, strangeness, doubt)):
-        report(row, STRAY if is_stray[row] else WRONG_LABEL)
+        report(row, OUTLIER if is_stray[row] else WRONG_LABEL)
     repeated_groups = set()
     for row in _ranked(near.to_twin <= duplicate_distance, -near.to_twin):
         twin, group = int(near.twin[row]), int(groups[row])

@@ -27,7 +27,7 @@ SAME_PHOTO = 1e-6
 
 
 @dataclass(frozen=True)
-class LookalikeRule:
+class NearDuplicateRule:
     """benchmarks/kernel/validation.py compares these values with their neighbours."""
 
     closeness: float = 0.5
@@ -40,11 +40,11 @@ class LookalikeRule:
     """The most of its class that a group may reach by joining."""
 
 
-DEFAULT_RULE = LookalikeRule()
+DEFAULT_RULE = NearDuplicateRule()
 
 
 def find_near_duplicates(
-    features: Tensor, labels: Tensor, given_groups: Tensor, rule: LookalikeRule = DEFAULT_RULE
+    features: Tensor, labels: Tensor, given_groups: Tensor, rule: NearDuplicateRule = DEFAULT_RULE
 ) -> Tensor:
     """Number the groups from 0, in the order of their first rows.
 
@@ -122,7 +122,7 @@ def _median_between_classes(features: Tensor, labels: Tensor) -> float:
     return float(distances.median()) if len(distances) else 0.0
 
 
-def _close_pairs(units: Tensor, between_classes: float, rule: LookalikeRule) -> tuple[Tensor, Tensor]:
+def _close_pairs(units: Tensor, between_classes: float, rule: NearDuplicateRule) -> tuple[Tensor, Tensor]:
     """The look-alikes in one class, as P x 2 row numbers and their distances, the closest first."""
     generator = torch.Generator().manual_seed(0)
     centred = units - units.mean(0)  # keeps small distances accurate in float32

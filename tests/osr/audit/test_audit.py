@@ -32,7 +32,7 @@ def audited(features, labels, groups=None):
 
 
 def plain_rows(findings):
-    return sorted(one.row for one in findings if one.plain)
+    return sorted(one.row for one in findings if one.is_clear_outlier)
 
 
 @pytest.fixture(params=[2048, 64], ids=["all pairs", "in blocks"])
@@ -104,7 +104,7 @@ def test_duplicates_across_classes_come_first_and_a_burst_once_and_last():
     ]
     (burst,) = findings[3:]
     assert burst.kind == "near_duplicate"
-    assert {burst.row, burst.twin} < {1, PHOTOS + 1, PHOTOS + 2, PHOTOS + 3}
+    assert {burst.row, burst.duplicate_of} < {1, PHOTOS + 1, PHOTOS + 2, PHOTOS + 3}
 
 
 @pytest.mark.parametrize("labels", [[0], [0, 1], [0, 0], [0] * 9, [0, 2] * 6])

@@ -1,6 +1,6 @@
-"""Grouping photos into candidate classes, with no number of groups given.
+"""Clustering photos into candidate classes, with no number of clusters given.
 
-Groups are joined by average linkage on cosines, up to a cut. The cut is the one at which the known classes come out
+Clusters are joined by average linkage on cosines, up to a cut. The cut is the one at which the known classes come out
 best. Without known classes, it is the one with the best silhouette.
 """
 
@@ -11,12 +11,12 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 
 MOST_AT_ONCE = 5000
-"""Linkage takes memory for every pair. Of more photos, a sample is grouped, and the others join those or go again."""
+"""Linkage takes memory for every pair. Of more photos, a sample is clustered, and the others join those or go again."""
 MOST_FOR_TUNING = 2000
 MOST_OF_A_CLASS = 100
 """Tuning takes whole classes up to this size, since a random sample of very many classes would hold few pairs."""
 CUTS = np.linspace(0, 1.2, 241)
-"""The candidates for the largest mean distance, 1 - cosine, at which two groups are joined."""
+"""The candidates for the largest mean distance, 1 - cosine, at which two clusters are joined."""
 _SMOOTHING = 7
 """A cut is judged together with its neighbours, so that it does not sit at the edge of a cliff."""
 _SILHOUETTES = 40
@@ -24,7 +24,7 @@ _DISTANCE_OF_COPIES = 1e-5
 
 
 @dataclass(frozen=True)
-class Group:
+class Cluster:
     rows: list[int]
     """The most typical photo first."""
     tightness: float
@@ -32,26 +32,28 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Grouping:
+class Clustering:
     cut: float | None = None
     """None lets each set of photos choose its own."""
 
     @classmethod
-    def tuned(cls, features: np.ndarray, labels: np.ndarray) -> "Grouping":
-        """The grouping that best recovers these known classes."""
+    def tuned(cls, features: np.ndarray, labels: np.ndarray) -> "Clustering":
+        """The clustering that best recovers these known classes."""
         rows = _some_classes(labels)
         if not 1 < len(np.unique(labels[rows])) < len(rows):
             return cls()
         return cls(_best_cut(_agreement_by_cut(_tree(_distances(_unit(features[rows]))), labels[rows])))
 
-    def groups(self, features: np.ndarray) -> list[Group]:
-        """Every row in one group, the largest and tightest group first."""
+    def clusters(self, features: np.ndarray) -> list[Cluster]:
+        """Every row in one cluster, the largest and tightest cluster first."""
         if not len(features):
             return []
         points = _unit(features)
         numbers = _numbers(points, _cut_by_silhouette(points) if self.cut is None else self.cut)
-        groups = [_group(points, rows) for rows in _rows_by_number(numbers)]
-        return sorted(groups, key=lambda group: (-len(group.rows) * max(group.tightness, 0), -len(group.rows)))
+        clusters = [_cluster(points, rows) for rows in _rows_by_number(numbers)]
+        return sorted(
+            clusters, key=lambda cluster: (-len(cluster.rows) * max(cluster.tightness, 0), -len(cluster.rows))
+        )
 
 
 def _unit(features: np.ndarray) -> np.ndarray:
@@ -114,8 +116,8 @@ def _cut_by_silhouette(points: np.ndarray) -> float:
         return _DISTANCE_OF_COPIES
     tree, best, chosen = _tree(distances), 0.0, _DISTANCE_OF_COPIES
     # Features of a trained network have no usual scale, so the cuts lie between the tree's own joins.
-    for groups in np.unique(np.geomspace(2, len(distances) - 1, _SILHOUETTES).round().astype(int)):
-        cut = max(float(tree[-groups, 2] + tree[1 - groups, 2]) / 2, _DISTANCE_OF_COPIES)
+    for clusters in np.unique(np.geomspace(2, len(distances) - 1, _SILHOUETTES).round().astype(int)):
+        cut = max(float(tree[-clusters, 2] + tree[1 - clusters, 2]) / 2, _DISTANCE_OF_COPIES)
         numbers = fcluster(tree, cut, "distance")
         if 1 < numbers.max() < len(numbers):
             silhouette = silhouette_score(distances, numbers, metric="precomputed")
@@ -124,14 +126,14 @@ def _cut_by_silhouette(points: np.ndarray) -> float:
 
 
 def _numbers(points: np.ndarray, cut: float) -> np.ndarray:
-    """The number of each point's group."""
+    """The number of each point's cluster."""
     numbers, waiting = np.full(len(points), -1), _shuffled(len(points))
     while len(waiting):
         rows, waiting = np.sort(waiting[:MOST_AT_ONCE]), waiting[MOST_AT_ONCE:]
         found = fcluster(_tree(_distances(points[rows])), cut, "distance") - 1 if len(rows) > 1 else np.zeros(1, int)
         first = numbers.max() + 1
         numbers[rows] = first + found
-        # A point's product with a group's mean is its mean cosine with the members, as in the linkage.
+        # A point's product with a cluster's mean is its mean cosine with the members, as in the linkage.
         means = np.stack([points[rows[members]].mean(0) for members in _rows_by_number(found)])
         for start in range(0, len(waiting), MOST_AT_ONCE):
             chunk = waiting[start : start + MOST_AT_ONCE]
@@ -141,8 +143,8 @@ def _numbers(points: np.ndarray, cut: float) -> np.ndarray:
     return numbers
 
 
-def _group(points: np.ndarray, rows: np.ndarray) -> Group:
+def _cluster(points: np.ndarray, rows: np.ndarray) -> Cluster:
     if len(rows) == 1:
-        return Group(rows.tolist(), 0.0)
+        return Cluster(rows.tolist(), 0.0)
     likeness = (points[rows] @ points[rows].sum(0) - 1) / (len(rows) - 1)
-    return Group(rows[np.argsort(-likeness, kind="stable")].tolist(), float(likeness.mean()))
+    return Cluster(rows[np.argsort(-likeness, kind="stable")].tolist(), float(likeness.mean()))

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.metrics import adjusted_rand_score
 
-from rcd_mm.osr import grouping
-from rcd_mm.osr.grouping import CUTS, Grouping
+from rcd_mm.osr import clustering
+from rcd_mm.osr.clustering import CUTS, Clustering
 
 
 def classes(sizes, spread=0.4, seed=0):
@@ -14,9 +14,9 @@ def classes(sizes, spread=0.4, seed=0):
     return rng.normal(size=(len(sizes), 32))[labels] + spread * rng.normal(size=(len(labels), 32)), labels
 
 
-def numbers(groups):
-    found = {row: number for number, group in enumerate(groups) for row in group.rows}
-    assert sorted(found) == list(range(sum(len(group.rows) for group in groups)))
+def numbers(clusters):
+    found = {row: number for number, cluster in enumerate(clusters) for row in cluster.rows}
+    assert sorted(found) == list(range(sum(len(cluster.rows) for cluster in clusters)))
     return [found[row] for row in sorted(found)]
 
 
@@ -28,49 +28,51 @@ def by_scikit_learn(features, cut):
 
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=6), st.floats(0.1, 1.1), st.integers(0, 99))
 @settings(max_examples=25, derandomize=True, deadline=None)
-def test_groups_are_those_of_average_linkage(sizes, cut, seed):
+def test_clusters_are_those_of_average_linkage(sizes, cut, seed):
     features, _ = classes(sizes, 1.0, seed)
-    assert adjusted_rand_score(numbers(Grouping(cut).groups(features)), by_scikit_learn(features, cut)) == 1
+    assert adjusted_rand_score(numbers(Clustering(cut).clusters(features)), by_scikit_learn(features, cut)) == 1
 
 
 def test_the_tuned_cut_is_nearly_the_best_for_the_known_classes():
     features, labels = classes([15] * 8, spread=1.2)
     best = max(adjusted_rand_score(labels, by_scikit_learn(features, cut)) for cut in CUTS[::4])
-    tuned = adjusted_rand_score(labels, by_scikit_learn(features, Grouping.tuned(features, labels).cut))
+    tuned = adjusted_rand_score(labels, by_scikit_learn(features, Clustering.tuned(features, labels).cut))
     assert 0.7 < best - 0.03 < tuned
 
 
 @pytest.mark.parametrize("labels", [[0] * 6, range(6)])
 def test_one_class_or_one_photo_a_class_cannot_tune(labels):
-    assert Grouping.tuned(classes([6])[0], np.array(labels)).cut is None
+    assert Clustering.tuned(classes([6])[0], np.array(labels)).cut is None
 
 
 def test_very_many_small_classes_still_tune(monkeypatch):
-    monkeypatch.setattr(grouping, "MOST_FOR_TUNING", 30)
-    tuned, (features, labels) = Grouping.tuned(*classes([2] * 3000)), classes([10, 20, 5], seed=1)
-    assert adjusted_rand_score(labels, numbers(tuned.groups(features))) == 1
+    monkeypatch.setattr(clustering, "MOST_FOR_TUNING", 30)
+    tuned, (features, labels) = Clustering.tuned(*classes([2] * 3000)), classes([10, 20, 5], seed=1)
+    assert adjusted_rand_score(labels, numbers(tuned.clusters(features))) == 1
 
 
 @pytest.mark.parametrize("shared_part", [0, 20])
 def test_without_known_classes_the_photos_choose_the_cut_at_any_scale(shared_part):
     features, labels = classes([12, 30, 7, 20])
-    assert adjusted_rand_score(labels, numbers(Grouping().groups(features + shared_part))) == 1
+    assert adjusted_rand_score(labels, numbers(Clustering().clusters(features + shared_part))) == 1
 
 
-def test_more_photos_than_fit_at_once_give_the_same_groups(monkeypatch):
-    monkeypatch.setattr(grouping, "MOST_AT_ONCE", 20)
+def test_more_photos_than_fit_at_once_give_the_same_clusters(monkeypatch):
+    monkeypatch.setattr(clustering, "MOST_AT_ONCE", 20)
     features, labels = classes([200, 100, 40, 3, 2, 1])
-    groups = Grouping(0.4).groups(features)
-    assert adjusted_rand_score(labels, numbers(groups)) == 1
-    assert [len(group.rows) for group in groups] == [200, 100, 40, 3, 2, 1]
+    clusters = Clustering(0.4).clusters(features)
+    assert adjusted_rand_score(labels, numbers(clusters)) == 1
+    assert [len(cluster.rows) for cluster in clusters] == [200, 100, 40, 3, 2, 1]
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 5])
-def test_copies_are_one_group(count):
-    assert [len(group.rows) for group in Grouping().groups(np.ones((count, 4), np.float32))] == [count][: bool(count)]
+def test_copies_are_one_cluster(count):
+    assert [len(cluster.rows) for cluster in Clustering().clusters(np.ones((count, 4), np.float32))] == [count][
+        : bool(count)
+    ]
 
 
 def test_a_worked_example_of_tightness_and_the_most_typical_photo():
     angles = np.radians([0, 60, 30])
-    (group,) = Grouping(1.0).groups(np.stack([np.cos(angles), np.sin(angles)], 1))
-    assert (group.rows[0], group.tightness) == (2, pytest.approx((0.5 + 3**0.5) / 3))
+    (cluster,) = Clustering(1.0).clusters(np.stack([np.cos(angles), np.sin(angles)], 1))
+    assert (cluster.rows[0], cluster.tightness) == (2, pytest.approx((0.5 + 3**0.5) / 3))
