@@ -17,19 +17,26 @@ STRONGEST = 30
 _CUT_OUT_COLOUR = (125, 123, 114)
 
 
-def add_then_solarize(pixels: np.ndarray, addition: float, threshold: float = 128) -> np.ndarray:
+def _add_then_solarize(pixels: np.ndarray, addition: float, threshold: float = 128) -> np.ndarray:
     brighter = np.minimum(pixels + np.float64(addition), 255).astype(np.uint8)
     return np.where(brighter >= threshold, 255 - brighter, brighter)
 
 
 @TRANSFORMS.register_module()
 class AddThenSolarize(SolarizeAdd):
-    """Adds the magnitude to every pixel, and then inverts those from `thr` up. `SolarizeAdd` only lifts dark pixels."""
+    """Adds the magnitude to every pixel, and then inverts those from `thr` up. `SolarizeAdd` only lifts dark pixels.
+
+    Args:
+        magnitude: What to add, from 0 to 255. If it is None, it is drawn as `**kwargs` say.
+        thr: The value from which pixels are inverted.
+        prob: The probability of applying the transform.
+        **kwargs: `magnitude_range` and the other arguments of MMPretrain's `BaseAugTransform`.
+    """
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         if not self.random_disable():
             addition = self.random_magnitude() if self.magnitude is None else self.magnitude
-            results["img"] = add_then_solarize(results["img"], addition, self.thr)
+            results["img"] = _add_then_solarize(results["img"], addition, self.thr)
         return results
 
 
@@ -65,7 +72,7 @@ IN_PLACE: dict[str, Operation] = {
     "invert": lambda image, _: ImageOps.invert(image),
     "posterize": lambda image, strength: ImageOps.posterize(image, max(1, int(4 * strength))),
     "solarize": lambda image, strength: ImageOps.solarize(image, int(np.ceil(256 * strength))),
-    "solarize_add": lambda image, strength: Image.fromarray(add_then_solarize(np.asarray(image), 110 * strength)),
+    "solarize_add": lambda image, strength: Image.fromarray(_add_then_solarize(np.asarray(image), 110 * strength)),
     "colour": _enhancing(ImageEnhance.Color),
     "contrast": _enhancing(ImageEnhance.Contrast),
     "brightness": _enhancing(ImageEnhance.Brightness),
@@ -83,9 +90,11 @@ MOVING: dict[str, Operation] = {
 
 @TRANSFORMS.register_module()
 class VazeRandAugment(BaseTransform):
-    """Applies `count` operations, drawn with replacement, at a `magnitude` from 0 to 30.
+    """RandAugment with the operations and ranges of Vaze et al.
 
     Args:
+        count: How many operations to apply. They are drawn with replacement.
+        magnitude: Their strength, from 0 to 30.
         moving: Whether rotation and translation are among them. They are not for digits.
     """
 

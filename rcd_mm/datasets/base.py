@@ -30,28 +30,12 @@ DataInfo = dict[str, Any]
 class OpenSetDataset(BaseDataset):
     """Images of known classes, labelled from 0, and of unknown ones, labelled -1 and sorted into tiers.
 
-    Args:
-        data_root: Where the data lies, or a `Catalogue` of data that is listed already or lies in memory.
-        part: "train" (known images, less the held-out ones), "holdout" (those that set the threshold), "test", or
-            "all" (known images for a new threshold: `val/`, or everything if the data has no parts).
-        split: A split file, or the name of a published split.
-        holdout: The share of each class to hold out, unless `val/` covers every class. 0 holds out nothing.
-        seed: Chooses the held-out images.
-        classes: An existing model's classes, in its order. Every other class is then unknown.
-        unknown: More tiers for the test part, or for validation on the holdout part. Each is a folder of images, or
-            the config of another such data set, whose `classes` then choose among its test images.
-        own_unknowns: False drops this data set's own unknown images from the test part.
-        background: Unknown images for the train part: True for its `unknown` folder, or another folder's path,
-            or a list of both.
-        exclude: The ids of images to leave out.
-        groups: Lists of the ids of images that are held out together. They take the place of a CSV's groups.
-        columns: How to read a label file, as `--columns` says it.
-        fold: The arguments of `validation_fold`. The parts are then made of the known training images alone.
+    A subclass overrides `read_catalogue`, or sets `read`.
     """
 
     default_split: ClassVar[str | Split | None] = None
     read: ClassVar[Callable[[Path], Catalogue] | None] = None
-    """A reader that is so slow that a run should call it once, and share the result among its data sets."""
+    """A reader that needs only the data root. A run calls it once, and shares the result among its data sets."""
 
     def __init__(
         self,
@@ -71,6 +55,28 @@ class OpenSetDataset(BaseDataset):
         fold: Mapping[str, int] | None = None,
         **base_options: Any,
     ) -> None:
+        """Every open-set data set takes these arguments.
+
+        Args:
+            data_root: Where the data lies, or a `Catalogue` of data that is listed already or lies in memory.
+            part: "train" (known images, less the held-out ones), "holdout" (those that set the threshold), "test", or
+                "all" (known images for a new threshold: `val/`, or everything if the data has no parts).
+            pipeline: The transforms, from `LoadPhoto` to `PackOpenSetInputs`.
+            split: A split file, or the name of a published split.
+            holdout: The share of each class to hold out, unless `val/` covers every class. 0 holds out nothing.
+            seed: Chooses the held-out images.
+            classes: An existing model's classes, in its order. Every other class is then unknown.
+            unknown: More tiers for the test part, or for validation on the holdout part. Each is a folder of images, or
+                the config of another such data set, whose `classes` then choose among its test images.
+            own_unknowns: False drops this data set's own unknown images from the test part.
+            background: Unknown images for the train part: True for its `unknown` folder, or another folder's path, or a
+                list of both.
+            exclude: The ids of images to leave out.
+            groups: Lists of the ids of images that are held out together. They take the place of a CSV's groups.
+            columns: How to read a label file, as `--columns` says it.
+            fold: The arguments of `validation_fold`. The parts are then made of the known training images alone.
+            **base_options: Arguments of MMEngine's `BaseDataset`, such as `indices`.
+        """
         if part not in DATASET_PARTS:
             hint = suggest(str(part), DATASET_PARTS)
             raise RCDError(f"part must be one of {', '.join(DATASET_PARTS)}; got {part!r}.{hint}")
@@ -94,7 +100,7 @@ class OpenSetDataset(BaseDataset):
         self.classes = list(selection.classes)
 
         tiers = (unknown or {}) if part in ("test", "holdout") else {}
-        added = [sample for tier, source in tiers.items() for sample in _added_tier(tier, source)]
+        added = [sample for tier, source in tiers.items() for sample in unknown_tier(tier, source)]
         if part == "test":
             entries = [entry for entry in self.tested(selection) if own_unknowns or selection.label(entry) != UNKNOWN]
         elif part == "all":
@@ -127,14 +133,17 @@ class OpenSetDataset(BaseDataset):
         )
 
     def read_catalogue(self, data_root: Path) -> Catalogue:
+        """List every image under `data_root` with its class name and part."""
         if (read := type(self).read) is None:
             raise NotImplementedError
         return read(data_root)
 
     def tested(self, selection: Selection) -> list[Entry]:
+        """The entries of the test part."""
         return selection.test()
 
     def sample(self, entry: Entry, selection: Selection) -> DataInfo:
+        """The dictionary with which the pipeline starts for this entry."""
         return selection.sample(entry).info()
 
     def load_data_list(self) -> list[DataInfo]:
@@ -161,10 +170,21 @@ class OpenSetDataset(BaseDataset):
 
 
 def samples_of(dataset: Any) -> list[Sample]:
+    """The images of a data set, without running its pipeline.
+
+    Args:
+        dataset: Any built MMEngine data set.
+    """
     return [Sample.from_info(dataset.get_data_info(index)) for index in range(len(dataset))]
 
 
-def _added_tier(tier: str, source: str | Path | dict) -> list[DataInfo]:
+def unknown_tier(tier: str, source: str | Path | dict) -> list[DataInfo]:
+    """The images of one entry of a data set's `unknown`, each labelled -1.
+
+    Args:
+        tier: The tier's name.
+        source: A folder of images, or the config of an open-set data set whose test images are taken.
+    """
     check_tier_name(tier, "unknown")
     if isinstance(source, str | Path):
         return [sample.info() for sample in unknown_samples(source, f"{tier}:{TEST}", tier)]

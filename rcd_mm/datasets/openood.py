@@ -8,13 +8,13 @@ from typing import Any
 from mmpretrain.registry import DATASETS
 
 from rcd_mm.datasets.base import DataInfo, OpenSetDataset
-from rcd_mm.datasets.official import Download
 from rcd_runtime.data.catalogue import PARTS, TEST, Catalogue, Entry
+from rcd_runtime.data.published import PublishedData
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
 
-DOWNLOAD = Download(
+OPENOOD = PublishedData(
     "OpenOOD's data",
     "https://github.com/Jingkang50/OpenOOD",
     "benchmark_imglist/, and images_classic/ or images_largescale/",
@@ -29,10 +29,10 @@ TIERS = {
 }
 
 
-def read_benchmark(root: Path, benchmark: str) -> Catalogue:
+def _read_benchmark(root: Path, benchmark: str) -> Catalogue:
     """An unknown image's id begins with its tier. Classes are the lists' numbers, padded so that they sort."""
     marker = f"benchmark_imglist/{benchmark}/test_{benchmark}.txt"
-    folder = DOWNLOAD.locate(root, marker, ("data",))
+    folder = OPENOOD.locate(root, marker, ("data",))
     lists = {(part, ""): f"{part}_{benchmark}" for part in PARTS}
     lists |= {(TEST, tier): f"test_{tier.partition('_')[2]}" for tier in TIERS[benchmark]}
     entries = []
@@ -40,7 +40,7 @@ def read_benchmark(root: Path, benchmark: str) -> Catalogue:
         file = (folder / marker).with_name(f"{name}.txt")
         is_classic = benchmark.startswith("cifar") or tier == "far_textures"
         images = os.path.join(folder, "images_classic" if is_classic else "images_largescale")
-        with DOWNLOAD.reading(file):
+        with OPENOOD.reading(file):
             listed = [
                 Entry(
                     f"{tier or part}/{path}", os.path.join(images, path), UNKNOWN_NAME if tier else f"{label:03d}", part
@@ -48,7 +48,7 @@ def read_benchmark(root: Path, benchmark: str) -> Catalogue:
                 for path, label in _lines(file)
             ]
         if not (listed and os.path.isfile(listed[0].path)):
-            raise DOWNLOAD.error(f"The images of {file} are not in {images}")
+            raise OPENOOD.error(f"The images of {file} are not in {images}")
         entries += listed
     return Catalogue(str(folder), entries)
 
@@ -64,6 +64,7 @@ class OpenOODBenchmark(OpenSetDataset):
     """One of OpenOOD's benchmarks, with a tier for each of its near and far sets. Its `val` list sets the threshold.
 
     Args:
+        data_root: A folder with `benchmark_imglist/`, and `images_classic/` or `images_largescale/`, or its parent.
         benchmark: "cifar10", "cifar100", "imagenet200" or "imagenet".
     """
 
@@ -76,7 +77,7 @@ class OpenOODBenchmark(OpenSetDataset):
         super().__init__(*args, **kwargs)
 
     def read_catalogue(self, data_root: Path) -> Catalogue:
-        return read_benchmark(data_root, self.benchmark)
+        return _read_benchmark(data_root, self.benchmark)
 
     def sample(self, entry: Entry, selection: Selection) -> DataInfo:
         tier = {"tier": entry.id.partition("/")[0]} if entry.label == UNKNOWN_NAME else {}

@@ -1,11 +1,14 @@
-"""Drawing every class equally often, or as many background images as known ones."""
+"""The randomness of a data loader: which images an epoch draws, and the seeds of its workers."""
 
 import math
+import random
 from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
+import torch
 from mmengine.dist import get_dist_info, sync_random_seed
+from mmengine.registry import FUNCTIONS
 from mmpretrain.registry import DATA_SAMPLERS
 from torch.utils.data import Sampler
 
@@ -25,6 +28,11 @@ class EvenClassSampler(Sampler[int]):
 
     Each class is an endless series of permutations of its images, and an epoch takes the next stretch of it. So a
     large class shows all its images before any comes again, even when that takes several epochs.
+
+    Args:
+        dataset: An open-set data set. The data loader passes it.
+        shuffle: Whether to draw in a random order, which is new each epoch.
+        seed: The seed of that order. By default all processes agree on a random one.
     """
 
     def __init__(self, dataset: Labelled, shuffle: bool = True, seed: int | None = None) -> None:
@@ -63,7 +71,13 @@ class EvenClassSampler(Sampler[int]):
 
 @DATA_SAMPLERS.register_module()
 class PairedBackgroundSampler(EvenClassSampler):
-    """Draws each known image once an epoch, and a background image after each, so that half a batch is known."""
+    """Draws each known image once an epoch, and a background image after each, so that half a batch is known.
+
+    Args:
+        dataset: An open-set data set with background images. The data loader passes it.
+        shuffle: Whether to draw in a random order, which is new each epoch.
+        seed: The seed of that order. By default all processes agree on a random one.
+    """
 
     def __init__(self, dataset: Labelled, shuffle: bool = True, seed: int | None = None) -> None:
         super().__init__(dataset, shuffle, seed)
@@ -79,3 +93,17 @@ class PairedBackgroundSampler(EvenClassSampler):
     def __iter__(self) -> Iterator[int]:
         pairs = np.resize(np.stack([self._draw(0), self._draw(1)], axis=1), (len(self) // 2 * self.world_size, 2))
         return iter(pairs[self.rank :: self.world_size].ravel().tolist())
+
+
+@FUNCTIONS.register_module()
+def seed_worker(worker_id: int) -> None:
+    """Seed NumPy and `random` from the seed that PyTorch gave this worker, which is new each epoch.
+
+    MMEngine's default gives a worker the same seed every epoch, and so the same augmentations.
+
+    Args:
+        worker_id: The worker's index, which the data loader passes. PyTorch's seed depends on it already.
+    """
+    seed = torch.initial_seed() % 2**32
+    np.random.seed(seed)
+    random.seed(seed)

@@ -14,7 +14,14 @@ from rcd_runtime.images.decoding import PhotoRule, decode_image
 class LoadPhoto(BaseTransform):
     """Loads `img` (a PIL image or an RGB array) or else `img_path`, and gives BGR as MMPretrain's loaders do.
 
-    `PhotoRule` explains the arguments. A data set may ask for the bottom `banner_rows` of an image to be cut off first.
+    A data set may ask for the bottom `banner_rows` of an image to be cut off first.
+
+    Args:
+        short_side: Resize (bicubic) to this shorter side. By default the image keeps its size.
+        whole: Squeeze the picture to a square of `short_side` instead.
+        **rule: The other arguments of `PhotoRule`, which `rcd fit` chooses from the images: `levels` (the values at
+            which images of more than 8 bits are black, and just past white), `backdrop` (the grey level on which
+            transparent images are laid) and `decoding` (2 reduces every large image before the resize, 1 only JPEGs).
     """
 
     def __init__(self, short_side: int | None = None, whole: bool = False, **rule: Any) -> None:
@@ -36,7 +43,11 @@ class LoadPhoto(BaseTransform):
 
 @TRANSFORMS.register_module()
 class PackOpenSetInputs(PackInputs):
-    """`PackInputs` that also carries an image's id, tier and class name."""
+    """`PackInputs` that also carries an image's id, tier and class name.
+
+    Args:
+        **options: The arguments of `PackInputs`: `input_key`, `algorithm_keys` and `meta_keys`.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

@@ -43,7 +43,7 @@ class CheckReport:
     """The message for each id that could not be read."""
     training: int = 0
     held_out: int = 0
-    """How many images a trained method with seed 0 trains on and holds out, before look-alikes are joined."""
+    """How many images a trained method with seed 0 trains on and holds out, before near-duplicates are grouped."""
     has_val: bool = False
     """Whether the held-out images are those of `val/`."""
     understood: list[str] = field(default_factory=list)
@@ -71,10 +71,14 @@ def check_data(
     known_readable: Container[str] = (),
     columns: Columns = None,
 ) -> CheckReport:
-    """Check class folders or a label file. Faults are reported, not raised.
+    """Hash every image, decode those that will be used, and report what is wrong. Faults are not raised.
 
-    Every file is hashed. Those that a fit trains on are decoded too, and with `decode_test` those that a test reads,
-    unless their `file_digest` is in `known_readable`.
+    Args:
+        data: Class folders, a label file, the folder of Aircraft, CUB or Cars, or a `Catalogue`.
+        split: A split file, or the name of a published split.
+        decode_test: Whether to decode the images that a test reads, besides those that a fit trains on.
+        known_readable: The `file_digest` of each file that need not be decoded again.
+        columns: How to read a label file, as `--columns` says it.
     """
     report = CheckReport()
     try:
@@ -134,7 +138,14 @@ def _read_files(
 def try_reading(
     sample: Sample, known_readable: Container[str] = (), decode: bool = True, rule: Mapping[str, Any] | None = None
 ) -> Reading:
-    """Hash an image, and see whether it decodes by this `rule_of` a pipeline."""
+    """Hash an image, and see whether it decodes.
+
+    Args:
+        sample: The image.
+        known_readable: The digests of images that need not be decoded again.
+        decode: Whether to decode it. An empty file always is.
+        rule: The arguments of `LoadPhoto`, by which a deep or a transparent image may turn out blank.
+    """
     try:
         digest = sample.digest()
         # Empty files would otherwise pass for copies of one image.
@@ -153,12 +164,13 @@ def try_reading(
 def digest_or_fault(
     sample: Sample, known_readable: Container[str] = (), decode: bool = True, rule: Mapping[str, Any] | None = None
 ) -> str | RCDError:
-    """The digest of an image that can be read, or else why it cannot be."""
+    """The digest of an image that can be read, or else why it cannot be. The arguments are `try_reading`'s."""
     reading = try_reading(sample, known_readable, decode, rule)
     return reading.fault or reading.digest
 
 
 def blank_warning(ids: list[str]) -> str:
+    """The warning for the images with these `ids`, in which nothing is left to see."""
     return (
         f"Images that are transparent or have more than 8 bits look blank as the model sees them ({len(ids)}): "
         f"{quoted(ids)}. Save them as opaque 8-bit images."

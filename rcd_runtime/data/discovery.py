@@ -1,8 +1,8 @@
-"""Deciding how to read a folder: as class folders, or by the label files in it."""
+"""Deciding how to read a folder: as class folders, by the label files in it, or as a published data set."""
 
 import os
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from rcd_runtime.data.labels.label_file import SUFFIXES, LabelFile, NoImagesErro
 from rcd_runtime.data.labels.locating import Locator
 from rcd_runtime.data.meanings import only_holds_files, part_within
 from rcd_runtime.data.names import loose_key, quoted
+from rcd_runtime.data.published import FINE_GRAINED, find_fine_grained
 from rcd_runtime.scan import Listing
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
@@ -60,14 +61,32 @@ class _Export:
 
 
 def read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
+    """List a folder in the one way that suits it. If there are two that differ, this raises an `RCDError`.
+
+    Args:
+        root: The folder.
+        columns: The parsed `--columns`. With any, a label file is read.
+    """
     listing = list_data_folder(root)
-    exports, failures = _read_exports(root, listing, columns)
+    published, published_root = (not columns and find_fine_grained(root, listing.images)) or (None, root)
+    label_files = [path for path in listing.other_files if not (published and published.is_own_file(path))]
+    exports, failures = _read_exports(root, listing, _candidates(label_files, listing.images), columns)
     try:
         folders = read_class_folders(root, listing)
+        folders.notes += [
+            f"{root / data.folder} is read as one class. To read it as {data.name}, give that folder as DATA."
+            for data in FINE_GRAINED.values()
+            if data.is_in(root / data.folder)
+        ]
     except RCDError:
-        if not exports and not failures:
+        if not (exports or failures or published):
             raise
         folders = None
+    # Label files or parts that a user has made within a published data set come before its own annotations.
+    if published and not exports and not (folders and folders.has_parts and _are_classes(folders)):
+        catalogue = published.read(published_root)
+        catalogue.notes += [f"Not read: {failure}" for failure in filter(_deserves_a_warning, failures)]
+        return _noting_unused(catalogue, root, listing)
     if not exports:
         if failures and (columns or not folders or not _are_classes(folders)):
             raise max(failures, key=_deserves_a_warning)
@@ -86,6 +105,10 @@ def read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
         is_warning = _deserves_a_warning(failure) or TRAIN not in export.parts
         (catalogue.notes if is_warning else catalogue.understood).append(f"Not read: {failure}")
     catalogue.notes += [f"Not read: {other}. To use such a file, give it as DATA." for other in others]
+    return _noting_unused(catalogue, root, listing)
+
+
+def _noting_unused(catalogue: Catalogue, root: Path, listing: Listing) -> Catalogue:
     used = {os.path.normpath(entry.path) for entry in catalogue.entries}
     if unused := [image for image in listing.images if os.path.normpath(os.path.join(root, image)) not in used]:
         catalogue.understood.append(f"Ignored the other images ({len(unused)}): {quoted(unused, 3)}.")
@@ -103,12 +126,10 @@ def _are_classes(folders: Catalogue) -> bool:
     return len(names) > 1 and not all(map(only_holds_files, names))
 
 
-def _candidates(listing: Listing) -> list[str]:
+def _candidates(paths: Iterable[str], images: Iterable[str]) -> list[str]:
     """The files that may hold a data set's labels: no note on a single image, no result and no Kaggle submission."""
-    files = [
-        path for path in listing.other_files if path.count("/") <= DEEPEST_FOLDER and path.lower().endswith(SUFFIXES)
-    ]
-    stems = {Path(image).stem for image in listing.images} if files else set()
+    files = [path for path in paths if path.count("/") <= DEEPEST_FOLDER and path.lower().endswith(SUFFIXES)]
+    stems = {Path(image).stem for image in images} if files else set()
     ours = {os.path.dirname(path) for path in files if os.path.basename(path) in ("model.json", "run.json")} - {""}
     files = [
         path
@@ -120,10 +141,12 @@ def _candidates(listing: Listing) -> list[str]:
     return sorted(files, key=lambda path: path.count("/"))[:MOST_FILES]
 
 
-def _read_exports(root: Path, listing: Listing, columns: Mapping[str, str]) -> tuple[list[_Export], list[RCDError]]:
+def _read_exports(
+    root: Path, listing: Listing, paths: list[str], columns: Mapping[str, str]
+) -> tuple[list[_Export], list[RCDError]]:
     """The sets of label files whose images are here, and why other files that look like label files were not read."""
     locator, located, failed = Locator(root, listing), defaultdict(list), defaultdict(list)
-    for path in (path for path in _candidates(listing) if (root / path).is_file()):
+    for path in (path for path in paths if (root / path).is_file()):
         file, (part, family), labels = LabelFile(root / path, columns), part_within(path), None
         try:
             if labels := read_labels(file):

@@ -7,14 +7,23 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rcd_mm.datasets import OpenSetAircraft, OpenSetCars, OpenSetCUB, OpenSetDigits, load_image
-from rcd_mm.datasets.aircraft import read_aircraft
-from rcd_mm.datasets.cars import read_cars
-from rcd_mm.datasets.cub import read_cub
+from rcd_mm.datasets import OpenSetAircraft, OpenSetCars, OpenSetCUB, OpenSetDigits, OpenSetFolders, load_image
+from rcd_runtime.data.published import AIRCRAFT, CARS, CUB
+from rcd_runtime.data.reading import read_data
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.data.splits import read_split
 from rcd_runtime.utils.errors import RCDError
-from tests.runtime.data.layouts import CARS_LAYOUTS, by_id, column, write_aircraft, write_cars, write_cub
+from tests.apis.commands import rcd
+from tests.runtime.data.layouts import (
+    CARS_LAYOUTS,
+    by_id,
+    column,
+    write_aircraft,
+    write_cars,
+    write_cub,
+    write_folders,
+    write_lines,
+)
 
 ANNOTATIONS = Path(__file__).resolve().parents[3] / "shared" / "data" / "annotations"
 needs_annotations = pytest.mark.skipif(not ANNOTATIONS.is_dir(), reason="needs the official annotation files")
@@ -32,16 +41,16 @@ def cub(tmp_path_factory):
 
 @needs_annotations
 @pytest.mark.parametrize(
-    ("read", "split", "classes", "train", "held_out", "test"),
+    ("data", "split", "classes", "train", "held_out", "test"),
     [
-        (read_aircraft, "aircraft", 50, 3332, (300, 650), {"known": 1668, "easy": 667, "medium": 565, "hard": 433}),
-        (read_cub, "cub", 100, 2997, (297, 597), {"known": 2884, "easy": 915, "medium": 1004, "hard": 991}),
-        (read_cars, "cars_ssb", 98, 4001, (360, 757), {"known": 3948, "easy": 3170, "medium": 613, "hard": 310}),
-        (read_cars, "cars_first98", 98, 4052, (367, 773), {"known": 4002, "all": 4039}),
+        (AIRCRAFT, "aircraft", 50, 3332, (300, 650), {"known": 1668, "easy": 667, "medium": 565, "hard": 433}),
+        (CUB, "cub", 100, 2997, (297, 597), {"known": 2884, "easy": 915, "medium": 1004, "hard": 991}),
+        (CARS, "cars_ssb", 98, 4001, (360, 757), {"known": 3948, "easy": 3170, "medium": 613, "hard": 310}),
+        (CARS, "cars_first98", 98, 4052, (367, 773), {"known": 4002, "all": 4039}),
     ],
 )
-def test_counts_of_the_published_splits(read, split, classes, train, held_out, test):
-    catalogue = read(ANNOTATIONS)
+def test_counts_of_the_published_splits(data, split, classes, train, held_out, test):
+    catalogue = data.read_annotations(ANNOTATIONS)
     selection = Selection(catalogue, read_split(split))
     assert len({entry.id for entry in catalogue.entries}) == len(catalogue.entries)
     assert len(selection.classes) == classes
@@ -52,7 +61,7 @@ def test_counts_of_the_published_splits(read, split, classes, train, held_out, t
 
 @needs_annotations
 def test_cars_files_of_one_name_differ_between_parts():
-    labels = {entry.id: entry.label for entry in read_cars(ANNOTATIONS).entries}
+    labels = {entry.id: entry.label for entry in CARS.read_annotations(ANNOTATIONS).entries}
     assert (labels["train/00001.jpg"], labels["test/00001.jpg"]) == ("Audi TTS Coupe 2012", "Suzuki Aerio Sedan 2007")
 
 
@@ -94,6 +103,7 @@ def test_every_cars_layout_gives_the_official_classes(tmp_path, layout):
         names = dict(zip((file.name for file in files if file.is_file()), column(dataset, "label_name"), strict=True))
         assert [names[file] for file in sorted(names)] == expected
         assert dataset.classes == official[:98]
+        assert files_and_classes(OpenSetFolders(tmp_path, part, split="cars_first98")) == files_and_classes(dataset)
 
 
 def test_cars_takes_the_layout_whose_images_exist(tmp_path):
@@ -120,12 +130,50 @@ def test_cars_takes_the_layout_whose_images_exist(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dataset", "file"),
-    [(OpenSetAircraft, "images_variant_test.txt"), (OpenSetCUB, "classes.txt"), (OpenSetCars, "cars_annos.mat")],
+    ("dataset", "root", "remedy"),
+    [
+        (OpenSetAircraft, "data/fgvc-aircraft-2013b", "`rcd download aircraft`.*images_variant_test.txt"),
+        (OpenSetCUB, "my disk", "`rcd download cub --out 'my disk'`.*classes.txt"),
+        (OpenSetCars, "data/stanford_cars", "https://.*cars_annos.mat"),
+    ],
 )
-def test_a_missing_data_set_says_where_to_get_it(tmp_path, dataset, file):
-    with pytest.raises(RCDError, match=f"is not in .*https://.*{file}"):
-        dataset(tmp_path / "absent")
+def test_a_missing_data_set_says_how_to_get_it(tmp_path, monkeypatch, dataset, root, remedy):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RCDError, match=f"is not in {root}.*{remedy}"):
+        dataset(root)
+
+
+def files_and_classes(dataset):
+    return sorted(zip(column(dataset, "img_path"), column(dataset, "label_name"), strict=True))
+
+
+def test_commands_read_aircraft_and_cub_as_the_registered_data_sets_do(aircraft, cub):
+    for dataset, root in ((OpenSetAircraft, aircraft), (OpenSetAircraft, aircraft / "data"), (OpenSetCUB, cub)):
+        for part in ("train", "test"):
+            as_data = OpenSetFolders(root, part, split=dataset.default_split)
+            assert files_and_classes(as_data) == files_and_classes(dataset(root, part))
+
+
+def test_check_finds_a_missing_image_of_aircraft(tmp_path):
+    root = write_aircraft(tmp_path / "fgvc-aircraft-2013b", 1)
+    said = rcd("check", tmp_path, "--split", "aircraft").said
+    assert "in the layout of FGVC-Aircraft" in said
+    assert "learns from 50 images" in said
+    (root / "data" / "images" / "0000007.jpg").unlink()
+    assert "0000007.jpg" in rcd("check", root, status=1).said
+
+
+def test_a_users_own_labels_or_parts_come_before_the_official_ones(cub, tmp_path):
+    root = shutil.copytree(cub, tmp_path / "CUB_200_2011")
+    write_folders(tmp_path, {"cats": 2})
+    assert "To read it as CUB-200-2011, give that folder" in read_data(tmp_path).notes[-1]
+
+    birds = sorted(path.relative_to(root) for path in root.glob("images/*/*"))[:2]
+    labels = write_lines(root / "labels.csv", ["path,label", f"{birds[0]},adult", f"{birds[1]},chick"])
+    assert read_data(root).class_names() == ["adult", "chick"]
+    labels.unlink()
+    write_folders(root, {"train/gull": 1, "train/tern": 1, "test/gull": 1})
+    assert read_data(root).class_names() == ["gull", "tern"]
 
 
 def test_digits_are_written_once_by_racing_builders(tmp_path):
