@@ -1,31 +1,45 @@
-"""A model's answer for one image, and a stream of such answers as JSON, CSV or a table."""
+"""A model's answer for one image or a batch, and a stream of answers as JSON, CSV or a table."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 from rcd_runtime.utils.tabular import csv_text
+
+VERDICTS = ("unknown", "unsure", "known")
+"""The verdicts on an image that was read. Arrays and ONNX files hold a verdict as its index here."""
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A model's answer for one image.
+
+    Args:
+        path: The image's file, or None for an image that was given in memory.
+        prediction: The class, or None when the image is rejected, unsure or unreadable.
+        known: Whether the verdict is "known".
+        closest: The best known class, before any rejection.
+        candidates: The three best known classes, the closest one first.
+        score: The score that tells known from unknown. It is higher for known images.
+        threshold: The least score that the model accepts, or None if it accepts every image.
+        error: Why the image could not be read, or None.
+        confidence: The probability that `closest` is right if the image is of a known class, where the model has one.
+        verdict: "known", "unsure" (accepted, but held back by a cap on errors), "unknown" or "error".
+        model_id: The `id` of the model that answered.
+    """
+
     path: str | None
-    """None for an image that was given in memory."""
     prediction: str | None = None
-    """The class, or None when the image is rejected, unsure or unreadable."""
     known: bool = False
     closest: str | None = None
-    """The best known class, before any rejection."""
     candidates: tuple[str, ...] = ()
     score: float | None = None
     threshold: float | None = None
     error: str | None = None
     confidence: float | None = None
-    """The probability that `closest` is right, if the image is of a known class. None for a model without one."""
     verdict: str = ""
-    """One of "known", "unsure" (held back by a cap on errors), "unknown" and "error"."""
     model_id: str | None = None
-    """The `id` of the model that answered."""
 
     def __post_init__(self) -> None:
         if not self.verdict:
@@ -35,9 +49,48 @@ class Prediction:
 COLUMNS = tuple(field.name for field in fields(Prediction))
 
 
-def verdict_of(accepted: bool, answered: bool) -> str:
-    """The verdict on an image that was read: whether it passed the threshold, and then any cap on errors."""
-    return "known" if answered else "unsure" if accepted else "unknown"
+class BatchPrediction(NamedTuple):
+    """The answers for N images, as tensors or as arrays. The fields are the outputs of a portable ONNX file."""
+
+    labels: Any
+    """N: the class where the verdict is "known", and -1 elsewhere."""
+    scores: Any
+    logits: Any
+    """N x k."""
+    confidences: Any
+    """N, or None for a model without a confidence."""
+    verdicts: Any
+    """N: indices into `VERDICTS`."""
+
+    @property
+    def accepted(self) -> Any:
+        """Whether each score reaches the threshold."""
+        return self.verdicts != VERDICTS.index("unknown")
+
+    @property
+    def answered(self) -> Any:
+        """Whether each image gets a class."""
+        return self.verdicts == VERDICTS.index("known")
+
+
+def verdicts_at(scores: Any, threshold: Any, is_confident: Any = True) -> Any:
+    """The rule behind every verdict, for tensors and arrays alike.
+
+    Args:
+        scores: N scores. One below the threshold is "unknown".
+        threshold: The least score that is accepted.
+        is_confident: N flags, or one for all. An accepted image is "known" if its flag is set, and "unsure" if not.
+
+    Returns:
+        N indices into `VERDICTS`. They are floats, which every ONNX runtime can add.
+    """
+    accepted = scores >= threshold
+    return accepted * 1.0 + (accepted & is_confident) * 1.0
+
+
+def verdict_names(verdicts: Any) -> list[str]:
+    """The words for a tensor or an array of indices into `VERDICTS`."""
+    return [VERDICTS[int(index)] for index in verdicts.tolist()]
 
 
 def score_text(score: float) -> str:

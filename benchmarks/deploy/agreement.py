@@ -48,8 +48,8 @@ def agreement(setup: Setup) -> Rows:
     for name in setup.sets:
         samples = setup.some_tested(name, setup.photos // len(setup.sets))
         classifier = rcd_mm.load(setup.model(name)).classifier
-        _, scores, decided = classifier.predict_batch(Predictor(classifier).vectors(samples))
-        expected += zip(decided.labels.tolist(), scores.tolist(), strict=True)
+        decided = classifier.predict_batch(Predictor(classifier).vectors(samples))
+        expected += zip(decided.labels.tolist(), decided.scores.tolist(), strict=True)
         for runtime, run in RUNTIMES.items():
             found[runtime] += run(setup, setup.exported(name), [np.asarray(sample.open()) for sample in samples])
     labels, scores = np.transpose(expected)

@@ -14,7 +14,7 @@ from rcd_mm.engine.rcd_loop import rcd_stages
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.models.backbones.pooling import encode
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
-from rcd_mm.models.classifiers.open_set import Inference, target_of
+from rcd_mm.models.classifiers.open_set import target_of
 from rcd_mm.models.classifiers.rcd import RCDClassifier
 from rcd_mm.models.heads.base import class_means
 from rcd_mm.models.heads.linear import ExpandedLinearHead
@@ -78,9 +78,9 @@ class AttendingRCD(RCDClassifier):
                 positions = positions - pool[-1][:, None]
         return pool, causal
 
-    def infer(self, inputs: Tensor) -> Inference:
+    def trace(self, inputs: Tensor) -> tuple[Outputs, list[Tensor]]:
         pool, causal = self._trace(inputs, self.neck.pool_size)
-        return Inference(self.head(causal[-1]), pool)
+        return self.head(causal[-1]), pool
 
     def loss(self, inputs: Tensor, data_samples: list[DataSample]) -> dict[str, Tensor]:
         pool, causal = self._trace(inputs, self.neck.pool_size + self.is_learning_counterfactual())

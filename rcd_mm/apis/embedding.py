@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,7 +14,6 @@ from rcd_mm.features.predictor import Predictor
 from rcd_runtime.data.check import digest_or_fault
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.predict.base_model import NetworkAnswers
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import track
@@ -81,11 +79,9 @@ def _answers(model: Model, paths: list[str], vectors: Tensor) -> list[Prediction
     classifier = model.classifier
     if classifier.score_needs_images(classifier.decision.score):
         return model.predict(paths)
-    fields: list[dict[str, Any]] = []
-    for chunk in vectors.split(_VECTORS_AT_ONCE):
-        with torch.no_grad():
-            (outputs, _), scores, verdicts = classifier.predict_batch(classifier.data_preprocessor.cast_data(chunk))
-        columns = verdicts.labels, scores, outputs.logits, verdicts.accepted, verdicts.confidences
-        arrays: list[Any] = [each if each is None else each.cpu().numpy() for each in columns]
-        fields += model.fields(NetworkAnswers(*arrays))
-    return [Prediction(path, **each, model_id=model.id) for path, each in zip(paths, fields, strict=True)]
+    predictions: list[Prediction] = []
+    for start in range(0, len(paths), _VECTORS_AT_ONCE):
+        rows = slice(start, start + _VECTORS_AT_ONCE)
+        batch = model.predict_batch(classifier.data_preprocessor.cast_data(vectors[rows]))
+        predictions += model.predictions(batch, paths[rows])
+    return predictions

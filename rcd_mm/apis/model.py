@@ -19,17 +19,22 @@ from rcd_mm.store.model_folder import model_id
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.images.decoding import ImageSource, load_image
-from rcd_runtime.predict.base_model import BaseModel, Images, NetworkAnswers
+from rcd_runtime.predict.base_model import BaseModel, Images
 from rcd_runtime.predict.loading import PRECISIONS
-from rcd_runtime.prediction import Prediction  # noqa: F401 (It was released from this module.)
+from rcd_runtime.prediction import BatchPrediction
 from rcd_runtime.utils.errors import RCDError
 
 
 class Model(BaseModel):
-    """A saved model that answers a class or "unknown". One without a threshold accepts every image.
+    """A saved model that answers a class, "unknown" or "unsure". One without a threshold accepts every image.
+
+    `predict` and `stream` give a `Prediction` for each image. `classes` lists the known classes, and `id` tells this
+    model from any other.
 
     Args:
-        precision: "bf16" runs the backbone faster on hardware that has it, and moves scores a little.
+        folder: The folder that `fit` or `rcd train` wrote.
+        device: Such as "cpu", "cuda:1" or "mps". None takes a GPU if there is one.
+        precision: "fp32", or "bf16", which runs the backbone faster on hardware that has it and moves scores a little.
     """
 
     def __init__(self, folder: str | Path, device: str | None = None, precision: str = "fp32") -> None:
@@ -46,8 +51,6 @@ class Model(BaseModel):
             _array(decision.evidence.held_out_scores),
             _array(decision.evidence.groups),
         )
-        self.threshold: Threshold | None = decision.threshold
-        self.error_cap: ErrorCap | None = decision.error_cap
         self._preprocess = Preprocessing(self.classifier.pipeline)
         probe = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
         self.classifier.backbone = fold_batch_norms(self.classifier.backbone, self._normalised([self.prepare(probe)]))
@@ -56,16 +59,38 @@ class Model(BaseModel):
         return f"Model({str(self.folder)!r}, {len(self.classes)} classes, {self.classifier.decision.score.name})"
 
     @property
+    def threshold(self) -> Threshold | None:
+        """The least score that is accepted, as `value`, with the `level` and the `rule` by which it was set."""
+        return self.classifier.decision.threshold
+
+    @threshold.setter
+    def threshold(self, _: object) -> None:
+        raise RCDError("A model's threshold cannot be assigned. Move it with rcd_mm.calibrate(folder, accept=0.9).")
+
+    @property
+    def error_cap(self) -> ErrorCap | None:
+        """The least confidence that is answered, as `value`, with the `max_error` for which it was set."""
+        return self.classifier.decision.error_cap
+
+    @property
     def assessment(self) -> Assessment | None:
-        """How good the model is, by its own evidence. A model of format 1 has none until it is calibrated on photos."""
+        """How good the model is, by its held-out scores. A model of format 1 has none until it is calibrated again."""
         return assessment_of(self.classifier)
 
     def embed(self, images: Images, batch_size: int = BATCH_SIZE) -> np.ndarray:
-        """N x d: the features from which the head computes its logits. An unreadable image raises `RCDError`."""
+        """Compute the features from which the head computes its logits.
+
+        Args:
+            images: One image or many, in any form that `predict` takes. An unreadable one raises `RCDError`.
+            batch_size: How many images go through the network at once.
+
+        Returns:
+            An N x d array with a row for each image, in order.
+        """
         features = []
         for batch in self.batches(images, batch_size):
             with self._autocast():
-                features.append(self.classifier.infer(self._normalised(batch.whole())).outputs.features.cpu().numpy())
+                features.append(self.classifier.infer(self._normalised(batch.whole())).features.cpu().numpy())
         return np.concatenate(features) if features else np.zeros((0, 0), np.float32)
 
     def prepare(self, image: ImageSource) -> np.ndarray:
@@ -78,16 +103,13 @@ class Model(BaseModel):
         )
         return load_image(image, **rule)
 
-    def run(self, pixels: Sequence[np.ndarray]) -> NetworkAnswers:
+    def run(self, pixels: Sequence[np.ndarray]) -> BatchPrediction:
         return self.predict_batch(self._normalised(pixels))
 
-    def predict_batch(self, inputs: torch.Tensor) -> NetworkAnswers:
+    def predict_batch(self, inputs: torch.Tensor) -> BatchPrediction:
         """`run` for normalised pixels, or for the backbone's N x d vectors, on the model's device."""
         with torch.no_grad(), self._autocast():
-            (outputs, _), scores, verdicts = self.classifier.predict_batch(inputs)
-        columns = verdicts.labels, scores, outputs.logits.float(), verdicts.accepted
-        labels, values, logits, accepted = (column.cpu().numpy() for column in columns)
-        return NetworkAnswers(labels, values, logits, accepted, _array(verdicts.confidences))
+            return BatchPrediction(*map(_array, self.classifier.predict_batch(inputs)))
 
     def _normalised(self, pixels: Sequence[np.ndarray]) -> torch.Tensor:
         return self.classifier.data_preprocessor.normalise(stack_pixels(pixels))
@@ -98,7 +120,16 @@ class Model(BaseModel):
 
 
 def load(folder: str | Path, device: str | None = None, precision: str = "fp32") -> Model:
-    """The model that `fit` or `train` wrote into `folder`."""
+    """Load a saved model.
+
+    Args:
+        folder: The folder that `fit` or `rcd train` wrote.
+        device: Such as "cpu", "cuda:1" or "mps". None takes a GPU if there is one.
+        precision: "fp32", or "bf16", which runs the backbone faster on hardware that has it and moves scores a little.
+
+    Returns:
+        A `Model`, whose `predict` gives a `Prediction` for each image.
+    """
     return Model(folder, device, precision)
 
 

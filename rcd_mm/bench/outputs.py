@@ -33,7 +33,7 @@ class RunOutputs:
         model, tensors = predictor.model, Columns()
 
         def outputs_of(inputs: Tensor) -> Columns:
-            return {name: each for name, each in model.infer(inputs).outputs._asdict().items() if each is not None}
+            return {name: each for name, each in model.infer(inputs)._asdict().items() if each is not None}
 
         for part, samples in parts.items():
             if samples:

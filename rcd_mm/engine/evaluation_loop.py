@@ -11,7 +11,14 @@ from rcd_mm.engine.run_state import bare_model, predictor_of, state_of
 
 @LOOPS.register_module()
 class OpenSetTestLoop(TestLoop):
-    """MMEngine's test loop, on cached features where the backbone is frozen and the score needs no more."""
+    """MMEngine's test loop, on cached features where the backbone is frozen and the score needs no more.
+
+    Args:
+        runner: The runner, which MMEngine passes.
+        dataloader: The config's `test_dataloader`.
+        evaluator: The config's `test_evaluator`.
+        fp16: Run the backbone in mixed precision.
+    """
 
     def __init__(self, runner: Runner, dataloader: Any, evaluator: Any, fp16: bool = False) -> None:
         state_of(runner)  # Under a stock script, this is where the data is listed.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rcd_mm.exporting.graphs import chained, narrow_to_float32, save, weight_bytes
 from rcd_mm.exporting.int8 import quantised, with_backbone
-from rcd_mm.exporting.network import Judge, Normalise, judge_graph
+from rcd_mm.exporting.network import Normalise, Predict, predict_graph
 from rcd_mm.exporting.resizing import as_planes, framing_graph
 from rcd_mm.features.batches import Preprocessing
 from rcd_mm.features.folding import lean_transformer
@@ -22,7 +22,8 @@ from rcd_mm.osr.answers import BEST_CLASSES
 from rcd_mm.osr.decision import Decision
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.images.framing import Framing
-from rcd_runtime.predict.onnx_model import FORMAT_VERSION, INPUT, PLAIN_OUTPUTS, VERDICTS, content_id, open_session
+from rcd_runtime.predict.onnx_model import FORMAT_VERSION, INPUT, PLAIN_OUTPUTS, content_id, open_session
+from rcd_runtime.prediction import VERDICTS
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
@@ -50,20 +51,22 @@ class Exporter:
             classifier.backbone = lean_transformer(classifier.backbone, Normalise(classifier)(self.pixels[:1]))
 
     def plain(self) -> ir.Model:
-        self._reference = nn.Sequential(Normalise(self.classifier), Judge(self.classifier, portable=False))
-        return chained(as_planes(*self.framed.shape[1:3]), judge_graph(self._reference, self.pixels[:2], False))
+        self._reference = nn.Sequential(Normalise(self.classifier), Predict(self.classifier, portable=False))
+        return chained(as_planes(*self.framed.shape[1:3]), predict_graph(self._reference, self.pixels[:2], False))
 
     def portable(self) -> ir.Model:
         front = self._front()
-        self._reference = nn.Sequential(Normalise(self.classifier), Judge(self.classifier, portable=True))
-        return self._narrowed(front, judge_graph(self._reference, self.pixels[:2], True))
+        self._reference = nn.Sequential(Normalise(self.classifier), Predict(self.classifier, portable=True))
+        return self._narrowed(front, predict_graph(self._reference, self.pixels[:2], True))
 
     def int8(self, stored: StoredFeatures | None, catalogue: Catalogue) -> ir.Model:
         front = self._front()
         twin = quantised(self.classifier, stored, catalogue, self.scratch)
-        self.classifier, self._reference = twin.classifier, Judge(twin.classifier, portable=True)
-        rest = Judge(with_backbone(twin.classifier, nn.Identity()), portable=True)
-        model = self._narrowed(front, twin.backbone, judge_graph(rest, twin.classifier.backbone(self.pixels[:2]), True))
+        self.classifier, self._reference = twin.classifier, Predict(twin.classifier, portable=True)
+        rest = Predict(with_backbone(twin.classifier, nn.Identity()), portable=True)
+        model = self._narrowed(
+            front, twin.backbone, predict_graph(rest, twin.classifier.backbone(self.pixels[:2]), True)
+        )
         megabytes = [(weight_bytes(model) + more) / 1e6 for more in (twin.bytes_saved, 0)]
         self.extra["int8"] = {"from_model": self.id, **twin.report, "megabytes": megabytes}
         cut_offs = json.dumps([self.id, _decision_metadata(self.classifier.decision), twin.report["threshold"]])

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from rcd_mm.exporting.graphs import traced
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.predict.onnx_model import PLAIN_OUTPUTS, PORTABLE_OUTPUTS
-from rcd_runtime.utils.constants import UNKNOWN
 
 
 class Normalise(nn.Module):
@@ -35,7 +34,7 @@ class Encode(nn.Module):
         return vector if feature_map is None else feature_map
 
 
-class Judge(nn.Module):
+class Predict(nn.Module):
     """From the backbone's input to the outputs of a file."""
 
     def __init__(self, classifier: OpenSetClassifier, portable: bool) -> None:
@@ -44,12 +43,11 @@ class Judge(nn.Module):
         self.classifier, self.score, self.portable = classifier, classifier.decision.score, portable
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        (outputs, _), scores, (labels, accepted, confidences) = self.classifier.predict_batch(inputs)
-        if not self.portable:
-            return labels, scores, outputs.logits
-        verdicts = (accepted.float() + (labels != UNKNOWN).float()).long()
-        return labels, scores, outputs.logits, scores * torch.nan if confidences is None else confidences, verdicts
+        batch = self.classifier.predict_batch(inputs)
+        if self.portable and batch.confidences is None:
+            batch = batch._replace(confidences=batch.scores * torch.nan)
+        return tuple(batch) if self.portable else batch[: len(PLAIN_OUTPUTS)]
 
 
-def judge_graph(judge: nn.Module, example: Tensor, portable: bool) -> ir.Model:
-    return traced(judge, example, "inputs", PORTABLE_OUTPUTS if portable else PLAIN_OUTPUTS)
+def predict_graph(module: nn.Module, example: Tensor, portable: bool) -> ir.Model:
+    return traced(module, example, "inputs", PORTABLE_OUTPUTS if portable else PLAIN_OUTPUTS)

@@ -87,7 +87,7 @@ class Predictor:
         """The head's features and logits."""
 
         def compute(inputs: Tensor) -> Columns:
-            outputs = self.model.infer(inputs).outputs
+            outputs = self.model.infer(inputs)
             return {"features": outputs.features, "logits": outputs.logits}
 
         return Outputs(**self.collect(samples, compute))
@@ -107,7 +107,7 @@ class Predictor:
         model, is_wanted = self.model, map(set(feature_rows).__contains__, count())
 
         def compute(inputs: Tensor) -> Columns:
-            outputs, pool = model.infer(inputs)
+            outputs, pool = model.trace(inputs)
             columns = {score.name: model.known_scores(score, inputs, outputs) for score in scores}
             kept = torch.tensor(list(islice(is_wanted, len(inputs))), device=inputs.device)
             features = torch.stack([outputs.features, *pool], dim=1)[kept]
@@ -122,7 +122,7 @@ class Predictor:
         model, known = self.model, [sample for sample in samples if sample.label != UNKNOWN]
 
         def compute(inputs: Tensor) -> Columns:
-            values = model.probe(score, inputs, model.infer(inputs).outputs).head_score
+            values = model.probe(score, inputs, model.infer(inputs)).head_score
             assert values is not None
             return {"values": values}
 
@@ -133,7 +133,7 @@ class Predictor:
         model = self.model
 
         def compute(inputs: Tensor) -> Columns:
-            outputs = model.infer(inputs).outputs
+            outputs = model.infer(inputs)
             values = {str(place): model.known_scores(score, inputs, outputs) for place, score in enumerate(scores)}
             return {"closest": outputs.logits.argmax(1), **values}
 

@@ -49,7 +49,7 @@ def region_weights(model: OpenSetClassifier, image: Tensor) -> np.ndarray:
     with ExitStack() as hooks, torch.enable_grad():
         for module in model.backbone.modules():
             hooks.callback(module.register_forward_hook(keep).remove)
-        logit = model.infer(image.clone().requires_grad_()).outputs.logits.max()
+        logit = model.infer(image.clone().requires_grad_()).logits.max()
     for shares in _shares_by_layer(logit, outputs, image.shape[2:]):
         if shares.count_nonzero() > 1:
             gains = shares.clamp(min=0).float().cpu().numpy()

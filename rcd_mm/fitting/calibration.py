@@ -119,7 +119,8 @@ def decide(
     if labelled is None or decision.confidence is None:
         raise RCDError("This model's evidence has no labels, so a cap on errors needs DATA: photos of its classes.")
     answers, _, groups = labelled
-    _, accepted, confidences = decision.apply(answers.scores, answers.best_logits)
+    batch = decision.apply(answers.scores, answers.best_logits)
+    accepted, confidences = batch.accepted, batch.confidences
     is_exact = exact and not decision.confidence.from_evidence
     cap = fit_error_cap(np.asarray(confidences), np.asarray(correct), accepted, groups, promise.max_error, is_exact)
     return replace(decision, error_cap=cap)

@@ -16,7 +16,6 @@ from rcd_mm.datasets import find_images, load_image
 from rcd_mm.features.batches import Preprocessing, read_in_batches
 from rcd_mm.features.loading import load_classifier
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.prediction import verdict_of
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
@@ -24,17 +23,33 @@ from rcd_runtime.utils.errors import RCDError
 class OpenSetInferencer(ImageClassificationInferencer):
     """MMPretrain's inferencer for a saved model, so arrays are BGR and each result is a dictionary.
 
-    A rejected image has the `pred_label` -1 and the `pred_class` "unknown".
-    Results also hold `path`, `known`, `closest`, `known_score`, `threshold`, `confidence` and `verdict`.
+    An image that gets no class has the `pred_label` -1 and the `pred_class` "unknown", and its `verdict` is "unknown"
+    or "unsure". Results also hold `path`, `known`, `closest`, `known_score`, `threshold` and `confidence`.
+
+    Args:
+        model: The folder that `fit` or `rcd train` wrote.
+        device: Such as "cpu", "cuda:1" or "mps". None takes a GPU if there is one.
     """
 
     def __init__(self, model: str | Path, device: str | None = None) -> None:
         classifier, _ = load_classifier(model, device)
         attach_inferencer_config(classifier, Config({"test_pipeline": classifier.pipeline}))
-        # The last name is the one that the label -1 draws.
+        # The last name is that of the label -1.
         super().__init__(classifier, pretrained=False, classes=[*classifier.classes, UNKNOWN_NAME])
 
     def __call__(self, inputs: Any, return_datasamples: bool = False, batch_size: int = 1, **options: Any) -> list:
+        """Answer for each image.
+
+        Args:
+            inputs: A file, a folder to search at every depth, a BGR array, a PIL image, or a list of images.
+            return_datasamples: Return `DataSample`s in the place of dictionaries.
+            batch_size: How many images go through the network at once.
+            **options: `show=True` or `show_dir=FOLDER` draws each answer on its image. The others go to MMPretrain's
+                `visualize_cls`.
+
+        Returns:
+            A result for each image, in order.
+        """
         if batch_size < 1:
             raise RCDError(f"The batch size must be 1 or more; got {batch_size}.")
         return super().__call__(inputs, return_datasamples, batch_size, **options)
@@ -58,7 +73,8 @@ class OpenSetInferencer(ImageClassificationInferencer):
         samples = self.model.test_step(inputs)
         for sample in samples:
             sample.closest_label = int(sample.pred_label)
-            if not sample.get("answered", True):
+            sample.verdict = sample.get("verdict", "known")  # A model without a threshold accepts every image.
+            if sample.verdict != "known":
                 sample.pred_label = torch.full_like(sample.pred_label, UNKNOWN)
         return samples
 
@@ -78,14 +94,13 @@ class OpenSetInferencer(ImageClassificationInferencer):
             return None
         visualizer, drawings = UniversalVisualizer(), []
         for image, sample, name in zip(ori_inputs, preds, _drawing_names(preds), strict=True):
-            # The label -1 would print the last class's probability beside "unknown".
-            shown = DataSample(pred_label=sample.pred_label) if sample.pred_label == UNKNOWN else sample
+            # The label -1 would print the last class's probability beside the verdict.
+            shown = sample if sample.verdict == "known" else DataSample(pred_label=sample.pred_label)
+            names = [*self.model.classes, sample.verdict]
             out_file = None if show_dir is None else str(Path(show_dir, f"{name}.png"))
             pixels = np.array(load_image(_swap_channels(image)))
             drawings.append(
-                visualizer.visualize_cls(
-                    pixels, shown, self.classes, show=show, name=name, out_file=out_file, **options
-                )
+                visualizer.visualize_cls(pixels, shown, names, show=show, name=name, out_file=out_file, **options)
             )
         visualizer.close()
         return drawings
@@ -100,12 +115,12 @@ class OpenSetInferencer(ImageClassificationInferencer):
                 "pred_label": int(sample.pred_label),
                 "pred_score": float(sample.pred_score.max()),
                 "pred_class": self.classes[int(sample.pred_label)],
-                "known": sample.get("answered", True),
+                "known": sample.verdict == "known",
                 "closest": self.classes[sample.closest_label],
                 "known_score": sample.known_score,
                 "threshold": sample.get("threshold"),
                 "confidence": sample.get("confidence"),
-                "verdict": verdict_of(sample.get("accepted", True), sample.get("answered", True)),
+                "verdict": sample.verdict,
             }
             for sample in preds
         ]

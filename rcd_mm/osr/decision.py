@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.scores import Score
 from rcd_mm.osr.scores.base import is_exporting
 from rcd_mm.osr.thresholds import Threshold
+from rcd_runtime.prediction import VERDICTS, BatchPrediction, verdicts_at
 from rcd_runtime.utils.constants import UNKNOWN
 
 
@@ -71,16 +71,6 @@ class Confidence:
     """Whether the photos that set the threshold also fitted the temperature, which makes a cap approximate."""
 
 
-class Verdicts(NamedTuple):
-    """The decision on a batch."""
-
-    labels: Tensor
-    """The class of each answered image, and `UNKNOWN` for one that is rejected or unsure."""
-    accepted: Tensor
-    """Whether the score reaches the threshold."""
-    confidences: Tensor | None
-
-
 @dataclass(frozen=True)
 class Decision:
     """The score and its cut-offs. They are fitted after training, so they stay out of the network's state."""
@@ -95,15 +85,23 @@ class Decision:
     def threshold_value(self) -> float | None:
         return self.threshold.value if self.threshold else None
 
-    def apply(self, scores: Tensor, logits: Tensor) -> Verdicts:
-        """Answer the closest class where both cut-offs are reached. A cut-off that is not set lets all pass."""
+    def apply(self, scores: Tensor, logits: Tensor) -> BatchPrediction:
+        """Make the verdicts: "unknown" below the threshold, "unsure" below the cap's cut-off, and else "known".
+
+        Args:
+            scores: N values of `score`.
+            logits: N x k, or each image's `BEST_CLASSES` largest. The labels are indices of these columns.
+
+        Returns:
+            Tensors on the device of `scores`. A cut-off that is not set lets every image pass.
+        """
 
         def exactly(number: float) -> Tensor:
             # A tensor, since ONNX would round a plain number to float32.
             return torch.tensor(number, dtype=torch.float64, device=scores.device)
 
         logits, confidences = logits.to(scores.device), None
-        answered = accepted = scores >= exactly(self.threshold.value if self.threshold else -torch.inf)
+        is_confident: Tensor | bool = True
         if self.confidence and logits.shape[1] == 1:
             confidences = torch.ones_like(scores, dtype=torch.float64)
         elif self.confidence:
@@ -111,7 +109,9 @@ class Decision:
             confidences = confidence(best, temperature)
             if self.error_cap and is_exporting():  # The graph may be narrowed to float32.
                 least = max(self.error_cap.value, torch.finfo().tiny)
-                answered = accepted & (odds_against(best, temperature) <= exactly((1 - least) / least))
+                is_confident = odds_against(best, temperature) <= exactly((1 - least) / least)
             elif self.error_cap:
-                answered = accepted & (confidences >= exactly(self.error_cap.value))
-        return Verdicts(torch.where(answered, logits.argmax(1), UNKNOWN), accepted, confidences)
+                is_confident = confidences >= exactly(self.error_cap.value)
+        verdicts = verdicts_at(scores, exactly(self.threshold.value if self.threshold else -torch.inf), is_confident)
+        labels = torch.where(verdicts == VERDICTS.index("known"), logits.argmax(1), UNKNOWN)
+        return BatchPrediction(labels, scores, logits, confidences, verdicts.long())

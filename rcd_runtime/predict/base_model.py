@@ -4,34 +4,20 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
 from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
 from rcd_runtime.images.decoding import ImageSource, detached, load_image
-from rcd_runtime.prediction import Prediction, verdict_of
+from rcd_runtime.prediction import BatchPrediction, Prediction, verdict_names
 from rcd_runtime.server.drift import TOLERANCE, DriftMonitor
-from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 
 CANDIDATES = 3
 
 Images = ImageSource | IO[bytes] | Iterable[ImageSource | IO[bytes]]
-
-
-class NetworkAnswers(NamedTuple):
-    """What a network and its decision give for N images."""
-
-    labels: np.ndarray
-    """N: the class of each answered image, and `UNKNOWN` for one that is rejected or unsure."""
-    scores: np.ndarray
-    logits: np.ndarray
-    """N x k."""
-    accepted: np.ndarray
-    """N: whether the score reaches the threshold."""
-    confidences: np.ndarray | None = None
 
 
 class BaseModel(ABC):
@@ -61,7 +47,7 @@ class BaseModel(ABC):
         """One image's pixels, as `run` takes them. An unreadable one raises `RCDError`. Threads call it at once."""
 
     @abstractmethod
-    def run(self, pixels: Sequence[np.ndarray]) -> NetworkAnswers:
+    def run(self, pixels: Sequence[np.ndarray]) -> BatchPrediction:
         """Run the network and the decision on one or more prepared images."""
 
     def predict(self, images: Images, batch_size: int = BATCH_SIZE) -> list[Prediction]:
@@ -111,33 +97,35 @@ class BaseModel(ABC):
 
     def answer(self, batch: Batch) -> list[Prediction]:
         """One `Prediction` for each item of a batch. An item that is a string or a `Path` becomes its `path`."""
-        answers = self.fields(self.run(batch.readable)) if batch.readable else iter(())
+        paths = [str(item) if isinstance(item, str | Path) else None for item in batch.items]
+        readable = [path for path, fault in zip(paths, batch.faults, strict=True) if not fault]
+        answers = iter(self.predictions(self.run(batch.readable), readable) if readable else ())
         return [
-            Prediction(
-                str(item) if isinstance(item, str | Path) else None,
-                **({"error": str(fault)} if fault else next(answers)),
-                model_id=self.id,
-            )
-            for item, fault in zip(batch.items, batch.faults, strict=True)
+            Prediction(path, error=str(fault), model_id=self.id) if fault else next(answers)
+            for path, fault in zip(paths, batch.faults, strict=True)
         ]
 
-    def fields(self, answers: NetworkAnswers) -> Iterator[dict[str, Any]]:
-        """For each image, the fields of its `Prediction` but for `path` and `model_id`."""
-        best = np.argsort(-answers.logits, axis=1, kind="stable")[:, :CANDIDATES].tolist()
-        confidences = [None] * len(best) if answers.confidences is None else answers.confidences.tolist()
-        columns = best, answers.scores.tolist(), answers.labels.tolist(), answers.accepted.tolist(), confidences
-        for indices, score, label, accepted, confidence in zip(*columns, strict=True):
-            names, known = tuple(self.classes[index] for index in indices), label != UNKNOWN
-            yield {
-                "prediction": names[0] if known else None,
-                "known": known,
-                "closest": names[0],
-                "candidates": names,
-                "score": score,
-                "threshold": self.threshold_value,
-                "confidence": confidence,
-                "verdict": verdict_of(accepted, known),
-            }
+    def predictions(self, batch: BatchPrediction, paths: Sequence[str | None]) -> list[Prediction]:
+        """One `Prediction` for each row of a batch of arrays, under its path."""
+        best = np.argsort(-batch.logits, axis=1, kind="stable")[:, :CANDIDATES].tolist()
+        candidates = [tuple(self.classes[index] for index in indices) for indices in best]
+        confidences = [None] * len(best) if batch.confidences is None else batch.confidences.tolist()
+        columns = paths, candidates, batch.scores.tolist(), confidences, verdict_names(batch.verdicts)
+        return [
+            Prediction(
+                path,
+                prediction=names[0] if verdict == "known" else None,
+                known=verdict == "known",
+                closest=names[0],
+                candidates=names,
+                score=score,
+                threshold=self.threshold_value,
+                confidence=confidence,
+                verdict=verdict,
+                model_id=self.id,
+            )
+            for path, names, score, confidence, verdict in zip(*columns, strict=True)
+        ]
 
     def _pixels(self, image: ImageSource | RCDError) -> np.ndarray:
         if isinstance(image, RCDError):

@@ -14,7 +14,8 @@ from PIL import Image
 
 from rcd_runtime.images.decoding import ImageSource, load_image
 from rcd_runtime.images.framing import Framing
-from rcd_runtime.predict.base_model import BaseModel, NetworkAnswers
+from rcd_runtime.predict.base_model import BaseModel
+from rcd_runtime.prediction import BatchPrediction, verdicts_at
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 
@@ -22,8 +23,6 @@ FORMAT_VERSION = 1
 INPUT = "images"
 PLAIN_OUTPUTS = ("prediction", "score", "logits")
 PORTABLE_OUTPUTS = (*PLAIN_OUTPUTS, "confidence", "verdict")
-VERDICTS = ("unknown", "unsure", "known")
-"""What the numbers of the output `verdict` stand for."""
 
 _ID_DIGITS = 12
 _FATAL_ONLY = 4
@@ -106,11 +105,14 @@ class OnnxModel(BaseModel):
         shrunk = self._framing.shrunk(np.asarray(load_image(image, **self._framing.loader)))
         return shrunk if self._resizes_inside else self._framing.finished(shrunk)
 
-    def run(self, pixels: Sequence[np.ndarray]) -> NetworkAnswers:
-        labels, scores, logits = run_each(self.session, pixels, PLAIN_OUTPUTS)
-        threshold = scores.dtype.type(-np.inf if self.threshold_value is None else self.threshold_value)
-        accepted = (labels != UNKNOWN) | (scores >= threshold)
-        return NetworkAnswers(labels, scores, logits, accepted, self._confidences(logits))
+    def run(self, pixels: Sequence[np.ndarray]) -> BatchPrediction:
+        if self._resizes_inside:
+            labels, scores, logits, _, verdicts = run_each(self.session, pixels, PORTABLE_OUTPUTS)
+        else:  # A plain file has no verdicts, and gives -1 for unknown and unsure alike.
+            labels, scores, logits = run_each(self.session, pixels, PLAIN_OUTPUTS)
+            threshold = -np.inf if self.threshold_value is None else self.threshold_value
+            verdicts = verdicts_at(scores, threshold, labels != UNKNOWN)
+        return BatchPrediction(labels, scores, logits, self._confidences(logits), verdicts)
 
     def _confidences(self, logits: np.ndarray) -> np.ndarray | None:
         """In float64, since a confidence crowds against 1. A plain file has no such output either."""

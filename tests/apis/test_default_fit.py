@@ -52,7 +52,7 @@ def test_the_saved_model_is_scikit_learns_kernel_ridge_on_all_photos(default, ph
     reference = KernelRidge(alpha=0.03, kernel="rbf", gamma=1 / (2 * width)).fit(units, targets)
 
     vectors = model.embed(sorted(photos.glob("test/*/*.png")))
-    logits = model.classifier.infer(torch.from_numpy(vectors)).outputs.logits
+    logits = model.classifier.infer(torch.from_numpy(vectors)).logits
     expected = reference.predict(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
     assert logits.numpy() == pytest.approx(expected, abs=2e-3)
 

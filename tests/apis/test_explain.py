@@ -14,7 +14,6 @@ import rcd_mm
 from rcd_mm.apis.embedding import embed
 from rcd_mm.apis.explain import find_regions, score_percentile, verdict_in_words
 from rcd_mm.features.regions import Regions, region_weights
-from rcd_mm.models.classifiers.open_set import Inference
 from rcd_mm.osr.outputs import Outputs
 from tests.apis.commands import TINY, rcd, refusal
 from tests.apis.conftest import OLD
@@ -101,9 +100,7 @@ def test_a_regions_weight_is_its_share_in_the_closest_logit(layout):
     backbone, image = MeanColour(layout), torch.zeros(1, 3, 40, 80)
     image[0, 0, :8, 16:32], image[0, 0, 24:32, 64:72], image[0, 2, 8:16, :8] = 1, 0.5, 1
     red_against_blue = torch.tensor([[1.0, -1], [0, 0], [-1, 1]])
-    model = SimpleNamespace(
-        backbone=backbone, infer=lambda inputs: Inference(Outputs(None, backbone(inputs) @ red_against_blue), [])
-    )
+    model = SimpleNamespace(backbone=backbone, infer=lambda inputs: Outputs(None, backbone(inputs) @ red_against_blue))
     wanted = np.zeros((5, 10))
     wanted[0, 2:4], wanted[3, 8] = 1, 0.5
     weights = region_weights(model, image)

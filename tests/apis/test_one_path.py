@@ -140,7 +140,8 @@ def test_scores_of_a_network_on_an_apple_gpu_are_computed_on_the_cpu(fitted, pho
     model = rcd_mm.load(fitted).classifier
     monkeypatch.setattr(open_set, "float64_device", lambda device: torch.device("meta"))
     monkeypatch.setattr(type(model.decision.score), "forward", lambda _, outputs: outputs.logits.amax(1).double())
-    (outputs, _), scores, (labels, *_) = model.predict_batch(torch.zeros(2, 3, SIDE, SIDE))
+    inputs = torch.zeros(2, 3, SIDE, SIDE)
+    outputs, (labels, scores, *_) = model.infer(inputs), model.predict_batch(inputs)
     assert [each.device.type for each in (outputs.logits, scores, labels)] == ["cpu", "meta", "meta"]
 
 

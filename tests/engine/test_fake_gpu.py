@@ -133,7 +133,7 @@ def test_a_score_stays_on_the_device(name, monkeypatch):
 def test_a_score_that_changes_its_input_does_so_on_the_device(name):
     with on_fake_gpu(classifier("plain").eval()) as model:
         images = torch.zeros(2, 3, SIDE, SIDE, device="cuda")
-        assert model.probe(model.build_score(name), images, model.infer(images).outputs).logits.is_cuda
+        assert model.probe(model.build_score(name), images, model.infer(images)).logits.is_cuda
 
 
 def test_a_batch_is_copied_on_its_own_stream_before_the_step_waits_for_it():

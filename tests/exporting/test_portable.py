@@ -13,7 +13,8 @@ import pytest
 import rcd_mm
 import rcd_runtime
 from rcd_runtime import Prediction
-from rcd_runtime.predict.onnx_model import PORTABLE_OUTPUTS, VERDICTS, open_session
+from rcd_runtime.predict.onnx_model import PORTABLE_OUTPUTS, open_session
+from rcd_runtime.prediction import VERDICTS
 from tests.apis.commands import rcd, refusal
 from tests.exporting.photos import assert_same_answers, write_awkward_photos
 

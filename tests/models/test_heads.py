@@ -130,7 +130,7 @@ def test_camv_over_the_whole_map_is_the_max_logit(peaks, adapter):
     model, images = classifier("camv", head={"peaks": peaks}, **adapter).eval(), randn(8, 3, 64, 64)
     with torch.no_grad():
         model.begin_stage(Stage("train", 1), lambda: (model.encode(images)[0], LABELS))
-    outputs = model.infer(images).outputs
+    outputs = model.infer(images)
     close(outputs.head_score, outputs.logits.amax(1), atol=1e-4, rtol=1e-4)
 
 

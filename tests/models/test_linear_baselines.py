@@ -28,9 +28,9 @@ def cross_entropy(logits):
 
 def scores_before_and_after_raising_the_biases(model, score):
     features = randn(4, model.head.in_channels)
-    before = score(model.infer(features).outputs)
+    before = score(model.infer(features))
     model.head.fc.bias.data += 5
-    return before.float(), score(model.infer(features).outputs).float()
+    return before.float(), score(model.infer(features)).float()
 
 
 def test_plain_is_cross_entropy_and_its_score_follows_the_biases():

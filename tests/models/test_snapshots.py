@@ -52,7 +52,7 @@ def test_the_logits_come_from_the_feature_less_those_of_the_copies(size, frozen)
     model = snapshots(frozen)
     model.neck.resize_pool(size)
     feature, *pool = (feature_of(copy, model) for copy in (MAIN, *COPIES[:size]))
-    outputs, found = model.infer(IMAGES)
+    outputs, found = model.trace(IMAGES)
     torch.testing.assert_close(found, pool, atol=1e-4, rtol=1e-4)
     expected = (feature - sum(pool)) @ model.head.fc.weight[:CLASSES].T
     torch.testing.assert_close(outputs.logits, expected, atol=1e-4, rtol=1e-4)

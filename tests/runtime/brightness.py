@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from rcd_runtime.images.decoding import load_image
-from rcd_runtime.predict.base_model import BaseModel, NetworkAnswers
+from rcd_runtime.predict.base_model import BaseModel
+from rcd_runtime.prediction import BatchPrediction
 
 THRESHOLD = 50.0
 
@@ -29,7 +30,7 @@ class Brightness(BaseModel):
         self.sizes.append(len(pixels))
         logits = np.stack(pixels).astype(float)
         accepted = logits.max(1) >= THRESHOLD
-        return NetworkAnswers(np.where(accepted, logits.argmax(1), -1), logits.max(1), logits, accepted)
+        return BatchPrediction(np.where(accepted, logits.argmax(1), -1), logits.max(1), logits, None, 2 * accepted)
 
 
 def png(red=0, green=0, blue=0, side=4):

@@ -12,7 +12,7 @@ from mmpretrain.structures import DataSample
 
 from rcd_mm.engine.run_state import bound_model
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.constants import UNKNOWN
 
 
 @HOOKS.register_module()
@@ -20,6 +20,13 @@ class OpenSetVisualizationHook(VisualizationHook):
     """Draws every `interval`-th photo, for `--show-dir` of MMPretrain's `tools/test.py`.
 
     The stock hook shows no rejection, gives unknown images the last class's name, and cannot draw cached features.
+
+    Args:
+        enable: Whether to draw at all. `--show-dir` and `--show` turn it on.
+        interval: Draw one photo in this many.
+        show: Open a window for each drawing.
+        out_dir: The folder for the drawings. With None they go to the visualizer's backends.
+        **kwargs: Options of MMPretrain's `visualize_cls`, such as `resize`.
     """
 
     def after_val_iter(self, runner: Runner, batch_idx: int, data_batch: Any, outputs: Sequence[DataSample]) -> None:
@@ -31,17 +38,19 @@ class OpenSetVisualizationHook(VisualizationHook):
     def _draw(self, runner: Runner, part: str, outputs: Sequence[DataSample], step: int) -> None:
         if not self.enable:
             return
-        dataset, classes = getattr(runner, f"{part}_dataloader").dataset, [*bound_model(runner).classes, UNKNOWN_NAME]
+        dataset, classes = getattr(runner, f"{part}_dataloader").dataset, bound_model(runner).classes
         for sample in outputs:
             if sample.sample_idx % self.interval:
                 continue
             photo = Sample.from_info(dataset.get_data_info(sample.sample_idx))
             name = f"{part}_{sample.sample_idx}_{Path(photo.path or photo.id).stem}"
-            rejected = DataSample(gt_label=sample.gt_label).set_pred_label(UNKNOWN)
+            verdict, shown = sample.get("verdict", "known"), sample
+            if verdict != "known":  # The labels -1 and -2 draw the last two names.
+                shown = DataSample(gt_label=sample.gt_label).set_pred_label(-2 if verdict == "unsure" else UNKNOWN)
             self._visualizer.visualize_cls(
                 np.array(photo.open()),
-                sample if sample.get("answered", True) else rejected,
-                classes,
+                shown,
+                [*classes, "unsure", "unknown"],
                 name=name,
                 step=step,
                 out_file=self.out_dir and str(Path(self.out_dir, f"{name}_{step}.png")),

@@ -9,11 +9,12 @@ from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
 from rcd_mm.models.backbones.pooling import encode
-from rcd_mm.models.classifiers.open_set import Inference, OpenSetClassifier
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.base import dominant_label
 from rcd_mm.models.heads.linear import OpenSetLinearHead
 from rcd_mm.models.precision import full_precision
 from rcd_mm.models.stage import Stage, TrainingFeatures
+from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import Score
 from rcd_runtime.utils.errors import RCDError
 
@@ -85,10 +86,10 @@ class ExpertsClassifier(OpenSetClassifier):
             places = [expert.adapter(own.flatten(2).mT).mT for expert, own in zip(experts, maps, strict=True)]
             return torch.stack(places, dim=1), self.head.gate_weights(self.adapter(vector))
 
-    def infer(self, inputs: Tensor) -> Inference:
+    def trace(self, inputs: Tensor) -> tuple[Outputs, list[Tensor]]:
         places, weights = self._features(inputs)
         with full_precision(inputs.device):
-            return Inference(self.head((weights * places.mean(3)).flatten(1)), [])
+            return self.head((weights * places.mean(3)).flatten(1)), []
 
     def batch_loss(self, inputs: Tensor, target: Tensor, images: Tensor | None = None) -> dict[str, Tensor]:
         places, weights = self._features(inputs)

@@ -54,8 +54,8 @@ class MixOEClassifier(OpenSetClassifier):
             mixed = inputs[others].lerp(inputs[known], share)
         labels = F.one_hot(target[known].clamp_min(0), self.head.num_classes).float()
         blended = share * labels + (1 - share) / self.head.num_classes
-        plain_loss = F.cross_entropy(self.infer(inputs[known]).outputs.logits, labels, reduction="none")
-        mixed_loss = F.cross_entropy(self.infer(mixed).outputs.logits, blended, reduction="none")
+        plain_loss = F.cross_entropy(self.infer(inputs[known]).logits, labels, reduction="none")
+        mixed_loss = F.cross_entropy(self.infer(mixed).logits, blended, reduction="none")
         return {
             "loss_ce": mean_where(plain_loss, is_known),
             "loss_mixed": self.mixed_weight * mean_where(mixed_loss, is_known & (target[others] == UNKNOWN)),

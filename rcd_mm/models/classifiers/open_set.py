@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,25 +18,12 @@ from rcd_mm.models.necks.pool import CounterfactualPoolNeck
 from rcd_mm.models.precision import float64_device, full_precision
 from rcd_mm.models.preprocessor import OpenSetDataPreprocessor
 from rcd_mm.models.stage import Stage, StagedPart, TrainingFeatures
-from rcd_mm.osr.decision import Decision, Provenance, Verdicts
+from rcd_mm.osr.decision import Decision, Provenance
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import Score, build_score
 from rcd_mm.osr.scores.base import is_exporting
-from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.prediction import BatchPrediction, verdict_names
 from rcd_runtime.utils.errors import RCDError
-
-
-class Inference(NamedTuple):
-    outputs: Outputs
-    counterfactuals: list[Tensor]
-
-
-class BatchPrediction(NamedTuple):
-    """A batch that has been through the network and the decision."""
-
-    inference: Inference
-    scores: Tensor
-    verdicts: Verdicts
 
 
 def target_of(data_samples: list[DataSample]) -> Tensor:
@@ -54,9 +41,16 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
     tie heavily. Inputs are normalised images, or N x d vectors of the backbone, which is then skipped.
 
     Args:
-        score: A score's name, or `dict(type=name, **options)`.
+        backbone: The config of a backbone, such as `dict(type="TimmEncoder", model_name="resnet18")`, or any of
+            MMPretrain's.
+        head: The config of an `OpenSetHead`. `rcd train` and `rcd fit` fill in its `num_classes`.
+        neck: The config of a part before the head, such as `CounterfactualPoolNeck`, or None.
+        adapter: The config of a part between the backbone and the neck, which gives a frozen backbone something to
+            train, or None.
+        score: The score that tells known from unknown: its name, or `dict(type=name, **options)`.
         frozen_backbone: Keeps the backbone's weights and statistics fixed, so that its features can be cached.
         train_cfg: `dict(augments=[...])` for Mixup and CutMix, as in MMPretrain.
+        data_preprocessor: The options of `OpenSetDataPreprocessor`, such as `mean` and `std`.
     """
 
     is_init: bool
@@ -153,7 +147,12 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         """The backbone's vector, and its map if the head wants one."""
         return (inputs, None) if inputs.ndim == 2 else encode(self.backbone, inputs, self.head.needs_map)
 
-    def infer(self, inputs: Tensor) -> Inference:
+    def infer(self, inputs: Tensor) -> Outputs:
+        """The head's outputs."""
+        return self.trace(inputs)[0]
+
+    def trace(self, inputs: Tensor) -> tuple[Outputs, list[Tensor]]:
+        """The head's outputs, and any counterfactual features. A method with a network of its own overrides this."""
         vector, feature_map = self.encode(inputs)
         with full_precision(inputs.device):
             features = self.adapter(vector)
@@ -162,7 +161,7 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
                 pool, (*_, features) = self.neck.trace(features)
             else:
                 features = self.neck(features)
-            return Inference(self.head(features, None if feature_map is None else self.adapt_map(feature_map)), pool)
+            return self.head(features, None if feature_map is None else self.adapt_map(feature_map)), pool
 
     def adapt_map(self, feature_map: Tensor) -> Tensor:
         """The map after the adapter and the neck, which work on each of its places alone."""
@@ -171,7 +170,7 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
     def probe(self, score: Score, inputs: Tensor, outputs: Outputs) -> Outputs:
         """The outputs that a score which perturbs its input wants to read."""
         std = self.data_preprocessor.std.flatten() / 255
-        return score.probe(lambda images: self.infer(images).outputs, inputs, outputs, std)
+        return score.probe(self.infer, inputs, outputs, std)
 
     def known_scores(self, score: Score, inputs: Tensor, outputs: Outputs) -> Tensor:
         """`score` for these inputs, whose `outputs` are already at hand."""
@@ -182,19 +181,21 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
             outputs = Outputs(*(part if part is None else part.to(device) for part in outputs))  # type: ignore[arg-type]
         return (score if is_exporting() else score.to(device))(outputs)
 
-    def predict_batch(self, inputs: Tensor) -> BatchPrediction:
-        """Run the network, the score and the threshold. Tests, `Model.predict` and the ONNX graph all end here."""
-        inference = self.infer(inputs)
-        scores = self.known_scores(self.decision.score, inputs, inference.outputs)
-        return BatchPrediction(inference, scores, self.decision.apply(scores, inference.outputs.logits))
+    def predict_batch(self, inputs: Tensor, outputs: Outputs | None = None) -> BatchPrediction:
+        """Run the network, unless its `outputs` are at hand, and then the score and the decision.
+
+        The test loop, `Model.predict`, the inferencer and the ONNX graph all end here.
+        """
+        outputs = outputs or self.infer(inputs)
+        return self.decision.apply(self.known_scores(self.decision.score, inputs, outputs), outputs.logits)
 
     def extract_feat(self, inputs: Tensor) -> tuple[Tensor]:
-        return (self.infer(inputs).outputs.features,)
+        return (self.infer(inputs).features,)
 
     def forward(self, inputs: Tensor, data_samples: list[DataSample] | None = None, mode: str = "tensor") -> Any:
         """The k known logits ("tensor"), the loss terms ("loss") or filled-in samples ("predict")."""
         if mode == "tensor":
-            return self.infer(inputs).outputs.logits
+            return self.infer(inputs).logits
         if mode == "loss" and data_samples is not None:
             return self.loss(inputs, data_samples)
         if mode == "predict":
@@ -228,11 +229,10 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
     def predict(self, inputs: Tensor, data_samples: list[DataSample] | None = None) -> list[DataSample]:
         """Set `pred_label` (the closest known class), `pred_score` (the softmax), `pred_logits` and `features`.
 
-        Once the score is fitted there is `known_score`; once it is calibrated, `threshold`, `accepted`, `confidence`
-        and `answered`, which is false also for an accepted image that a cap on errors holds back.
+        Once the score is fitted there is `known_score`. Once it is calibrated there are `threshold`, `confidence`
+        and `verdict`, which is "known", "unsure" or "unknown".
         """
-        judged = self.predict_batch(inputs) if self.decision.score.ready else None
-        outputs, pool = judged.inference if judged else self.infer(inputs)
+        outputs, pool = self.trace(inputs)
         logits = outputs.logits
         columns: dict[str, Any] = {
             "pred_label": logits.argmax(1, keepdim=True),
@@ -242,14 +242,14 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         }
         if pool:
             columns["counterfactuals"] = torch.stack(pool, dim=1)
-        if judged:
-            columns["known_score"] = judged.scores.tolist()
+        if self.decision.score.ready:
+            batch = self.predict_batch(inputs, outputs)
+            columns["known_score"] = batch.scores.tolist()
             if self.decision.threshold is not None:
                 columns["threshold"] = [self.decision.threshold.value] * len(inputs)
-                columns["accepted"] = judged.verdicts.accepted.tolist()
-                columns["answered"] = (judged.verdicts.labels != UNKNOWN).tolist()
-            if judged.verdicts.confidences is not None:
-                columns["confidence"] = judged.verdicts.confidences.tolist()
+                columns["verdict"] = verdict_names(batch.verdicts)
+            if batch.confidences is not None:
+                columns["confidence"] = batch.confidences.tolist()
         samples = data_samples or [DataSample() for _ in inputs]
         for sample, *values in zip(samples, *columns.values(), strict=True):
             sample.set_data(dict(zip(columns, values, strict=True)))

@@ -10,10 +10,11 @@ from mmpretrain.structures import DataSample
 from torch import Tensor, nn
 
 from rcd_mm.models.backbones.pooling import encode
-from rcd_mm.models.classifiers.open_set import Inference, target_of
+from rcd_mm.models.classifiers.open_set import target_of
 from rcd_mm.models.classifiers.rcd import RCDClassifier
 from rcd_mm.models.precision import full_precision
 from rcd_mm.models.stage import Stage, TrainingFeatures
+from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import Score
 from rcd_runtime.utils.errors import RCDError
 
@@ -53,10 +54,10 @@ class SnapshotRCDClassifier(RCDClassifier):
         with full_precision(inputs.device):
             return [self.adapter(vector), *(copy.adapter(own) for copy, own in zip(copies, vectors, strict=True))]
 
-    def infer(self, inputs: Tensor) -> Inference:
+    def trace(self, inputs: Tensor) -> tuple[Outputs, list[Tensor]]:
         features, *pool = self._features(inputs, self.neck.pool_size)
         with full_precision(inputs.device):
-            return Inference(self.head(features - sum(pool)), pool)
+            return self.head(features - sum(pool)), pool
 
     def loss(self, inputs: Tensor, data_samples: list[DataSample]) -> dict[str, Tensor]:
         features, *pool = self._features(inputs, self.neck.pool_size + self.is_learning_counterfactual())
