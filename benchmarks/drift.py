@@ -14,7 +14,7 @@ from PIL import Image, ImageEnhance, ImageFilter
 
 import rcd_mm
 from benchmarks.kernel.features import SETS, known_samples, selection_of
-from rcd_runtime.server.drift import TOLERANCE, DriftMonitor, effective_size
+from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor, effective_size
 from rcd_runtime.utils.tabular import markdown_table
 
 STREAM = 10_000
@@ -84,7 +84,7 @@ def main() -> None:
         if name == "birds":
             print(darkened_birds(args.data / name, model, scores[is_known], rng), end="\n\n", flush=True)
             print(steady_streams(scores[is_known], rng), end="\n\n", flush=True)
-        evidence = f"{len(model.evidence_scores):,} ({effective_size(model.evidence_groups):,.0f})"
+        evidence = f"{len(model.calibration_scores):,} ({effective_size(model.calibration_groups):,.0f})"
         for kind, own in (("known", scores[is_known]), ("all", scores)):
             found = delays(model, (rng.permutation(own) for _ in range(ORDERS)))
             rows.append(

@@ -7,18 +7,18 @@ from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.version import __version__
 
 if TYPE_CHECKING:
+    from rcd_runtime.predict.drift import monitor
     from rcd_runtime.predict.loading import load
     from rcd_runtime.predict.sorting import sort_into
     from rcd_runtime.prediction import Prediction
     from rcd_runtime.server import serve
-    from rcd_runtime.server.monitoring import monitor
 
 __all__ = ["Prediction", "RCDError", "__version__", "load", "monitor", "serve", "sort_into"]
 
 _HOMES = {
     "Prediction": "prediction",
     "load": "predict.loading",
-    "monitor": "server.monitoring",
+    "monitor": "predict.drift",
     "serve": "server",
     "sort_into": "predict.sorting",
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rcd_runtime.images.decoding import starts_like_an_image
+from rcd_runtime.images.files import starts_like_an_image
 from rcd_runtime.utils.errors import RCDError
 
 IMAGE_SUFFIXES = {
@@ -77,7 +77,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def is_image(path: str | Path) -> bool:
-    """Judge a file by its extension, so that a damaged image is reported, and failing that by its content."""
+    """Tell an image by its extension, so that a damaged image is reported, and failing that by its content."""
     suffix = os.path.splitext(path)[1].lower()
     return suffix in IMAGE_SUFFIXES or (suffix not in _RAW_SUFFIXES and starts_like_an_image(path))
 

@@ -87,7 +87,7 @@ def explain(
 
 def score_percentile(model: Model, score: float | None) -> float | None:
     """The percentage of the model's evidence that scores lower: known photos that it had not seen. Ties count half."""
-    known = model.evidence_scores
+    known = model.calibration_scores
     if score is None or known is None or not len(known):
         return None
     return float(50 * (np.mean(known < score) + np.mean(known <= score)))
@@ -98,7 +98,7 @@ def verdict_in_words(model: Model, prediction: Prediction) -> str:
     if prediction.score is None:
         return f"The photo could not be read: {prediction.error}"
     closest, threshold = repr(prediction.closest), model.threshold
-    standing = _standing(score_percentile(model, prediction.score), prediction.score, model.evidence_scores)
+    standing = _standing(score_percentile(model, prediction.score), prediction.score, model.calibration_scores)
     if prediction.verdict == "unknown" and threshold:
         return (
             f"The answer is unknown: the photo is too unlike the model's classes. {standing}The model rejects about "

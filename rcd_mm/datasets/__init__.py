@@ -8,7 +8,8 @@ from rcd_mm.datasets.folders import OpenSetDigits, OpenSetFolders
 from rcd_mm.datasets.openood import OpenOODBenchmark
 from rcd_mm.datasets.sampler import EvenClassSampler, PairedBackgroundSampler, seed_worker
 from rcd_mm.datasets.transforms import LoadPhoto, PackOpenSetInputs
-from rcd_runtime.images.decoding import MAX_PIXELS, file_digest, load_image
+from rcd_runtime.images.decoding import MAX_PIXELS, load_image
+from rcd_runtime.images.files import file_digest
 from rcd_runtime.scan import find_images
 
 __all__ = [

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 from huggingface_hub.file_download import http_get
 
 from rcd_runtime.data.published import DATA_FOLDER, FINE_GRAINED, Archive, FineGrainedData
-from rcd_runtime.images.decoding import file_digest
+from rcd_runtime.images.files import file_digest
 from rcd_runtime.utils.errors import RCDError, cause_of, suggest
 from rcd_runtime.utils.progress import log, track
 from rcd_runtime.version import __version__

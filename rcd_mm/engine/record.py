@@ -22,7 +22,7 @@ from rcd_mm.store.checkpoints import named_checkpoints
 from rcd_mm.store.model_folder import Origin
 from rcd_mm.store.plain_config import names_a_file
 from rcd_runtime.data.samples import Partition
-from rcd_runtime.images.decoding import file_digest
+from rcd_runtime.images.files import file_digest
 from rcd_runtime.version import __version__
 
 _METHOD_FIELDS = ("name", "title", "fidelity", "source", "ours", "extra_data")

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +11,11 @@ import numpy as np
 from rcd_runtime.data.names import portable, spelling_key
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.tabular import Row, read_table, write_csv
+from rcd_runtime.utils.tabular import Row, read_numbers, read_table, write_csv
 
 COLUMNS = ("id", "tier", "label", "closest", "score")
 MERGED_TIER = "medium+hard"
 GRADED_TIERS = ("easy", "medium", "hard")
-MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass
@@ -87,7 +84,7 @@ def read_predictions(path: str | Path) -> Predictions:
     tiers = _tiers(rows)
     first_lines: dict[tuple[str, str, str], int] = {}
     for row, tier in zip(rows, tiers, strict=True):
-        for column in ("id", "tier", "label", "closest") if tier == KNOWN_TIER else ("id", "tier"):
+        for column in ("id", "tier", "score", *(("label", "closest") if tier == KNOWN_TIER else ())):
             if not row[column]:
                 hint = " Write 'known', or a tier's name for an unknown image." if column == "tier" else " Fill it in."
                 raise RCDError(f"{path}, line {row.line}: the {column!r} cell is empty.{hint}")
@@ -97,7 +94,8 @@ def read_predictions(path: str | Path) -> Predictions:
                 f"{path}, line {row.line}: the image {row['id']!r} is already on line {first_line}. "
                 "Give each image one row and an id of its own."
             )
-    return Predictions(ids, tiers, labels, closest, _scores(path, rows))
+    scores = read_numbers(((f"{path}, line {row.line}", row["score"]) for row in rows), "score")
+    return Predictions(ids, tiers, labels, closest, np.array(scores))
 
 
 def clean_name(name: str) -> str:
@@ -109,28 +107,3 @@ def _tiers(rows: Sequence[Row]) -> list[str]:
     """Tiers with one `spelling_key` are one tier, under our spelling or else the file's first."""
     spellings = {tier: tier for tier in (KNOWN_TIER, ALL_TIERS, *GRADED_TIERS)}
     return [spellings.setdefault(spelling_key(row["tier"]), clean_name(row["tier"])) for row in rows]
-
-
-def _scores(path: str | Path, rows: Sequence[Row]) -> np.ndarray:
-    with_comma = [row for row in rows if "," in row["score"]]
-    if with_comma and (
-        any("." in row["score"] for row in rows) or all(MAYBE_THOUSANDS.fullmatch(row["score"]) for row in with_comma)
-    ):
-        raise RCDError(
-            f"{path}, line {with_comma[0].line}: the comma in the score {with_comma[0]['score']!r} could mark decimals "
-            "or thousands. Write every score with a decimal point and no thousands separator."
-        )
-    return np.array([_score(path, row) for row in rows])
-
-
-def _score(path: str | Path, row: Row) -> float:
-    try:
-        score = float(row["score"].replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        score = math.nan
-    if not math.isfinite(score):
-        raise RCDError(
-            f"{path}, line {row.line}: the score {row['score']!r} is not a finite number. "
-            "Write it as a plain number, such as -1.25."
-        )
-    return score

@@ -17,7 +17,7 @@ from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
 from rcd_mm.exporting.graphs import save
-from rcd_runtime.images.decoding import file_digest
+from rcd_runtime.images.files import file_digest
 from rcd_runtime.predict.onnx_model import open_session, run_each
 from rcd_runtime.utils.errors import RCDError
 

@@ -53,7 +53,7 @@ def levels_of(model: Model) -> list[Json]:
 
 def figures_of(model: Model) -> Json:
     levels, assessment = levels_of(model), model.assessment or Assessment(NOT_MEASURED)
-    scores = np.zeros(0) if model.evidence_scores is None else model.evidence_scores
+    scores = np.zeros(0) if model.calibration_scores is None else model.calibration_scores
     spread = float(np.median(scores) - np.quantile(scores, 0.05)) if len(scores) else 0.0
     unmeasured = "This model kept no labelled evidence. Run rcd calibrate on photos of its classes to measure it."
     return {

@@ -5,9 +5,8 @@ import json
 import textwrap
 from dataclasses import asdict
 
-from rcd_runtime.cli.models import MODEL_HELP, TOLERANCE_HELP
-from rcd_runtime.server.drift import CAUSES, RECENT, TOLERANCE, Drift
-from rcd_runtime.server.monitoring import monitor
+from rcd_runtime.cli.common import MODEL_HELP, TOLERANCE_HELP
+from rcd_runtime.predict.drift import CAUSES, RECENT, TOLERANCE, Drift, monitor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import hashlib
 import os
 import re
 import sys
@@ -12,16 +13,15 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 
-from rcd_runtime.cli.models import add_running_model
+from rcd_runtime.cli.common import add_running_model
 from rcd_runtime.images.batches import check_batch_size
 from rcd_runtime.predict.base_model import BaseModel
+from rcd_runtime.predict.drift import CAUSES, RECENT, NoReferenceError
 from rcd_runtime.predict.loading import FOLDER_FILES, load
 from rcd_runtime.predict.resuming import Earlier, earlier_answers, journal_for
-from rcd_runtime.predict.shards import in_shard, parse_shard
 from rcd_runtime.predict.sorting import place
 from rcd_runtime.prediction import Prediction, csv_lines, json_lines, table_lines
 from rcd_runtime.scan import IMAGE_SUFFIXES, find_images, is_image
-from rcd_runtime.server.drift import CAUSES, RECENT, NoReferenceError
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import is_descriptor, is_stream, refuse_read_only, replacing
 from rcd_runtime.utils.progress import log, show, track
@@ -110,7 +110,7 @@ def _check(args: argparse.Namespace, keeps_journal: bool) -> None:
     elif args.resume:
         raise RCDError("--resume needs --out FILE, with the plain file that the earlier run was writing.")
     if args.shard:
-        index, shards = parse_shard(args.shard)
+        index, shards = _parse_shard(args.shard)
         if keeps_journal and shards > 1 and index not in map(int, re.findall(r"\d+", str(args.out))):
             log.warning(f"{args.out} is not named for shard {index}. Shards that share a file overwrite each other.")
     if args.link and not args.sort_into:
@@ -139,8 +139,8 @@ def _paths(args: argparse.Namespace) -> list[str]:
         raise RCDError(f"There are no images in {', '.join(args.paths)}.")
     if args.sort_into:
         args.sort_into.mkdir(parents=True, exist_ok=True)
-    shard = parse_shard(args.shard) if args.shard else None
-    return [path for path, name in named if shard is None or in_shard(name, *shard)]
+    shard = _parse_shard(args.shard) if args.shard else None
+    return [path for path, name in named if shard is None or _in_shard(name, *shard)]
 
 
 def _resumed(out: Path, style: str, settings: dict[str, str], paths: list[str]) -> Earlier:
@@ -163,7 +163,7 @@ def _write(pieces: Iterable[str], out: Path | None) -> None:
 
 
 def _warn_of_drift(model: BaseModel, scores: "array[float]") -> None:
-    """Judge the photos as a whole, since files come in the order of their names and not of time."""
+    """Test the photos as a whole, since files come in the order of their names and not of time."""
     with suppress(NoReferenceError):
         if len(scores) >= RECENT and (drift := model.drift_monitor().update(scores)).overall:
             log.warning(f"These photos have drifted from the model's: {drift.sentence(overall=True)} {CAUSES}")
@@ -183,3 +183,16 @@ def _refuse_to_replace(out: Path) -> None:
             f"--out must name a file for the results, such as answers.csv; {out} is a folder, an image, a model or "
             "another file that is not text."
         )
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    """The index and the number of shards in "I/N"."""
+    found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise RCDError(f"--shard is I/N with I from 0 to N - 1, so four jobs take 0/4 to 3/4; got {text!r}.")
+    return int(found[1]), int(found[2])
+
+
+def _in_shard(name: str, index: int, shards: int) -> bool:
+    """Whether a photo belongs to a shard. Its name alone decides, so a photo that is added moves no other."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:8], "big") % shards == index

@@ -1,11 +1,13 @@
 """What surrounds every subcommand: signals, warnings, and one line for an error in the place of a traceback."""
 
 import argparse
+import ctypes
 import errno
 import importlib
 import io
 import logging
 import os
+import platform
 import shlex
 import signal
 import sys
@@ -15,12 +17,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from rcd_runtime.cli.allocator import reuse_freed_memory
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log, show
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_BYTES_KEPT = 2**31 - 1
 
 
 def run_command(module_name: str, parse: Callable[[ModuleType], argparse.Namespace], typed: list[str]) -> int:
@@ -33,7 +36,7 @@ def run_command(module_name: str, parse: Callable[[ModuleType], argparse.Namespa
             if received:  # Some libraries swallow every exception while they are imported.
                 raise KeyboardInterrupt
             args = parse(module)
-            reuse_freed_memory()
+            _reuse_freed_memory()
             if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a letter of a class's name.
                 sys.stdout.reconfigure(errors="backslashreplace")
             _import_own_parts(args.imports)
@@ -116,3 +119,13 @@ def _import_own_parts(names: Sequence[str]) -> None:
             importlib.import_module(Path(name).stem if name.endswith(".py") else name)
         except ImportError as error:
             raise RCDError(f"Cannot import {name}: {error}.") from error
+
+
+def _reuse_freed_memory() -> None:
+    """glibc returns each large tensor to the system and faults it in again. This changes that for the whole process."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        # Otherwise each decoding thread would keep the memory of its own largest image.
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, _BYTES_KEPT)

@@ -4,10 +4,9 @@ import argparse
 import logging
 from contextlib import suppress
 
-from rcd_runtime.cli.models import TOLERANCE_HELP, add_running_model
-from rcd_runtime.server import serve
-from rcd_runtime.server.drift import TOLERANCE
-from rcd_runtime.server.settings import HOST, MAX_BODY_MB, MAX_MEGAPIXELS, MAX_QUEUE, PORT, TOKEN_VARIABLE
+from rcd_runtime.cli.common import TOLERANCE_HELP, add_running_model
+from rcd_runtime.predict.drift import TOLERANCE
+from rcd_runtime.server import HOST, MAX_BODY_MB, MAX_MEGAPIXELS, MAX_QUEUE, PORT, TOKEN_VARIABLE, serve
 from rcd_runtime.utils.progress import log
 
 _OPTIONS = ("token", "device", "precision", "batch_size", "max_queue", "max_body_mb", "max_megapixels")

@@ -35,18 +35,18 @@ def read_class_folders(root: Path, listing: Listing | None = None) -> Catalogue:
                 return part, folder + inner_path.partition("/")[0], inner_path
         return None
 
-    placed, strays = [], []
+    placed, outside = [], []
     for image in listing.images:
         place = locate(image)
         if place is None or place[1] == image:
-            strays.append(image)
+            outside.append(image)
         else:
             placed.append((image, *place))
     labels = _label_folders(root, {folder for _, _, folder, _ in placed})
     unlabelled = [folder for folder, label in labels.items() if means_not_labelled(label)]
     placed = [place for place in placed if place[2] not in unlabelled]
     if not placed:
-        found = f"images outside class folders, such as {strays[0]!r}" if strays else "no labelled images"
+        found = f"images outside class folders, such as {outside[0]!r}" if outside else "no labelled images"
         raise RCDError(f"{root} has {found}. {LAYOUT}, or a label file such as a CSV with the columns path and label.")
 
     ids = portable_ids([f"{part}/{inner}" if part_by_folder else inner for _, part, _, inner in placed])
@@ -61,7 +61,7 @@ def read_class_folders(root: Path, listing: Listing | None = None) -> Catalogue:
         f"{what} ({len(paths)}): {quoted(paths)}."
         for what, paths in (
             ("Skipped folders of images that are not labelled", unlabelled),
-            ("Skipped images that lie outside the class folders", strays),
+            ("Skipped images that lie outside the class folders", outside),
             ("Skipped files that are not images in a supported format", skipped),
             ("Skipped class folders that hold no images", empty),
             ("Skipped links to folders that are listed already", listing.repeats),

@@ -13,12 +13,11 @@ from rcd_runtime.images.decoding import (
     Crop,
     ImageSource,
     detached,
-    file_digest,
     header_of,
     load_image,
-    read_file,
     stored_values,
 )
+from rcd_runtime.images.files import file_digest, read_file
 from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN, UNKNOWN_NAME
 
 _FIELD_BY_KEY = {"sample_id": "id", "gt_label": "label", "label_name": "label_name", "tier": "tier", "group": "group"}

@@ -2,8 +2,10 @@
 
 import io
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from rcd_runtime.images.decoding_budget import room_to_decode
-from rcd_runtime.images.files import FORMATS as FORMATS
-from rcd_runtime.images.files import file_digest as file_digest
-from rcd_runtime.images.files import identify, open_file, reading, until_the_file_changes
-from rcd_runtime.images.files import read_file as read_file
-from rcd_runtime.images.files import starts_like_an_image as starts_like_an_image
-from rcd_runtime.images.jpeg_end import with_end_marker
+from rcd_runtime.images.files import FORMATS, identify, open_file, reading, until_the_file_changes, with_end_marker
 from rcd_runtime.images.pixels import (
     WHITE,
     deep_colours,
@@ -31,6 +27,8 @@ from rcd_runtime.utils.errors import RCDError
 
 MAX_PIXELS = 250_000_000
 MAX_ASPECT_RATIO = 100
+PIXELS_AT_ONCE = 64_000_000
+"""What all threads together may decode, which bounds their memory. A larger image is decoded alone."""
 DECODING = 2
 """The revision of the decoding rule that new models get."""
 SHARES = (1, 1)
@@ -183,7 +181,7 @@ def stored_values(source: ImageSource) -> np.ndarray:
     source = source.image if isinstance(source, Crop) else source
     with reading(_name(source)), ExitStack() as held:
         image = _opened(source, held)
-        held.enter_context(room_to_decode(image.width * image.height))
+        held.enter_context(_room_to_decode(image.width * image.height))
         twin = _reopened(image) if is_deep_colour(image) else None
         return deep_colours(image, twin)[..., :3] if twin else np.asarray(image)
 
@@ -257,7 +255,7 @@ def _upright(source: ImageSource, rule: PhotoRule, held: ExitStack) -> tuple[Ima
     draft_side = side if image is not source and image.format in _JPEG else None
     if draft_side:
         image.draft("RGB", (draft_side, draft_side))
-    held.enter_context(room_to_decode(image.width * image.height))
+    held.enter_context(_room_to_decode(image.width * image.height))
     if rule.levels and is_deep_colour(image) and (twin := _reopened(image)):
         decoded = from_deep_colours(deep_colours(image, twin), rule.levels)
     else:
@@ -284,7 +282,7 @@ def _loaded(image: Any, draft_side: int | None) -> Image.Image:
     try:
         image.load()
     except OSError:
-        if image.format not in _JPEG or not file or not (whole := with_end_marker(_contents(file), identify)):
+        if image.format not in _JPEG or not file or not (whole := with_end_marker(_contents(file))):
             raise
         image = identify(io.BytesIO(whole))
         if draft_side:
@@ -345,3 +343,31 @@ def _from_array(array: np.ndarray) -> Image.Image:
             f"an array must be uint8 and H x W, H x W x 3 (RGB) or H x W x 4 (RGBA); got {array.dtype} {array.shape}"
         )
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.taken, self.freed = 0, threading.Condition()
+
+
+_budget = _Budget()
+if hasattr(os, "register_at_fork"):
+    # A loader's worker inherits none of the threads that would give their pixels back.
+    os.register_at_fork(after_in_child=_budget.reset)
+
+
+@contextmanager
+def _room_to_decode(pixels: int) -> Iterator[None]:
+    """Wait until this many more pixels fit under the cap."""
+    with _budget.freed:
+        _budget.freed.wait_for(lambda: not _budget.taken or _budget.taken + pixels <= PIXELS_AT_ONCE)
+        _budget.taken += pixels
+    try:
+        yield
+    finally:
+        with _budget.freed:
+            _budget.taken -= pixels
+            _budget.freed.notify_all()

@@ -1,8 +1,9 @@
-"""Opening, identifying and hashing image files, without decoding them."""
+"""Opening, identifying and hashing image files, and mending a JPEG file that lacks its end marker."""
 
 import hashlib
 import io
 import os
+import re
 import stat
 import struct
 import time
@@ -26,6 +27,11 @@ _SECONDS_TO_SETTLE = 3
 
 register_heif_opener()
 Image.preinit()
+_JPEG_END = b"\xff\xd9"
+# Within picture data, 0xFF is followed by 0x00, by a restart marker or by more 0xFF.
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_BETWEEN_SCANS = (b"\xff\xc4", b"\xff\xda", b"\xff\xdd")
+_FILLERS = (b"", b"\x5a\xa5\x3c" * 32)
 
 
 def until_the_file_changes(size: int) -> Callable[[Callable[..., Fact]], Callable[..., Fact]]:
@@ -123,3 +129,26 @@ def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def with_end_marker(content: bytes) -> bytes | None:
+    """A JPEG file with a proper end, as some cameras fail to write it, or None if any of its picture is missing.
+
+    A decoder makes up what is missing without a word. So the file is decoded with two different fillers before the
+    marker: if both give one picture, none of it came from a filler.
+    """
+    file = io.BytesIO(content)
+    is_progressive = identify(file).info.get("progressive")
+    end = file.tell()
+    while marker := _MARKER.search(content, end):
+        if not is_progressive or marker[0] not in _BETWEEN_SCANS:
+            break
+        end = marker.end() + max(2, int.from_bytes(content[marker.end() : marker.end() + 2], "big"))
+    body = content[: marker.start()] if marker else content
+    if end >= len(body):
+        return None
+    try:
+        pictures = {hash(identify(io.BytesIO(body + filler + _JPEG_END)).tobytes()) for filler in _FILLERS}
+    except OSError:
+        return None
+    return body + _JPEG_END if len(pictures) == 1 else None

@@ -3,14 +3,15 @@
 import csv
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rcd_runtime.data.names import quoted
 from rcd_runtime.prediction import COLUMNS, Prediction
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.utils.progress import log
-from rcd_runtime.utils.tabular import NEEDS_ESCAPE, possible_headers, text_lines
+from rcd_runtime.utils.tabular import possible_headers, read_numbers, read_table, text_lines, unescape
 
 _NUMBERS = ("score", "threshold", "confidence")
 _TRUTHS = {"true": True, "false": False}
@@ -21,13 +22,41 @@ def read_answers(file: Path, style: str, model_id: str) -> list[Prediction]:
     if style == "csv":
         rows = _csv_rows(file, _without_half_a_row(file, model_id))
     elif style == "json":
-        rows = json_rows(file)
+        rows = _json_rows(file)
     else:
         raise RCDError(f"{file} is finished, and only a CSV or JSON file can be read back.")
-    return [_prediction(cells, place) for place, cells in rows]
+    listed = list(rows)
+    numbers = (dict(zip(_NUMBERS, each, strict=True)) for each in zip(*_numbers(listed, _NUMBERS), strict=True))
+    return [_prediction(cells, each, place) for (place, cells), each in zip(listed, numbers, strict=True)]
 
 
-def json_rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_scores(file: Path, model_id: str, threshold: float | None) -> list[float]:
+    """The scores that one model gave. Those of another are on another scale, so they are left out with a warning."""
+    if file.suffix.lower() == ".json":
+        rows = list(_json_rows(file))
+    else:
+        rows = [
+            (f"{file}, line {row.line}", row.cells) for row in read_table(file, ["score"], ["threshold", "model_id"])
+        ]
+
+    def maker(cells: dict[str, Any], its_threshold: float | None) -> str:
+        if cells.get("model_id") or its_threshold is None or threshold is None:
+            return str(cells.get("model_id") or "").lower()
+        # A spreadsheet may round what it saves.
+        return (
+            "" if math.isclose(its_threshold, threshold, rel_tol=0.01) else f"one with the threshold {its_threshold:g}"
+        )
+
+    numbers = zip(rows, *_numbers(rows, ("score", "threshold")), strict=True)
+    scores = [(score, maker(cells, cut)) for (_, cells), score, cut in numbers if score is not None]
+    if others := [name for _, name in scores if name not in ("", model_id)]:
+        log.warning(f"Left out {len(others):,} rows of {file}, which another model gave: {quoted(sorted({*others}))}.")
+    if unnamed := sum(not name for _, name in scores):
+        log.warning(f"{unnamed:,} rows of {file} have no model_id. They are taken to be this model's.")
+    return [score for score, name in scores if name in ("", model_id)]
+
+
+def _json_rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row's place, as a message names it, and its fields."""
     try:
         rows = [{**row, "score": row["score"]} for row in json.loads(file.read_bytes())]
@@ -36,17 +65,8 @@ def json_rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((f"{file}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def read_number(value: object, place: str) -> float | None:
-    """A cell's number, which may have a decimal comma, or None for an empty cell."""
-    if value is None or value == "":
-        return None
-    try:
-        number = float(str(value).replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise RCDError(f"{place}: {value!r} is not a finite number. Write it as a plain number, such as -1.25.")
-    return number
+def _numbers(rows: list[tuple[str, dict[str, Any]]], columns: Iterable[str]) -> list[list[float | None]]:
+    return [read_numbers(((place, cells.get(column)) for place, cells in rows), column) for column in columns]
 
 
 def _without_half_a_row(file: Path, model_id: str) -> bytes:
@@ -76,13 +96,9 @@ def _csv_rows(file: Path, content: bytes) -> Iterator[tuple[str, dict[str, Any]]
                 beyond = [cell for at, cell in enumerate(cells) if at >= len(header) or not header[at]]
                 if reader.line_num < table.header_line or "".join(beyond).strip():
                     raise RCDError(f"{place}: writing the file again would lose this text, which is in no column.")
-                yield place, {name: _unescaped(cell) for name, cell in zip(header, cells, strict=False) if name}
+                yield place, {name: unescape(cell) or None for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise RCDError(f"{file}, line {reader.line_num}: this is not valid CSV ({error}).") from error
-
-
-def _unescaped(cell: str) -> str | None:
-    return cell[1:] if cell.startswith("'") and NEEDS_ESCAPE.match(cell) else cell or None
 
 
 def _check_columns(names: list[str], place: str) -> None:
@@ -92,9 +108,8 @@ def _check_columns(names: list[str], place: str) -> None:
         raise RCDError(f"{place}: there is no {missing[0]!r}, which this version of `rcd predict` writes.")
 
 
-def _prediction(cells: dict[str, Any], place: str) -> Prediction:
+def _prediction(cells: dict[str, Any], numbers: dict[str, Any], place: str) -> Prediction:
     _check_columns(list(cells), place)
-    numbers: dict[str, Any] = {column: read_number(cells[column], place) for column in _NUMBERS}
     if (known := _TRUTHS.get(str(cells["known"]).strip().casefold())) is None:
         raise RCDError(f"{place}: `known` must be True or False; got {cells['known']!r}.")
     listed = cells["candidates"] or ()

@@ -11,8 +11,8 @@ from PIL import Image
 
 from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
 from rcd_runtime.images.decoding import ImageSource, detached, load_image
+from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor
 from rcd_runtime.prediction import BatchPrediction, Prediction, verdict_names
-from rcd_runtime.server.drift import TOLERANCE, DriftMonitor
 from rcd_runtime.utils.errors import RCDError
 
 CANDIDATES = 3
@@ -27,8 +27,8 @@ class BaseModel(ABC):
 
     Args:
         threshold_value: The least score that is accepted, or None for a model that accepts every image.
-        evidence_scores: The scores of known photos that the model had not seen. Drift is measured against them.
-        evidence_groups: For each of those photos, a number that it shares with its look-alikes.
+        calibration_scores: The scores of known photos that the model had not seen. Drift is measured against them.
+        calibration_groups: For each of those photos, a number that it shares with its near-duplicates.
     """
 
     def __init__(
@@ -36,11 +36,11 @@ class BaseModel(ABC):
         classes: list[str],
         model_id: str,
         threshold_value: float | None,
-        evidence_scores: np.ndarray | None = None,
-        evidence_groups: np.ndarray | None = None,
+        calibration_scores: np.ndarray | None = None,
+        calibration_groups: np.ndarray | None = None,
     ) -> None:
         self.classes, self.id, self.threshold_value = classes, model_id, threshold_value
-        self.evidence_scores, self.evidence_groups = evidence_scores, evidence_groups
+        self.calibration_scores, self.calibration_groups = calibration_scores, calibration_groups
 
     @abstractmethod
     def prepare(self, image: ImageSource) -> np.ndarray:
@@ -83,8 +83,8 @@ class BaseModel(ABC):
         return self.predict(whole.crop(tuple(box)) for box in cut.tolist())
 
     def drift_monitor(self, tolerance: float = TOLERANCE) -> DriftMonitor:
-        """A new test of this model's scores against its evidence. A model with too little raises `RCDError`."""
-        return DriftMonitor(self.evidence_scores, self.evidence_groups, tolerance)
+        """A new test of this model's scores against its calibration scores. With too few, it raises `RCDError`."""
+        return DriftMonitor(self.calibration_scores, self.calibration_groups, tolerance)
 
     def open(self, image: ImageSource) -> Image.Image:
         """The upright RGB picture at its full size."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from uuid import uuid4
 
-from rcd_runtime.images.decoding import file_digest
+from rcd_runtime.images.files import file_digest
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import PARTIAL_SUFFIX, is_descriptor, naming_failures

@@ -1,14 +1,62 @@
 """Answering over HTTP. FastAPI and uvicorn are imported only when a server starts."""
 
+import math
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from rcd_runtime.images.batches import BATCH_SIZE
-from rcd_runtime.server.drift import TOLERANCE
-from rcd_runtime.server.listening import require_server_packages
-from rcd_runtime.server.settings import HOST, MAX_BODY_MB, MAX_MEGAPIXELS, MAX_QUEUE, PORT, TOKEN_VARIABLE, Settings
+from rcd_runtime.images.batches import BATCH_SIZE, check_batch_size
+from rcd_runtime.predict.drift import TOLERANCE, check_tolerance
+from rcd_runtime.server.listening import is_loopback, require_server_packages
+from rcd_runtime.utils.errors import RCDError
 
-__all__ = ["serve"]
+HOST, PORT = "127.0.0.1", 8000
+TOKEN_VARIABLE = "RCD_TOKEN"
+MAX_QUEUE = 256
+MAX_BODY_MB = 32
+MAX_MEGAPIXELS = 60
+"""Under the budget for decoding, so that small photos decode beside the largest."""
+BODIES_HELD = 16
+"""The bytes of all requests together may be this many times the limit for one."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: Path
+    host: str = HOST
+    port: int = PORT
+    token: str | None = field(default=None, repr=False)
+    device: str | None = None
+    precision: str = "fp32"
+    batch_size: int = BATCH_SIZE
+    max_queue: int = MAX_QUEUE
+    """The most images that may be waiting for their answers."""
+    max_body_mb: float = MAX_BODY_MB
+    max_megapixels: float = MAX_MEGAPIXELS
+    drift_tolerance: float = TOLERANCE
+    patience_seconds: float = 10
+    """How long a client may take over its headers, or pause in its body."""
+    body_seconds: float = 60
+    reload_seconds: float = 0.5
+    """How often the model's files are looked at."""
+
+    def __post_init__(self) -> None:
+        check_batch_size(self.batch_size)
+        check_tolerance(self.drift_tolerance)
+        for name in ("max_queue", "max_body_mb", "max_megapixels"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise RCDError(f"--{name.replace('_', '-')} must be above 0; got {getattr(self, name)}.")
+        if self.token and not all("!" <= char <= "~" for char in self.token):
+            raise RCDError("The token must be ASCII letters, digits and punctuation, with no spaces.")
+        if not self.token and not is_loopback(self.host):
+            raise RCDError(
+                f"Listening on {self.host!r} lets other machines in, so it needs a token. "
+                f"Set {TOKEN_VARIABLE} to a long random text, or pass --token."
+            )
+
+    @property
+    def max_body_bytes(self) -> int:
+        return round(self.max_body_mb * 10**6)
 
 
 def serve(
@@ -45,6 +93,6 @@ def serve(
         drift_tolerance=drift_tolerance,
     )
     require_server_packages()
-    from rcd_runtime.server.running import Server
+    from rcd_runtime.server.app import Server
 
     Server(settings).run()

@@ -1,25 +1,30 @@
-"""The routes, and who may use them."""
+"""The routes, who may use them, and the server that starts its parts and stops them in order."""
 
+import asyncio
 import hmac
+import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
+import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import generate_latest
 from pydantic import BaseModel
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from rcd_runtime.predict.drift import Drift
 from rcd_runtime.prediction import Prediction
-from rcd_runtime.server.answering import Answerer
-from rcd_runtime.server.drift import Drift
-from rcd_runtime.server.listening import is_loopback
-from rcd_runtime.server.metrics import Metrics
+from rcd_runtime.server import TOKEN_VARIABLE, Settings
+from rcd_runtime.server.answering import Answerer, Metrics
+from rcd_runtime.server.listening import address_of, is_loopback, listen
 from rcd_runtime.server.reloading import ModelWatcher
-from rcd_runtime.server.settings import TOKEN_VARIABLE, Settings
 from rcd_runtime.server.uploads import UploadReader
+from rcd_runtime.utils.progress import log
 from rcd_runtime.version import __version__
 
 _PAGE_POLICY = (
@@ -45,6 +50,8 @@ _REFUSED_UPLOADS = {
     422: "No image could be read.",
     503: "The queue is full, or the model failed. Try again.",
 }
+# For a client that never reads its answer. It is on top of the time that a body may take.
+_SECONDS_TO_FINISH = 60
 
 
 class Refusal(BaseModel):
@@ -63,7 +70,7 @@ class ModelInfo(BaseModel):
     reload_error: str | None
 
 
-def create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, metrics: Metrics) -> FastAPI:
+def _create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, metrics: Metrics) -> FastAPI:
     app = FastAPI(title="rcd", summary='A classifier that can answer "unknown".', version=__version__, redoc_url=None)
     reader, page = UploadReader(settings), Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     guarded: dict[str, Any] = {"dependencies": [_guard(settings.token)], "responses": _described(_REFUSED_CLIENTS)}
@@ -150,3 +157,71 @@ def _guard(token: str | None) -> Any:
             raise HTTPException(403, cause)
 
     return Depends(has_token if token else is_local)
+
+
+class Server:
+    """It takes its port and loads its model when it is made, and answers while `run` lasts."""
+
+    def __init__(self, settings: Settings) -> None:
+        with ExitStack() as opened:
+            self._listener = opened.enter_context(listen(settings.host, settings.port))
+            self.address = address_of(self._listener)
+            self.watcher = ModelWatcher(settings)
+            metrics = Metrics(self.watcher)
+            answerer = Answerer(settings, metrics)
+            opened.callback(answerer.close)
+            config = uvicorn.Config(
+                _create_app(settings, self.watcher, answerer, metrics),
+                http=_impatient_protocol(settings.patience_seconds),
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                timeout_graceful_shutdown=round(settings.body_seconds + _SECONDS_TO_FINISH),
+            )
+            self._uvicorn, self._opened = uvicorn.Server(config), opened.pop_all()
+
+    def run(self) -> None:
+        """Answer until `stop`, or in the main thread until a signal, and finish the requests that have begun."""
+        stopped = threading.Event()
+        watching = threading.Thread(target=self.watcher.watch, args=(stopped,), daemon=True)
+        with self._opened:
+            watching.start()
+            self._opened.callback(watching.join)
+            self._opened.callback(stopped.set)
+            log.info(f"Serving the model {self.watcher.current.model.id} at {self.address}")
+            self._uvicorn.run(sockets=[self._listener])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+
+def _impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
+    """uvicorn's protocol, which by itself waits for ever for a request's headers, or for the rest of a refused body."""
+
+    class Protocol(H11Protocol):
+        _timer: asyncio.TimerHandle | None = None
+
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            self._restart_timer()
+
+        def on_response_complete(self) -> None:
+            super().on_response_complete()
+            self._restart_timer()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            super().connection_lost(exc)
+            if self._timer:
+                self._timer.cancel()
+
+        def _restart_timer(self) -> None:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self.loop.call_later(seconds, self._close_if_idle)
+
+        def _close_if_idle(self) -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                self.transport.close()
+
+    return Protocol

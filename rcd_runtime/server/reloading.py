@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from rcd_runtime.predict.base_model import BaseModel
+from rcd_runtime.predict.drift import Drift, DriftMonitor, NoReferenceError
 from rcd_runtime.predict.loading import FOLDER_FILES, is_onnx, load
-from rcd_runtime.server.drift import Drift, DriftMonitor, NoReferenceError
-from rcd_runtime.server.settings import Settings
+from rcd_runtime.server import Settings
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.utils.progress import log
 

@@ -11,7 +11,7 @@ from fastapi import HTTPException, Request
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 from starlette.requests import ClientDisconnect
 
-from rcd_runtime.server.settings import BODIES_HELD, Settings
+from rcd_runtime.server import BODIES_HELD, Settings
 from rcd_runtime.utils.errors import cause_of
 
 _BYTES_ONLY = "Send the image's own bytes: this server opens no path and no address."

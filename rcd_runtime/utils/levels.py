@@ -1,4 +1,4 @@
-"""How many held-out images it takes to promise a level, which is the share of known images to accept."""
+"""How many held-out images it takes to guarantee a level, which is the share of known images to accept."""
 
 import math
 from fractions import Fraction
@@ -7,7 +7,7 @@ from rcd_runtime.utils.errors import RCDError
 
 
 def images_needed(level: float) -> int:
-    """The fewest held-out images from which the conformal rule can promise `level`.
+    """The fewest held-out images from which the conformal rule can guarantee `level`.
 
     >>> images_needed(0.9), images_needed(0.95), images_needed(0.99)
     (9, 19, 99)
@@ -17,7 +17,7 @@ def images_needed(level: float) -> int:
 
 
 def highest_level(images: int) -> float:
-    """The highest level, in whole hundredths, that the conformal rule can promise from this many images.
+    """The highest level, in whole hundredths, that the conformal rule can guarantee from this many images.
 
     >>> highest_level(12)
     0.92

@@ -2,9 +2,11 @@
 
 import csv
 import io
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -17,7 +19,8 @@ HEADER_SEARCH_ROWS = 50
 MAX_FILE_BYTES = 10**9
 
 # Text that already starts with apostrophes before such a character gains one more, so that reading can undo it.
-NEEDS_ESCAPE = re.compile(r"'*[=+\-@\t\r]")
+_NEEDS_ESCAPE = re.compile(r"'*[=+\-@\t\r]")
+_MAYBE_THOUSANDS = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +62,7 @@ class Table:
                     f"{self.path}, line {line}: the row has {len(cells)} cells and the header has {width}. "
                     f"Give each column one cell, and put a value that holds {self.delimiter!r} in double quotes."
                 )
-            yield line, [_unescape(cell.strip()) for cell in cells] + [""] * (len(self.header) - len(cells))
+            yield line, [unescape(cell.strip()) for cell in cells] + [""] * (len(self.header) - len(cells))
 
 
 def read_table(
@@ -79,6 +82,37 @@ def read_table(
         Row(line, {column: cells[at] for at, column in named.items()} | absent)
         for line, cells in table.rows(least_width)
     ]
+
+
+def read_numbers(cells: Iterable[tuple[str, object]], name: str) -> list[float | None]:
+    """The finite numbers in cells that were written alike, such as a column's. An empty cell gives None.
+
+    A comma marks decimals, as a spreadsheet in many countries writes them. Where it could mark thousands, because
+    other cells have a point or no cell shows otherwise, this raises `RCDError`.
+
+    Args:
+        cells: Each cell's place, as a message should name it, and its value.
+        name: What a message calls one of the numbers.
+
+    >>> read_numbers([("line 2", "1,234"), ("line 3", "-0,5"), ("line 4", "")], "score")
+    [1.234, -0.5, None]
+    """
+    texts = [(place, "" if value is None else str(value)) for place, value in cells]
+    with_comma = [(place, text) for place, text in texts if "," in text]
+    has_point = any("." in text for _, text in texts)
+    if with_comma and (has_point or all(_MAYBE_THOUSANDS.fullmatch(text) for _, text in with_comma)):
+        raise RCDError(
+            f"{with_comma[0][0]}: the comma in the {name} {with_comma[0][1]!r} could mark decimals or thousands. "
+            f"Write every {name} with a decimal point and no thousands separator."
+        )
+
+    def number(place: str, text: str) -> float:
+        with suppress(ValueError):
+            if math.isfinite(value := float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))):
+                return value
+        raise RCDError(f"{place}: the {name} {text!r} is not a finite number. Write a plain number, such as -1.25.")
+
+    return [number(place, text) if text else None for place, text in texts]
 
 
 def read_limited(path: str | Path) -> bytes:
@@ -143,11 +177,12 @@ def markdown_row(cells: Iterable[str]) -> str:
 def _escape(cell: object) -> object:
     if isinstance(cell, Path):
         cell = str(cell)
-    return "'" + cell if isinstance(cell, str) and NEEDS_ESCAPE.match(cell) else cell
+    return "'" + cell if isinstance(cell, str) and _NEEDS_ESCAPE.match(cell) else cell
 
 
-def _unescape(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and NEEDS_ESCAPE.match(cell) else cell
+def unescape(cell: str) -> str:
+    """A cell without the apostrophe that `csv_text` put before it."""
+    return cell[1:] if cell.startswith("'") and _NEEDS_ESCAPE.match(cell) else cell
 
 
 def records(path: str | Path, content: bytes, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:

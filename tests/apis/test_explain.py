@@ -54,7 +54,7 @@ def test_the_nearest_photos_are_found_by_digest_wherever_they_lie(kind, request,
 
 
 def test_the_percentile_is_scipys(model):
-    known = model.evidence_scores
+    known = model.calibration_scores
     for score in (-1.0, known[0], known[7], known.mean(), 5.0):
         assert score_percentile(model, score) == pytest.approx(percentileofscore(known, score, "mean"))
 

@@ -33,8 +33,8 @@ def test_the_training_photos_give_a_new_head_new_evidence_and_the_same_promises(
     assert all(text in said for text in ("size in MB", "of these 240 photos", "accept 90%", "cap of 10%"))
     assert small.metadata["int8"]["from_model"] == model.id != small.id
     assert small.threshold_value != model.threshold_value
-    assert len(small.evidence_scores) == 240
-    assert np.mean(small.evidence_scores >= small.threshold_value) == pytest.approx(0.9, abs=0.01)
+    assert len(small.calibration_scores) == 240
+    assert np.mean(small.calibration_scores >= small.threshold_value) == pytest.approx(0.9, abs=0.01)
 
     answers = small.predict(images)
     alike = [ours.verdict == theirs.verdict for ours, theirs in zip(answers, model.predict(images), strict=True)]

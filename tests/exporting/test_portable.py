@@ -84,7 +84,7 @@ def test_opencv_answers_as_onnxruntime_at_any_size(file, images):
 def test_the_runtime_gives_the_models_predictions_and_evidence(file, capped, images):
     ours, theirs = rcd_runtime.load(file), rcd_mm.load(capped)
     assert_same_answers(ours.predict(images), theirs.predict(images))
-    assert ours.evidence_scores.tolist() == theirs.evidence_scores.tolist()
+    assert ours.calibration_scores.tolist() == theirs.calibration_scores.tolist()
 
 
 def test_the_bundle_answers_with_its_requirements_alone(bundle, capped, tmp_path):

@@ -12,7 +12,6 @@ from PIL import Image
 from rcd_runtime.data.check import check_data
 from rcd_runtime.data.reading import read_data
 from rcd_runtime.images import decoding as images
-from rcd_runtime.images import decoding_budget
 from rcd_runtime.scan import find_images
 from tests.apis.commands import predicted
 from tests.apis.conftest import fitted  # noqa: F401
@@ -68,7 +67,7 @@ def test_threads_together_decode_no_more_pixels_than_the_cap(cap, at_once, tmp_p
         inside.remove(threading.get_ident())
         return to_rgb(*arguments, **options)
 
-    monkeypatch.setattr(decoding_budget, "PIXELS_AT_ONCE", cap)
+    monkeypatch.setattr(images, "PIXELS_AT_ONCE", cap)
     monkeypatch.setattr(images, "to_rgb", slowly)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(images.load_image, [write_image(tmp_path / "a.png")] * 6))

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rcd_runtime.data.labels.columns import BOX_LAYOUTS
-from rcd_runtime.data.labels.label_file import Row
-from rcd_runtime.data.labels.sheets import Sheet
+from rcd_runtime.data.labels.label_file import Row, Sheet
 from rcd_runtime.data.names import quoted
 from rcd_runtime.images.decoding import SHARES, Box
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.tabular import read_numbers
 
 _LEFT, _TOP = "xmin|minx|x0|x1|left|x", "ymin|miny|y0|y1|top|y"
 _SIZE = ("w|width", "h|height")
@@ -46,10 +46,9 @@ class BoxColumns(NamedTuple):
         texts = [cells[column] for column in self.columns]
         if not any(text.strip("[]() ") for text in texts):
             return None
-        # A cell of its own may have a decimal comma, as a spreadsheet in many countries writes it.
-        parts = re.split(r"[\s,;]+", texts[0].strip("[]() ")) if len(texts) == 1 else map(_with_point, texts)
-        frame = [_with_point(cells[column]) for column in self.frame]
-        return make_box(self.layout, list(parts), frame if all(frame) else ())
+        parts = re.split(r"[\s,;]+", texts[0].strip("[]() ")) if len(texts) == 1 else _numbers(texts, "in the box")
+        frame = [cells[column] for column in self.frame]
+        return make_box(self.layout, parts, _numbers(frame, "in the image's size") if all(frame) else ())
 
 
 def make_box(layout: str, numbers: Sequence[str | float], frame: Sequence[str | float] = ()) -> Box:
@@ -119,14 +118,12 @@ def _frame(sheet: Sheet, layout: str, box_columns: list[int]) -> list[int]:
 def _bound_the_boxes(sheet: Sheet, layout: str, box_columns: list[int], size_columns: list[int]) -> bool:
     """Whether columns that are just called width and height are the image's, and not the box's own."""
     try:
-        rows = zip(*(map(_with_point, sheet.sample(at)) for at in (*box_columns, *size_columns)), strict=True)
+        rows = zip(*(_numbers(sheet.sample(at), sheet.names[at]) for at in (*box_columns, *size_columns)), strict=True)
         boxes = [make_box(layout, row[:4], row[4:]) for row in rows]
     except ValueError:
         return False
     return all(box.frame and box.right <= box.frame[0] * _LARGEST_SHARE for box in boxes)
 
 
-def _with_point(number: str) -> str:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", number):
-        raise ValueError(f"in {number!r} the comma may mark thousands or decimals; write the number without it")
-    return number.replace(",", ".")
+def _numbers(cells: Sequence[str], place: str) -> list[str | float]:
+    return ["" if number is None else number for number in read_numbers(((place, cell) for cell in cells), "value")]

@@ -1,22 +1,119 @@
-"""What the readers of label files take and give, and their registry."""
+"""What the readers of label files take and give: a file as text, as JSON or as named columns, and its rows."""
 
 import codecs
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rcd_runtime.data.labels.sheets import Sheet, csv_sheet, records_sheet
+from rcd_runtime.data.names import quoted
 from rcd_runtime.images.decoding import Box
-from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.tabular import read_limited, text_lines
+from rcd_runtime.scan import has_image_suffix
+from rcd_runtime.utils.errors import RCDError, suggest
+from rcd_runtime.utils.tabular import Table, possible_headers, read_limited, text_lines
 
+FILE_COLUMNS = re.compile(r"(image|img|photo|picture|file|rel|relative|full|f)(file)?(path|name|id|url)?s?|path|url")
+ID_COLUMNS = re.compile(r"id|idcode|name|(sample|isic)id")
+LABEL_COLUMNS = re.compile(
+    r"(gt|true|image)?(label|class|classe|category|categorie|target|tag|choice)s?(name|id|idx|index)?"
+    r"|species|breed|diagnosis|dx"
+)
+_SAMPLE_ROWS = 200
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", *JSON_LINES_SUFFIXES)
 """The files that are tried when a folder is given."""
+
+
+def column_key(name: str) -> str:
+    """A column's name without its case, spacing and punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    names: list[str]
+    rows: Callable[[], Iterator[tuple[int, list[str]]]]
+    """Yields each row's number, and one cell for each name."""
+    unit: str = "line"
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(map(column_key, self.names))
+
+    @cached_property
+    def _first_rows(self) -> list[list[str]]:
+        return [cells for _, cells in islice(self.rows(), _SAMPLE_ROWS)]
+
+    def sample(self, column: int) -> list[str]:
+        """The cells of this column that are filled, among the first rows."""
+        return [cells[column] for cells in self._first_rows if cells[column]]
+
+    def matching(self, pattern: str | re.Pattern) -> list[int]:
+        return [column for column, key in enumerate(self.keys) if re.fullmatch(pattern, key)]
+
+    def named(self, name: str) -> int:
+        """The column that a user has named."""
+        found = [at for at, each in enumerate(self.names) if each == name] or self.matching(re.escape(column_key(name)))
+        if not found:
+            raise RCDError(f"{self.path} has no column {name!r}.{suggest(name, self.names)} {self.listing()}")
+        if len(found) > 1:
+            raise RCDError(f"{self.path} has two columns named {name!r}. Rename or delete one.")
+        return found[0]
+
+    def listing(self) -> str:
+        return f"Its columns are {quoted(filter(None, self.names), 20)}."
+
+
+def names_images(cells: list[str]) -> bool:
+    """Whether most of these cells are the names or addresses of image files."""
+    return 2 * sum(has_image_suffix(cell.partition("?")[0]) or has_image_suffix(cell) for cell in cells) > len(cells)
+
+
+def csv_sheet(path: Path, content: bytes, chosen: Mapping[str, str]) -> Sheet | None:
+    """The table below the likeliest header. Without a header, the columns are named 1, 2 and so on."""
+    wanted = {column_key(chosen[key]) for key in ("path", "label") if key in chosen}
+    tables = [table for table in possible_headers(path, content) if sum(map(bool, table.header)) > 1]
+    first_image = next((table for table in tables if any(map(has_image_suffix, table.header))), None)
+    if first_image:
+        limit = (first_image.delimiter, first_image.header_line)
+        tables = [table for table in tables if table.delimiter == limit[0] and table.header_line < limit[1]]
+
+    def likelihood(table: Table) -> tuple[bool, ...]:
+        keys = set(map(column_key, table.header))
+        has_path = any(FILE_COLUMNS.fullmatch(key) or ID_COLUMNS.fullmatch(key) for key in keys)
+        has_label = any(map(LABEL_COLUMNS.fullmatch, keys))
+        is_next_to_data = bool(first_image) and table is tables[-1]
+        return bool(wanted) and wanted <= keys, has_path and has_label, is_next_to_data, has_path, has_label
+
+    if tables:
+        table = max(tables, key=likelihood)
+    elif first_image:
+        numbers = [str(number + 1) for number in range(len(first_image.header))]
+        table = replace(first_image, header_line=first_image.header_line - 1, header=numbers)
+    else:
+        return None
+    return Sheet(path, table.header, table.rows)
+
+
+def records_sheet(path: Path, records: Any) -> Sheet | None:
+    """A list of JSON objects as a table. A value that is not text stays JSON, as it would in a CSV export."""
+    if not (isinstance(records, list) and records and all(isinstance(record, dict) for record in records)):
+        return None
+    names = list(dict.fromkeys(chain.from_iterable(records)))
+
+    def text(value: Any) -> str:
+        return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+    def rows() -> Iterator[tuple[int, list[str]]]:
+        return ((number, [text(record.get(name)) for name in names]) for number, record in enumerate(records, start=1))
+
+    return Sheet(path, names, rows, "record")
 
 
 class NoLabelsError(RCDError):
@@ -116,21 +213,3 @@ class LabelFile:
             raise RCDError(f"{where} is not UTF-8 text. Save it as UTF-8.") from error
         except ValueError as error:
             raise RCDError(f"{where} is not valid JSON ({error}). Export it again.") from error
-
-
-Reader = Callable[[LabelFile], Labels | None]
-READERS: list[tuple[int, Reader]] = []
-
-
-def reader(order: int = 0) -> Callable[[Reader], Reader]:
-    """Register a function that returns a file's `Labels`, or None if the file is of another format.
-
-    Readers are tried from the lowest `order` up, so one that takes many kinds of file has a high one.
-    """
-
-    def register(read: Reader) -> Reader:
-        READERS.append((order, read))
-        READERS.sort(key=lambda entry: entry[0])
-        return read
-
-    return register

@@ -10,8 +10,18 @@ from functools import cache
 
 from rcd_runtime.data.catalogue import PART_BY_NAME, TEST, TRAIN, VAL
 from rcd_runtime.data.labels.box_columns import find_box_columns, in_their_units
-from rcd_runtime.data.labels.label_file import LabelFile, Labels, NoLabelsError, Row, Trust
-from rcd_runtime.data.labels.sheets import FILE_COLUMNS, ID_COLUMNS, LABEL_COLUMNS, Sheet, names_images
+from rcd_runtime.data.labels.label_file import (
+    FILE_COLUMNS,
+    ID_COLUMNS,
+    LABEL_COLUMNS,
+    LabelFile,
+    Labels,
+    NoLabelsError,
+    Row,
+    Sheet,
+    Trust,
+    names_images,
+)
 from rcd_runtime.data.meanings import part_named
 from rcd_runtime.data.names import quoted
 from rcd_runtime.utils.errors import RCDError, suggest
@@ -68,7 +78,7 @@ def read_sheet(
                 names = names_in(cells[label])
             row_part = part_of(cells[part]) if part is not None and (names or cells[part]) else ""
         except ValueError as error:
-            raise RCDError(f"{sheet.path}, {sheet.unit} {line}: {error}.") from error
+            raise RCDError(f"{sheet.path}, {sheet.unit} {line}: {str(error).removesuffix('.')}.") from error
         if boxes and names and not box:
             without_box.append(line)
         else:

@@ -115,7 +115,7 @@ def test_a_file_that_was_only_saved_again_keeps_every_row(save):
         (b"path,", b"Monday\r\npath,", "line 1: writing the file again would lose this text"),
         (b"first\r\n", b"first,checked\r\n", "line 2: writing the file again would lose this text"),
         (b",verdict", b"", "line 1: there is no 'verdict'"),
-        (b",10.0,", b",nan,", "line 3: 'nan' is not a finite number"),
+        (b",10.0,", b",nan,", "line 3: the score 'nan' is not a finite number"),
         (b"False", b"no", "line 2: `known` must be True or False"),
         (b"score", b"points", "no column 'score'"),
     ],

@@ -20,9 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rcd_mm
 from rcd_runtime import RCDError
-from rcd_runtime.server import reloading
-from rcd_runtime.server.running import Server
-from rcd_runtime.server.settings import Settings
+from rcd_runtime.server import Settings, reloading
+from rcd_runtime.server.app import Server
 from tests.apis.commands import rcd, refusal
 from tests.apis.conftest import fitted  # noqa: F401
 from tests.runtime.brightness import Brightness, png

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.tabular import csv_text, read_table, write_csv
+from rcd_runtime.utils.tabular import csv_text, read_numbers, read_table, write_csv
 
 
 def read(folder, content, **options):
@@ -79,3 +79,15 @@ def test_written_text_reads_back(tmp_path_factory, labels):
 def test_a_file_name_that_is_not_utf8_is_still_written(tmp_path):
     write_csv(tmp_path / "table.csv", ("path",), [[os.fsdecode(b"caf\xe9.jpg")]])
     assert read_table(tmp_path / "table.csv", ("path",))[0]["path"] == r"caf\udce9.jpg"
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False)))
+def test_numbers_with_decimal_commas_are_read_as_they_were(numbers):
+    cells = [("here", repr(number).replace(".", ",")) for number in [0.5, *numbers]]
+    assert read_numbers(cells, "score") == [0.5, *numbers]
+
+
+@pytest.mark.parametrize("cells", [["1,234", "950"], ["0.5", "1,25"], ["1,234.5"]])
+def test_a_comma_that_could_mark_thousands_is_not_guessed(cells):
+    with pytest.raises(RCDError, match="decimals or thousands"):
+        read_numbers((("here", cell) for cell in cells), "score")

@@ -1,13 +1,22 @@
-"""One reader for each tool's label files. Every module here is imported, and registers its readers."""
+"""The readers of label files. Each returns a file's `Labels`, or None if the file is of another format."""
 
-import importlib
-import pkgutil
-
-from rcd_runtime.data.labels.label_file import READERS, LabelFile, Labels, NoImagesError, NoLabelsError
+from rcd_runtime.data.labels.formats import coco, image_lists, label_studio, tables
+from rcd_runtime.data.labels.label_file import LabelFile, Labels, NoImagesError, NoLabelsError
 from rcd_runtime.utils.errors import RCDError, cause_of
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+# They are tried in this order, so those that take many kinds of file come last.
+READERS = (
+    coco.read_coco,
+    image_lists.read_openmmlab_json,
+    label_studio.read_tasks,
+    image_lists.read_list,
+    label_studio.read_flat_export,
+    tables.read_hugging_face,
+    tables.read_roboflow_classes,
+    tables.read_retinanet,
+    tables.read_one_hot,
+    tables.read_any_table,
+)
 
 
 def read_labels(file: LabelFile) -> Labels | None:
@@ -15,7 +24,7 @@ def read_labels(file: LabelFile) -> Labels | None:
     if file.is_blank:
         raise NoImagesError(f"{file.path} is empty. Export or copy it again, or delete it.")
     try:
-        labels = next(filter(None, (read(file) for _, read in READERS)), None)
+        labels = next(filter(None, (read(file) for read in READERS)), None)
     except RCDError:
         raise
     except RecursionError as error:

@@ -1,11 +1,10 @@
 """COCO's JSON. Each annotation is one box, or a whole image if it has no `bbox`."""
 
 from rcd_runtime.data.labels.box_columns import in_their_units, make_box
-from rcd_runtime.data.labels.label_file import LabelFile, Labels, Row, Trust, reader
+from rcd_runtime.data.labels.label_file import LabelFile, Labels, Row, Trust
 from rcd_runtime.utils.errors import RCDError
 
 
-@reader()
 def read_coco(file: LabelFile) -> Labels | None:
     content = file.json
     if not (isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()):

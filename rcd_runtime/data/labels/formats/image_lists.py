@@ -4,7 +4,7 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from rcd_runtime.data.labels.label_file import LabelFile, Labels, Row, Trust, reader
+from rcd_runtime.data.labels.label_file import LabelFile, Labels, Row, Trust
 from rcd_runtime.scan import IMAGE_SUFFIXES
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
@@ -21,7 +21,6 @@ _NUMBERED_NAME = re.compile(r"(\d{1,9})[\s:,]+(.+)")
 _FIRST_LINES = 20
 
 
-@reader(order=10)
 def read_list(file: LabelFile) -> Labels | None:
     if file.is_json or file.path.suffix.lower() in (".csv", ".tsv") or not _is_list(file):
         return None
@@ -47,7 +46,6 @@ def read_list(file: LabelFile) -> Labels | None:
     return Labels(title, rows, taken, trust=Trust.EXPORTED if is_cvat else Trust.NAMED)
 
 
-@reader()
 def read_openmmlab_json(file: LabelFile) -> Labels | None:
     if not (isinstance(file.json, dict) and "data_list" in file.json):
         return None

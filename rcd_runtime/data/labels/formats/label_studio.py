@@ -8,9 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from rcd_runtime.data.labels.box_columns import make_box
-from rcd_runtime.data.labels.label_file import LabelFile, Labels, NoLabelsError, Row, Trust, reader
+from rcd_runtime.data.labels.label_file import LabelFile, Labels, NoLabelsError, Row, Sheet, Trust, records_sheet
 from rcd_runtime.data.labels.labels_csv import path_column, read_sheet
-from rcd_runtime.data.labels.sheets import Sheet, records_sheet
 from rcd_runtime.data.names import quoted
 from rcd_runtime.images.decoding import SHARES
 from rcd_runtime.utils.errors import RCDError
@@ -19,7 +18,6 @@ _BOOKKEEPING = "id|annotator|annotationid|createdat|updatedat|leadtime|agreement
 _KINDS = ("choices", "taxonomy", "rectanglelabels")
 
 
-@reader()
 def read_tasks(file: LabelFile) -> Labels | None:
     tasks = file.json
     if not (
@@ -41,7 +39,6 @@ def read_tasks(file: LabelFile) -> Labels | None:
     return _finished(Labels("Label Studio's JSON", rows, taken, ignored, unit="task"))
 
 
-@reader(order=20)
 def read_flat_export(file: LabelFile) -> Labels | None:
     sheet = file.sheet
     if not (sheet and sheet.matching("annotationid") and sheet.matching("annotator|leadtime")):

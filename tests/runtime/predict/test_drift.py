@@ -9,8 +9,7 @@ from scipy import stats
 
 import rcd_runtime
 from rcd_runtime import RCDError
-from rcd_runtime.server import monitoring
-from rcd_runtime.server.drift import DriftMonitor, upper_share
+from rcd_runtime.predict.drift import DriftMonitor, upper_share
 from tests.apis.commands import rcd, refusal
 from tests.runtime.brightness import Brightness
 from tests.runtime.data.layouts import write_lines
@@ -82,7 +81,7 @@ def test_too_little_evidence_is_named(reference, groups):
 
 @pytest.fixture
 def _brightness(monkeypatch):
-    monkeypatch.setattr(monitoring, "load", lambda path: Brightness())
+    monkeypatch.setattr("rcd_runtime.predict.drift.load", lambda path: Brightness())
 
 
 @pytest.mark.usefixtures("_brightness")
@@ -108,7 +107,7 @@ def test_monitor_names_mistakes(tmp_path):
     def error(name, *lines):
         return refusal("monitor", "model", write_lines(tmp_path / name, lines))
 
-    assert "line 3: 'high'" in error("a.csv", "score", "1", "high")
+    assert "line 3: the score 'high'" in error("a.csv", "score", "1", "high")
     assert "no column 'score'" in error("a.csv", "path,label")
     assert "no scores of the model first" in error("a.csv", "score,model_id", "1,other")
     assert "no scores of the model first" in error("a.csv", "score,threshold", "1,0.5")

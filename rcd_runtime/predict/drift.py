@@ -1,20 +1,28 @@
-"""Noticing that photos score lower than a model's evidence, by a test that may be read after every photo.
+"""Noticing that photos score lower than a model's calibration photos, by a test that may be read after every photo.
 
-The evidence gives a few cuts: the scores below which 5%, 20% and 50% of it lie. A stream is steady if, at each cut, a
-photo falls below it with a probability of at most p0: the evidence's share, plus an allowance for its finite size, plus
+The calibration scores give a few cuts, below which 5%, 20% and 50% of them lie. A stream is steady if, at each cut, a
+photo falls below it with a probability of at most p0: that share, plus an allowance for their finite number, plus
 the tolerance. For an alternative p1 > p0, a photo multiplies a bet by p1 / p0 if it falls below the cut, and by
 (1 - p1) / (1 - p0) otherwise. In a steady stream no bet grows on average, so by Ville's inequality a mixture of bets,
 over cuts, alternatives and starting photos, ever grows K-fold with a probability of at most 1 / K.
 """
 
 import math
+import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rcd_runtime.predict.answer_files import read_scores
+from rcd_runtime.predict.loading import load
 from rcd_runtime.utils.errors import RCDError
+
+if TYPE_CHECKING:
+    from rcd_runtime.predict.base_model import BaseModel
 
 TOLERANCE = 0.05
 FALSE_ALARMS = 0.05
@@ -39,7 +47,7 @@ class Drift:
 
     photos: int
     recent: bool
-    """Whether the latest photos are flagged. It goes down again once they look like the evidence."""
+    """Whether the latest photos are flagged. It goes down again once they score like the calibration photos."""
     overall: bool
     """Whether all photos together are flagged. Their order plays no part in this."""
     first_flagged: int | None
@@ -47,8 +55,9 @@ class Drift:
     strength: float
     """The logarithm of the bets behind `recent`, over that of their alarm level. The flag is up from 1."""
     cut: float
-    """The score for which the shares below are given: the cut at which the photos depart most from the evidence."""
+    """The score for which the shares below are given: the cut at which the photos depart most from the reference."""
     evidence_share: float
+    """The share of the calibration scores that lie below the cut."""
     tolerated_share: float
     recent_share: float
     overall_share: float
@@ -59,12 +68,12 @@ class Drift:
         photos = f"all {self.photos:,}" if overall else f"the last {min(self.photos, RECENT)}"
         return (
             f"{share:.0%} of {photos} photos score below {self.cut:.4g}, as {self.evidence_share:.0%} of the model's "
-            f"evidence does; up to {self.tolerated_share:.0%} is tolerated in the long run."
+            f"calibration photos do; up to {self.tolerated_share:.0%} is tolerated in the long run."
         )
 
 
 class NoReferenceError(RCDError):
-    """The model has too little evidence for any stream to be flagged."""
+    """The model has too few calibration scores for any stream to be flagged."""
 
 
 class DriftMonitor:
@@ -72,7 +81,7 @@ class DriftMonitor:
 
     Args:
         reference: The scores of known photos that the model had not seen.
-        groups: For each, a number that it shares with its look-alikes, which do not count as independent.
+        groups: For each, a number that it shares with its near-duplicates, which do not count as independent.
         tolerance: By how much the share of photos below a cut may exceed the true share of the reference's kind.
 
     >>> monitor = DriftMonitor(np.linspace(0, 1, 1000))
@@ -95,11 +104,11 @@ class DriftMonitor:
         useful = tolerated < _HIGHEST_USEFUL_SHARE
         if not useful.any():
             raise NoReferenceError(
-                f"The model's evidence is worth only {independent:.0f} independent photos, which is too few to show "
-                "drift. Run `rcd calibrate` on more."
+                f"The model's calibration photos count as only {independent:.0f} independent ones, which is too few "
+                "to show drift. Run `rcd calibrate` on more."
             )
         self._cuts, self._tolerated = ranked[ranks[useful]], tolerated[useful]
-        self._evidence_shares = np.searchsorted(ranked, self._cuts) / len(ranked)
+        self._reference_shares = np.searchsorted(ranked, self._cuts) / len(ranked)
         # With p1 as p0 at r times the odds, the factors are r / (1 - p0 + r p0) below the cut and 1 / (...) above it.
         self._log_miss = -np.log1p(np.outer(self._tolerated, _ODDS_RATIOS - 1))
         self._log_bets = np.full_like(self._log_miss, -np.inf)
@@ -130,7 +139,7 @@ class DriftMonitor:
             self._first_flagged,
             max(0.0, log_recent / _LOG_ALARM),
             float(self._cuts[worst]),
-            float(self._evidence_shares[worst]),
+            float(self._reference_shares[worst]),
             float(self._tolerated[worst]),
             float(recent_shares[worst]),
             float(self._below[worst] / max(1, self._photos)),
@@ -150,6 +159,29 @@ class DriftMonitor:
         self._below += is_below.sum(axis=0)
         self._last.extend(scores.tolist())
         self._log_bets = bets[-1] if self._photos % _CAP_EVERY else np.minimum(bets[-1], _LOG_CAP)
+
+
+def monitor(
+    model: "BaseModel | str | Path", answers: str | Path | Iterable[str | Path], tolerance: float = TOLERANCE
+) -> Drift:
+    """Test whether the photos behind saved answers score lower than the model's calibration photos.
+
+    Args:
+        model: A loaded model, a model folder or an ONNX file. Rows that another model gave are left out.
+        answers: One or more CSV or JSON files from `rcd predict`, the oldest first.
+        tolerance: By how much the share of low scores may grow before it counts as drift, from 0 to below 0.5.
+
+    Returns:
+        The test's result. Its `recent` flags the latest photos, and its `overall` all of them together.
+    """
+    model = load(model) if isinstance(model, str | os.PathLike) else model
+    test = model.drift_monitor(tolerance)
+    files = [Path(file).expanduser() for file in ([answers] if isinstance(answers, str | Path) else answers)]
+    for file in files:
+        test.update(read_scores(file, model.id, model.threshold_value))
+    if not (drift := test.report()).photos:
+        raise RCDError(f"There are no scores of the model {model.id} in {', '.join(map(str, files))}.")
+    return drift
 
 
 def check_tolerance(tolerance: float) -> None:
