@@ -13,13 +13,18 @@ from importlib.util import find_spec
 from typing import Any
 
 import mmengine.device.utils
+import mmengine.runner.runner
 import mmpretrain.utils.dependency
 import numpy as np
+import timm.layers
 import torch
 from mmengine.config import Config
 from mmengine.logging import MessageHub, MMLogger
+from mmengine.model import convert_sync_batchnorm
 from mmengine.registry import DefaultScope, build_from_cfg
+from mmengine.runner import find_latest_checkpoint
 from mmengine.visualization import Visualizer
+from torch.nn.modules.batchnorm import _BatchNorm
 
 # Torch declares no such limit, so pip upgrades NumPy under it for the sake of OpenCV.
 if torch.__version__ < "2.3" and not np.__version__.startswith("1."):
@@ -40,6 +45,22 @@ _MANAGERS = (DefaultScope, MMLogger, MessageHub, Visualizer)
 _building = threading.RLock()
 
 
+def _sync_batch_norms(module: torch.nn.Module, implementation: str = "torch") -> torch.nn.Module:
+    """MMEngine's converter, which would drop the activation inside timm's norms, and put frozen ones in train mode."""
+    if isinstance(module, torch.nn.SyncBatchNorm):  # Each stage wraps the model again.
+        return module
+    if isinstance(module, timm.layers.BatchNormAct2d):
+        return timm.layers.convert_sync_batchnorm(module).train(module.training)
+    if isinstance(module, _BatchNorm):
+        return convert_sync_batchnorm(module, implementation).train(module.training)
+    for name, child in module.named_children():
+        module.add_module(name, _sync_batch_norms(child, implementation))
+    return module
+
+
+mmengine.runner.runner.convert_sync_batchnorm = _sync_batch_norms
+
+
 def ignore_noisy_warnings() -> None:
     """Filter the stack's warnings that mean nothing to a user. Call it inside `warnings.catch_warnings`."""
     # mmcv-lite has no compiled operators and says so at each start; nothing here uses them.
@@ -48,6 +69,8 @@ def ignore_noisy_warnings() -> None:
     warnings.filterwarnings("ignore", message="Only use 'alpha' for pillow backend")
     # MMEngine passes this argument, and every rank would warn of it at every stage.
     warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
+    # With accumulation, the schedule moves on for a few batches before the optimiser's first step.
+    warnings.filterwarnings("ignore", message="Detected call of `scheduler.step")
     # The host's start method is put back after the run.
     warnings.filterwarnings("ignore", message="Multi-processing start method")
     # From Python 3.12, MMPretrain's regular expressions warn whenever they are compiled from source.
@@ -57,6 +80,11 @@ def ignore_noisy_warnings() -> None:
 def cpu_autocast_enabled() -> bool:
     """Whether autocast is on for the CPU. Torch 2.4 changed how this is asked."""
     return torch.is_autocast_enabled("cpu") if torch.__version__ >= "2.4" else torch.is_autocast_cpu_enabled()
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller. Torch can say so from 2.3."""
+    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
 
 
 def excuse_rebuilt_tables(module: torch.nn.Module, keys: Any) -> None:
@@ -127,6 +155,17 @@ def unbuilt_loader_configs(runner: Any) -> list[dict[str, Any]]:
     return [loader for loader in loaders if isinstance(loader, dict)]
 
 
+def unbuilt_train_loader(runner: Any) -> dict[str, Any] | None:
+    """The config from which a runner has yet to build its training loader, if it has one."""
+    return runner._train_dataloader if isinstance(runner._train_dataloader, dict) else None
+
+
+def checkpoint_to_resume(runner: Any) -> str | None:
+    """The local file from which a runner is about to resume, if any."""
+    path = (runner._load_from or find_latest_checkpoint(runner.work_dir)) if runner._resume else None
+    return None if path is None or "://" in path else path
+
+
 def built_train_loop(runner: Any) -> Any:
     """The runner's training loop if it is built, as it is only in training, and otherwise None."""
     return None if isinstance(runner._train_loop, dict) else runner._train_loop
@@ -151,6 +190,12 @@ def divert_gradient_norms(optim_wrapper: Any) -> dict[str, torch.Tensor]:
 
         optim_wrapper.clip_func = clip_and_keep
     return latest
+
+
+def gather_in_memory(metric: Any) -> None:
+    """Keep a metric from gathering through `./.dist_test`, which the nodes may not share or be allowed to write."""
+    if getattr(metric, "collect_dir", None) is None:
+        metric.collect_device = "gpu"  # MMEngine's name for `all_gather_object`, which works on CPUs too.
 
 
 def swap_with_average(ema_hook: Any) -> None:

@@ -12,7 +12,7 @@ from mmengine.registry import init_default_scope
 from rcd_mm.apis import configs
 from rcd_mm.apis.backbone_defaults import complete_backbone
 from rcd_mm.engine.host import preserve_global_state
-from rcd_mm.engine.processes import exclusive, is_first_process, launcher_of, prepare_launcher
+from rcd_mm.engine.processes import exclusive, is_first_process, launcher_of, prepare_launcher, select_own_gpu
 from rcd_mm.engine.run_state import RunData, RunState
 from rcd_mm.engine.runner import naming_config_mistakes, open_runner
 from rcd_mm.evaluation.results import METRICS_FILE
@@ -27,8 +27,12 @@ from rcd_runtime.utils.progress import log
 def train(cfg: Config, quiet: bool = False, resume: bool = False, device: str | None = None) -> dict[str, float]:
     """Train, calibrate, save and, if there are test images, test. Returns the metrics in the first process.
 
-    With `quiet`, the log goes to its file alone. `resume` goes on from the work directory's last checkpoint if there
-    is one, and otherwise starts as the config says, from its `load_from` too.
+    Args:
+        cfg: The config, with its `work_dir`. What the data and the backbone imply is filled into it.
+        quiet: Logs to the file alone.
+        resume: Goes on from the work directory's last checkpoint if there is one, and otherwise starts as the config
+            says, from its `load_from` too.
+        device: Such as "cpu" or "cuda:1"; by default a GPU if there is one.
     """
     state = RunState(RunData(cfg))
     with prepared(cfg, state.data, device):
@@ -47,7 +51,13 @@ def train(cfg: Config, quiet: bool = False, resume: bool = False, device: str | 
 
 
 def test(cfg: Config, checkpoint: str | Path, device: str | None = None) -> dict[str, float]:
-    """Calibrate a checkpoint on the held-out images and test it."""
+    """Calibrate a checkpoint on the held-out images and test it. Returns the metrics in the first process.
+
+    Args:
+        cfg: The config that it was trained with, and the `work_dir` for the results.
+        checkpoint: An `epoch_N.pth`.
+        device: Such as "cpu" or "cuda:1"; by default a GPU if there is one.
+    """
     cfg.load_from, cfg.resume = str(checkpoint), False
     state = RunState(RunData(cfg))
     with prepared(cfg, state.data, device):
@@ -61,9 +71,12 @@ def test(cfg: Config, checkpoint: str | Path, device: str | None = None) -> dict
 @contextmanager
 def prepared(cfg: Config, data: RunData, device: str | None) -> Iterator[None]:
     """Complete the config from the data and the machine, and hold its work directory and the device."""
+    select_own_gpu(launcher_of(cfg), device)
     distributed, target = launcher_of(cfg) != "none", usable_device(device)
     if distributed and target.index is not None:
         raise RCDError(f"Under a launcher each process has a GPU of its own, so the device cannot be {device}.")
+    if target.type == "mps" and (cfg.get("test_cfg") or {}).get("fp16"):
+        raise RCDError("MMEngine cannot test in mixed precision on Apple's GPU. Leave out --amp.")
     with exclusive(cfg.work_dir, distributed), preserve_global_state(target), naming_config_mistakes():
         init_default_scope(cfg.get("default_scope", "mmpretrain"))
         if cfg.get("paper") and not _has_published_model(cfg):

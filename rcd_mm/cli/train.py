@@ -12,7 +12,6 @@ from rcd_mm.engine.processes import is_first_process, launcher_of
 from rcd_mm.fitting.photos import list_with_warnings
 from rcd_runtime.data.catalogue import TRAIN
 from rcd_runtime.data.photo_rule import choose_rule, rule_of, some_of
-from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
 resuming = with_resume_flag
@@ -27,7 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--amp", action="store_true", help="mixed precision: float16 on a GPU, bfloat16 on a CPU")
     parser.add_argument("--quiet", action="store_true", help="show a progress bar, and keep the log in its file")
     parser.add_argument("--no-validate", action="store_true", help="do not log the held-out images' accuracy")
-    parser.add_argument("--auto-scale-lr", action="store_true", help="scale the rate with the total batch size")
+    parser.add_argument(
+        "--auto-scale-lr",
+        action="store_true",
+        help="give each process the whole batch, and scale the rate with the total",
+    )
     parser.add_argument("--no-persistent-workers", action="store_true", help="the default in the shipped configs")
 
 
@@ -41,9 +44,7 @@ def run(args: argparse.Namespace) -> int:
         cfg.optim_wrapper.type = "AmpOptimWrapper"
         cfg.optim_wrapper.setdefault("loss_scale", "dynamic")
     if args.auto_scale_lr:
-        if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
-            raise RCDError("--auto-scale-lr needs auto_scale_lr.base_batch_size in the config.")
-        cfg.auto_scale_lr.enable = True
+        cfg.auto_scale_lr = {**(cfg.get("auto_scale_lr") or {}), "enable": True}
     for loader in configs.loader_configs(cfg) if args.no_persistent_workers else ():
         loader.persistent_workers = False
     if args.resume not in (None, "auto"):

@@ -43,9 +43,15 @@ def exclusive(folder: str | Path, distributed: bool = False) -> AbstractContextM
     return nullcontext() if distributed and not is_first_process() else locked(folder)
 
 
-def prepare_launcher(cfg: Config, on_gpu: bool) -> None:
-    """Check that the config's launcher has started this process, and do what MMEngine leaves undone for it."""
-    launcher = launcher_of(cfg)
+def select_own_gpu(launcher: str, device: str | None = None) -> None:
+    """Check that the launcher has started this process, and make its own GPU the current one.
+
+    MMEngine does that only as it builds a runner. Until then, every rank would take memory on the first GPU.
+
+    Args:
+        launcher: "pytorch", "slurm" or "mpi". With "none", nothing happens.
+        device: "cpu" leaves the GPUs alone.
+    """
     if launcher not in _LAUNCHERS:
         return
     variables, needs = _LAUNCHERS[launcher]
@@ -54,7 +60,20 @@ def prepare_launcher(cfg: Config, on_gpu: bool) -> None:
     if launcher == "mpi":
         # MMEngine puts the model on the GPU that this variable names, and under MPI never sets it.
         os.environ["LOCAL_RANK"] = os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]
-    if on_gpu:
+    if device != "cpu" and (gpus := torch.cuda.device_count()):
+        local = os.environ.get("SLURM_LOCALID" if launcher == "slurm" else "LOCAL_RANK", os.environ[variables[0]])
+        torch.cuda.set_device(int(local) % gpus)
+
+
+def prepare_launcher(cfg: Config, on_gpu: bool) -> None:
+    """Join the other processes of a run on CPUs, which MMEngine cannot do.
+
+    Args:
+        cfg: The run's config. It gets a model wrapper that suits a CPU.
+        on_gpu: Whether the run uses GPUs, where MMEngine needs no help.
+    """
+    launcher = launcher_of(cfg)
+    if on_gpu or launcher not in _LAUNCHERS:
         return
     if launcher != "pytorch":
         raise RCDError(f"--launcher {launcher} needs a GPU for each process. On CPUs, use a tools/dist_*.sh script.")

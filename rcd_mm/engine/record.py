@@ -15,6 +15,7 @@ import torch
 from mmengine.config import Config
 from mmengine.utils import to_2tuple
 
+from rcd_mm.engine.batch_size import BatchPlan, plan_batch
 from rcd_mm.engine.settings import flat_settings, has_kernel_head, model_config, training_settings
 from rcd_mm.features.predictor import keys_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
@@ -61,14 +62,21 @@ def describe_images(keys: torch.Tensor | None) -> str:
     return f"{len(unique)} (digest {hashlib.sha256(repr(unique).encode()).hexdigest()[:8]})"
 
 
-def training_recipe(cfg: Config, partition: Partition) -> dict[str, str]:
-    """Every setting that shapes the weights, as flat text. Files are given by their digests, not by their paths."""
-    weights, plain = cfg.model.backbone.get("pretrained"), cfg.to_dict()
+def training_recipe(cfg: Config, partition: Partition, batch: BatchPlan | None = None) -> dict[str, str]:
+    """Every setting that shapes the weights, as flat text. Files are given by their digests, not by their paths.
+
+    Args:
+        cfg: The run's config.
+        partition: Its images.
+        batch: How it trained; by default, in one process. Only the total and the rate's scale count.
+    """
+    weights, plain, batch = cfg.model.backbone.get("pretrained"), cfg.to_dict(), batch or plan_batch(cfg)
     hooks = plain.get("custom_hooks") or []
     is_file = isinstance(weights, str) and os.path.isfile(weights)
     more = {
         "train_cfg": plain["train_cfg"],
-        "train_dataloader.batch_size": cfg.train_dataloader.batch_size,
+        "train_dataloader.batch_size": batch.total,
+        **({} if batch.rate_scale == 1 else {"rate scale": round(batch.rate_scale, 6)}),
         "custom_hooks": [hook for hook in hooks if "CalibrationHook" not in str(hook["type"])],
         "weights file": file_digest(weights)[:16] if is_file else None,
         "background images": describe_images(keys_of(partition.background)),
@@ -86,20 +94,30 @@ def result_settings(recipe: Mapping[str, str], model: OpenSetClassifier) -> dict
     return {**recipe, **flat_settings({"images": describe_images(photos), "test_pipeline": model.pipeline})}
 
 
-def origin_of(cfg: Config, model: OpenSetClassifier, partition: Partition, started_from: str | None = None) -> Origin:
-    """All that is saved of how this model was made."""
-    return Origin(
-        _counted_config(cfg, model), training_record(cfg, model, started_from), training_recipe(cfg, partition)
-    )
-
-
-def _counted_config(cfg: Config, model: OpenSetClassifier) -> dict[str, Any]:
+def origin_of(
+    cfg: Config,
+    model: OpenSetClassifier,
+    partition: Partition,
+    started_from: str | None = None,
+    batch: BatchPlan | None = None,
+) -> Origin:
+    """All that is saved of how this model was made. The arguments are `training_record`'s and `training_recipe`'s."""
     config = model_config(cfg)
-    return config | {"head": config["head"] | {"num_classes": model.head.num_classes}}
+    config["head"] = config["head"] | {"num_classes": model.head.num_classes}
+    return Origin(config, training_record(cfg, model, started_from, batch), training_recipe(cfg, partition, batch))
 
 
-def training_record(cfg: Config, model: OpenSetClassifier, started_from: str | None = None) -> dict[str, Any]:
-    """What results and reports say of a model. `started_from` is what a checkpoint said of its first weights."""
+def training_record(
+    cfg: Config, model: OpenSetClassifier, started_from: str | None = None, batch: BatchPlan | None = None
+) -> dict[str, Any]:
+    """What results and reports say of a model.
+
+    Args:
+        cfg: The run's config.
+        model: The trained model.
+        started_from: What a checkpoint said of its first weights.
+        batch: How it trained, if that is known.
+    """
     method, training, backbone = cfg.get("method", {}), cfg.train_cfg, cfg.model.backbone
     dataset = cfg.train_dataloader.dataset
     approximations = [*method.get("approximations", []), *cfg.get("approximations", [])]
@@ -117,6 +135,7 @@ def training_record(cfg: Config, model: OpenSetClassifier, started_from: str | N
         "frozen": model.frozen_backbone,
         "image_size": image_size(model.pipeline),
         "epochs": epochs,
+        **({"batch": batch.record(cfg)} if batch and epochs else {}),
         "seed": cfg.get("randomness", {}).get("seed"),
         "holdout": {key: dataset[key] for key in ("holdout", "seed", "exclude") if key in dataset},
         "options": dict(cfg.get("grid_point", {})),

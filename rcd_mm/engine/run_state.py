@@ -13,6 +13,7 @@ from mmpretrain.registry import DATASETS
 from rcd_mm.compat import unbuilt_loader_configs
 from rcd_mm.datasets.base import OpenSetDataset, samples_of
 from rcd_mm.datasets.folders import OpenSetFolders
+from rcd_mm.engine.batch_size import BatchPlan, apply_batch_plan
 from rcd_mm.engine.settings import inference_pipeline
 from rcd_mm.features.predictor import Predictor
 from rcd_mm.fitting.survey import HeadFit
@@ -82,6 +83,8 @@ class RunState:
     """False where the caller takes the calibrated model and saves it itself."""
     started_from: str | None = None
     """Where the backbone's first weights came from, if a checkpoint said so."""
+    batch: BatchPlan | None = None
+    """That of the training. A test has it from its checkpoint, if that recorded one."""
     history: list[dict[str, Any]] | None = None
     """Each epoch's stage and losses."""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -92,7 +95,7 @@ class RunState:
 
 def attach(runner: Runner, state: RunState) -> None:
     """Give the runner its state, and have its loaders use that state's listings."""
-    runner.rcd_state = state
+    runner.rcd_state, state.batch = state, apply_batch_plan(runner)
     for loader in unbuilt_loader_configs(runner):
         loader["dataset"] = state.data.listed(loader["dataset"])
 

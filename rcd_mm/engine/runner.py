@@ -14,16 +14,23 @@ from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.runner import Runner
 from mmpretrain.registry import RUNNERS
 
-from rcd_mm.compat import move_log_off_stdout, part_that_failed
+from rcd_mm.compat import built_train_loop, gather_in_memory, move_log_off_stdout, part_that_failed
+from rcd_mm.engine.batch_size import BatchPlan
 from rcd_mm.engine.run_state import RunState, attach
 from rcd_mm.store.checkpoints import named_checkpoints, read_checkpoint, untrusted_checkpoint_error
 from rcd_mm.store.ownership import claim
-from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.errors import RCDError, cause_of, is_out_of_gpu_memory
 
 
 @contextmanager
 def open_runner(cfg: Config, state: RunState, quiet: bool = False) -> Iterator[Runner]:
-    """The config's runner. It logs to its file and, unless `quiet`, to standard error."""
+    """The config's runner.
+
+    Args:
+        cfg: The run's config.
+        state: What the runner's loops and hooks will share.
+        quiet: Logs to the file alone, and not to standard error too.
+    """
     if cfg.get("load_from") and "://" not in cfg.load_from:
         read_checkpoint(Path(cfg.load_from).expanduser())  # It names what is wrong with the file; MMEngine does not.
     # MMEngine would hand a run the logger and the message hub of any other with its name.
@@ -36,12 +43,28 @@ def open_runner(cfg: Config, state: RunState, quiet: bool = False) -> Iterator[R
         yield runner
     except pickle.UnpicklingError as error:
         raise untrusted_checkpoint_error(" or ".join(named_checkpoints(cfg.to_dict()))) from error
+    except RuntimeError as error:
+        if state.batch and built_train_loop(runner) and is_out_of_gpu_memory(error):
+            raise RCDError(f"The GPU ran out of memory. {_memory_advice(cfg, state.batch)}") from error
+        raise
     finally:
         runner.visualizer.close()
         for handler in runner.logger.handlers:
             with suppress(OSError):  # On a full disk, the error that matters is already on its way.
                 handler.close()
     barrier()
+
+
+def _memory_advice(cfg: Config, batch: BatchPlan) -> str:
+    """The settings that would need less memory for the same steps, as far as the run does not have them already."""
+    options = []
+    if smaller := next((size for size in range(batch.per_process // 2, 1, -1) if batch.per_process % size == 0), None):
+        step = cfg.train_dataloader.batch_size * cfg.optim_wrapper.get("accumulative_counts", 1)
+        options.append(f"train_dataloader.batch_size={smaller} optim_wrapper.accumulative_counts={-(-step // smaller)}")
+    if not (cfg.model.get("frozen_backbone") or cfg.model.backbone.get("with_cp")):
+        options.append("model.backbone.with_cp=True")
+    same_steps = f"For the same steps in less, add --cfg-options {', or '.join(options)}. " if options else ""
+    return f"{same_steps}Smaller images or a smaller backbone also help, and so does --amp on a card without bf16."
 
 
 def _runner_class(cfg: Config, state: RunState, quiet: bool) -> Any:
@@ -55,6 +78,17 @@ def _runner_class(cfg: Config, state: RunState, quiet: bool) -> Any:
             logger = super().build_logger(*args, **options)
             move_log_off_stdout(logger, quiet)
             return logger
+
+        def build_evaluator(self, evaluator: Any) -> Any:
+            built = super().build_evaluator(evaluator)
+            for metric in built.metrics:
+                gather_in_memory(metric)
+            return built
+
+        def build_train_loop(self, loop: Any) -> Any:
+            if isinstance(loop, dict) and state.batch:
+                self.logger.info(f"Training with {state.batch}.")
+            return super().build_train_loop(loop)
 
         def build_model(self, model: Any) -> Any:
             return state.predictor.model if state.predictor else super().build_model(model)

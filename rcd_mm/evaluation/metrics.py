@@ -9,6 +9,7 @@ import numpy as np
 from mmengine.evaluator import BaseMetric
 from mmpretrain.registry import METRICS
 
+from rcd_mm.compat import gather_in_memory
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import summarise
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN
@@ -48,6 +49,10 @@ class SummaryMetric(BaseMetric):
     threshold: float | None = None
     fpr95 = "known"
 
+    def __init__(self, collect_device: str = "cpu", prefix: str | None = None, collect_dir: str | None = None) -> None:
+        super().__init__(collect_device, prefix, collect_dir)
+        gather_in_memory(self)
+
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         # One entry a sample lets MMEngine drop the samples with which it pads the ranks.
         self.results.extend(map(Answer.from_sample, data_samples))
@@ -71,6 +76,9 @@ class OSRMetric(SummaryMetric):
     """Closed-set accuracy, and how well the score parts known images from each tier of unknown ones.
 
     Args:
+        collect_device: As in MMEngine. Either way, the ranks' answers are gathered in memory.
+        prefix: What the logged keys begin with; by default "osr".
+        collect_dir: A folder that all ranks share, through which to gather the answers instead.
         fpr95: "openood" adds `fpr95_out`, in which unknown is the positive class.
     """
 
@@ -89,14 +97,23 @@ class OSRMetric(SummaryMetric):
 
 @METRICS.register_module()
 class OSCRMetric(SummaryMetric):
-    """OSCR and AURC by tier: the areas that count both a wrong class and an accepted unknown image as errors."""
+    """OSCR and AURC by tier: the areas that count both a wrong class and an accepted unknown image as errors.
+
+    Args:
+        collect_device: As in `OSRMetric`, and so are `prefix` and `collect_dir`.
+    """
 
     figures = ("oscr", "aurc")
 
 
 @METRICS.register_module()
 class OpenSetMacroF1(SummaryMetric):
-    """Macro-F1 and the accept and reject rates at `threshold`, or else at the model's. Nothing if it has none."""
+    """Macro-F1 and the accept and reject rates at a threshold. It logs nothing if there is none.
+
+    Args:
+        threshold: The least score that is accepted; by default the model's own.
+        kwargs: `collect_device`, `prefix` and `collect_dir`, as in `OSRMetric`.
+    """
 
     figures = ("macro_f1", "accept_rate", "reject_rate")
 

@@ -17,19 +17,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.errors import RCDError, is_out_of_gpu_memory
 from rcd_runtime.utils.progress import log, show
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _BYTES_KEPT = 2**31 - 1
+# What needs less of a GPU's memory, by the argument that a command must have for it.
+_LESS_MEMORY = {
+    "batch_size": "a lower --batch-size",
+    "precision": "--precision bf16",
+    "image_size": "a lower --image-size",
+    "backbone": "a smaller --backbone",
+    "device": "--device cpu",
+}
 
 
 def run_command(module_name: str, parse: Callable[[ModuleType], argparse.Namespace], typed: list[str]) -> int:
     """Import a subcommand and run it. `typed` is the command line, from which the one that resumes is made."""
     received: list[int] = []
-    module = None
+    module = args = None
     try:
         with _interrupted_by_signals(received), _plain_notices():
             module = importlib.import_module(module_name)
@@ -50,6 +58,11 @@ def run_command(module_name: str, parse: Callable[[ModuleType], argparse.Namespa
         if isinstance(error, BrokenPipeError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
+        if is_out_of_gpu_memory(error):
+            options = [text for name, text in _LESS_MEMORY.items() if hasattr(args, name)]
+            advice = ", or ".join([*options, "a GPU with more free memory"])
+            print(f"Error: The GPU ran out of memory. Use {advice}.", file=sys.stderr)
+            return 2
         if not isinstance(error, RCDError | OSError):
             raise
         if isinstance(error, OSError) and error.errno in _DISK_FULL:

@@ -22,3 +22,8 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 def cause_of(error: BaseException, longest: int = 200) -> str:
     """Another library's error as one short line, to be quoted in ours."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:longest]
+
+
+def is_out_of_gpu_memory(error: BaseException) -> bool:
+    """Whether torch found a GPU full. Only CUDA's allocator has an exception class for that."""
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("out of memory", "_ALLOC_FAILED"))

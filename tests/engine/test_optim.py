@@ -4,9 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.torch_version import TorchVersion
 
 from rcd_mm.engine import optim
-from rcd_mm.engine.optim import Bf16OptimWrapper, WarmupCosineLR, with_precision
+from rcd_mm.engine.optim import Bf16OptimWrapper, LossScalingOptimWrapper, WarmupCosineLR, with_precision
 from rcd_runtime.utils.errors import RCDError
 
 BF16 = "mmpretrain.Bf16OptimWrapper"
@@ -63,16 +64,31 @@ def test_each_group_keeps_its_own_rate():
         ("OptimWrapper", "bf16", False, "cpu", BF16),
         ("OptimWrapper", "fp32", True, "cuda", "OptimWrapper"),
         ("AmpOptimWrapper", "auto", False, "cpu", BF16),
-        ("AmpOptimWrapper", "auto", True, "cuda", "AmpOptimWrapper"),
+        ("AmpOptimWrapper", "auto", False, "mps", BF16),
+        ("AmpOptimWrapper", "auto", True, "cuda", "mmpretrain.LossScalingOptimWrapper"),
         ("OwnWrapper", "auto", True, "cuda", "OwnWrapper"),
     ],
 )
 def test_precision_chooses_the_wrapper(monkeypatch, wrapper, precision, fast, device, expected):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.6.0"))
     monkeypatch.setattr(optim, "has_fast_bf16", lambda: fast)
     monkeypatch.setattr(optim, "get_device", lambda: device)
     chosen = with_precision({"type": wrapper, "loss_scale": "dynamic", "accumulative_counts": 2}, precision)
     assert (chosen["type"], chosen["accumulative_counts"]) == (expected, 2)
     assert ("loss_scale" in chosen) == (expected != BF16)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs fused SGD and a loss scaler on the CPU")
+@pytest.mark.filterwarnings("ignore:.*GradScaler")
+def test_fused_sgd_starts_its_momentum_rightly_after_a_skipped_first_step(monkeypatch):
+    monkeypatch.setattr("mmengine.optim.optimizer.amp_optimizer_wrapper.is_cuda_available", lambda: True)
+    monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, math.nan))
+    weight = torch.ones(2, requires_grad=True)
+    wrapper = LossScalingOptimWrapper(optimizer=torch.optim.SGD([weight], lr=0.1, momentum=0.9, fused=True))
+    wrapper.loss_scaler = torch.amp.GradScaler("cpu")
+    for slope in (math.inf, 1, 1):
+        wrapper.update_params(slope * weight.sum())
+    assert weight.tolist() == pytest.approx([1 - 0.1 - 0.19] * 2)
 
 
 def test_an_unknown_precision_is_refused():

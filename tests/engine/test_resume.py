@@ -13,8 +13,6 @@ from rcd_mm.store.ownership import latest_checkpoint
 from rcd_runtime.utils.errors import RCDError
 from tests.tiny import tiny_config
 
-pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `scheduler.step")  # MMEngine, when it accumulates
-
 # Stages of 1, 2, 1 and 2 epochs, with all that keeps state or draws random numbers.
 OPTIONS = {
     "train_cfg.epochs": 4,
@@ -80,7 +78,8 @@ def test_resuming_before_the_first_checkpoint_keeps_load_from(whole, photos, tmp
     [
         ({"model.neck.num_steps": 1}, r"Its stages: .*step2/deconfound x 2'\]; this run's: .*step1/deconfound x 4'\]"),
         ({"train_cfg.counterfactual_epochs": 3}, "counterfactual x 1.*this run's: .*counterfactual x 3"),
-        ({"train_dataloader.batch_size": 8}, "Its steps an epoch: 6; this run's: 12"),
+        ({"train_dataloader.batch_size": 8}, "Its batch: 64 images a step .*this run's: 32 images a step"),
+        ({"auto_scale_lr.enable": True}, "at 1 times the config's rate; this run's: .*at 2 times"),
         ({"train_dataloader.dataset.seed": 5}, "Its training images: 96 .*this run's: 96 "),
         ({"randomness.seed": 5}, "Its seed: 0; this run's: 5"),
         ({"optim_wrapper.optimizer.lr": 0.5}, r"Its optim_wrapper.optimizer.lr: 0.001; this run's: 0.5"),

@@ -50,8 +50,9 @@ class CalibrationHook(Hook):
         swap_averaged_weights(runner)
         self._calibrate(runner)
         state, model = state_of(runner), bound_model(runner)
+        # It reads every background image, which no rank may do while the others wait.
+        origin = origin_of(runner.cfg, model, state.data.partition, state.started_from, state.batch)
         if is_main_process() and state.saves_model:
-            origin = origin_of(runner.cfg, model, state.data.partition, state.started_from)
             features = state.head_fit.table.to_bytes() if state.head_fit else None
             save_assessed(model, runner.work_dir, origin, {FEATURES_FILE: features, AUDIT_FILE: None})
             runner.logger.info(f"Saved the model in {runner.work_dir}")

@@ -1,8 +1,10 @@
 """Checkpoints that survive a kill or a full disk, load under torch's safe mode, and resume only their own run."""
 
 import hashlib
+import math
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,14 @@ from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 
 from rcd_mm.compat import built_train_loop, is_resuming
+from rcd_mm.engine.batch_size import BatchPlan
 from rcd_mm.engine.record import pretraining
 from rcd_mm.engine.run_state import bare_model, bound_model, state_of
 from rcd_mm.engine.settings import first_change, training_settings
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.evaluation.results import METRICS_FILE
 from rcd_mm.features.cache import FeatureCache
+from rcd_mm.features.predictor import keys_of, over_ranks
 from rcd_mm.store.checkpoints import check_weights_fit, own_checkpoints
 from rcd_mm.store.ownership import POINTER_FILE, claim, latest_checkpoint, refuse_foreign, remove
 from rcd_runtime.data.names import quoted
@@ -71,6 +75,22 @@ def _refuse_differences(saved: dict[str, Any], present: dict[str, Any]) -> None:
         raise _another_run(aspect, then, now)
 
 
+def _refuse_another_batch(saved: dict[str, Any] | None, now: BatchPlan | None) -> None:
+    """The number of processes may change, but not the accumulation, since the schedule counts forward passes."""
+    then = BatchPlan(**saved) if saved else None
+    if then and now and len({(each.total, each.accumulation, each.rate_scale) for each in (then, now)}) > 1:
+        raise _another_run("batch", then, now)
+
+
+def _refuse_another_rate(runner: Runner, checkpoint: dict[str, Any]) -> None:
+    """Compare the optimisers themselves, since a checkpoint need not have recorded what scaled its rate."""
+    groups = zip(checkpoint["optimizer"]["param_groups"], runner.optim_wrapper.optimizer.param_groups, strict=False)
+    for saved, present in groups:
+        then, now = saved.get("initial_lr"), present.get("initial_lr")
+        if then and now and not math.isclose(then, now):
+            raise _another_run("rate", f"{then:g}", f"{now:g}")
+
+
 def _refuse_edited_images(saved_keys: list[int], samples: Sequence[Sample], keys: list[int]) -> None:
     """Name the training images whose contents changed. A checkpoint of the first release has no keys to compare."""
     if edited := [sample.id for sample, then, now in zip(samples, saved_keys, keys, strict=False) if then != now]:
@@ -88,6 +108,7 @@ class SafeCheckpointHook(Hook):
 
     Args:
         interval: Epochs between checkpoints.
+        max_keep_ckpts: How many stay; 0 keeps all.
         min_seconds: Skips a checkpoint that would come sooner than this after the last.
         save_last: Writes the last epoch's in any case.
     """
@@ -105,19 +126,25 @@ class SafeCheckpointHook(Hook):
         self._identity: dict[str, Any] = {}
         self._image_keys: list[int] = []
 
-    @master_only
     def before_train(self, runner: Runner) -> None:
+        self._training_keys(runner)
+        self._prepare_folder(runner)
+
+    @master_only
+    def _prepare_folder(self, runner: Runner) -> None:
         folder, epochs_to_come = Path(runner.work_dir), range(runner.epoch + 1, runner.max_epochs + 1)
         refuse_foreign(folder, [POINTER_FILE, *(f"epoch_{epoch}.pth" for epoch in epochs_to_come)])
         # An earlier run's figures must not pass for this one's, nor its checkpoint for a step of this one.
         remove(folder, [METRICS_FILE, *([POINTER_FILE] if runner.epoch == 0 else [])])
         for name in own_checkpoints(folder).values():
             remove_partials(folder / name)
-        self._training_keys(runner)
 
     def _training_keys(self, runner: Runner) -> list[int]:
-        """The keys of the training images as they were when this run began."""
-        self._image_keys = self._image_keys or [sample.key() for sample in state_of(runner).data.partition.training]
+        """The keys of the training images as they were when this run began. Every rank must make the first call."""
+        if not self._image_keys:
+            # The ranks share the reading. NCCL would give up on one that read everything while the others waited.
+            samples = state_of(runner).data.partition.training
+            self._image_keys = over_ranks(lambda own: {"keys": keys_of(own)}, samples)["keys"].tolist()
         return self._image_keys
 
     @master_only
@@ -138,6 +165,8 @@ class SafeCheckpointHook(Hook):
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         self._identity = self._identity or _identity(runner)
+        if batch := state_of(runner).batch:
+            checkpoint["meta"]["batch"] = asdict(batch)
         checkpoint["meta"].update(
             run=self._identity,
             settings=training_settings(runner.cfg),
@@ -159,10 +188,13 @@ class SafeCheckpointHook(Hook):
             self._refuse_another_run(runner, checkpoint)
             # The optimiser and schedulers must exist in that stage's shape before their state is loaded.
             loop.enter_stage_of(meta["epoch"] - 1)
+            _refuse_another_rate(runner, checkpoint)
             state.history = loop.history = meta["history"]
         elif not training and "run" in meta:
             _refuse_differences(meta["run"], _data_identity(runner))
             state.history = meta["history"]
+        if not training:
+            state.batch = BatchPlan(**meta["batch"]) if "batch" in meta else None
         starts_a_run = training and not resuming
         if not starts_a_run:
             state.started_from = meta.get("started_from")
@@ -176,6 +208,7 @@ class SafeCheckpointHook(Hook):
         if "optimizer" not in checkpoint or "run" not in meta:
             latest = latest_checkpoint(runner.work_dir) or "an epoch_N.pth of this run"
             raise RCDError(f"This checkpoint holds no training state. Resume from {latest}, or use load_from.")
+        _refuse_another_batch(meta.get("batch"), state_of(runner).batch)
         _refuse_differences(meta["run"], _identity(runner))
         if change := first_change(meta["settings"], training_settings(runner.cfg)):
             raise _another_run(*change)

@@ -40,12 +40,14 @@ class ResultsHook(Hook):
     def after_test_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
         seconds, dataset = time.perf_counter() - self._started, runner.test_dataloader.dataset
         rows = collect_results(self._rows, len(dataset), "cpu", str(Path(runner.work_dir, ".gathering")))
+        model, state, samples = bound_model(runner), state_of(runner), samples_of(dataset)
+        # It reads every background image, which no rank may do while the others wait.
+        recipe = training_recipe(runner.cfg, state.data.partition, state.batch)
         if not is_main_process():
             return
-        model, state, samples = bound_model(runner), state_of(runner), samples_of(dataset)
         _, closest, scores, features = zip(*sorted(rows, key=lambda row: row[0]), strict=True)
-        record = training_record(runner.cfg, model, state.started_from) | {"dataset": dataset.describe()}
-        record["settings"] = result_settings(training_recipe(runner.cfg, state.data.partition), model)
+        record = training_record(runner.cfg, model, state.started_from, state.batch) | {"dataset": dataset.describe()}
+        record["settings"] = result_settings(recipe, model)
         if not isinstance(dataset, CachedFeatures):
             record["images_per_second"] = len(dataset) / seconds / runner.world_size
         predictions = predictions_of(model.classes, samples, closest, scores)

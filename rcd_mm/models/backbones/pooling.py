@@ -1,5 +1,6 @@
 """One way to read a vector or a map from the backbones of timm, transformers and MMPretrain."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,14 +10,21 @@ from torch import Tensor, nn
 from rcd_mm.models.backbones.cpu_linear import fast_linear
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 from rcd_mm.models.backbones.transformers_encoder import TransformersEncoder
+from rcd_mm.models.precision import true_float32
 from rcd_runtime.utils.errors import RCDError
 
 _PROBE_SIDE = 64
 
 
 def encode(backbone: nn.Module, images: Tensor, with_map: bool) -> tuple[Tensor, Tensor | None]:
-    """The N x d vector in float32 and, if asked for, the N x d x h x w map of which it is the mean."""
-    with fast_linear(images):
+    """The N x d vector in float32 and, if asked for, the N x d x h x w map of which it is the mean.
+
+    Args:
+        backbone: Outside training it computes in true float32, unless the caller has autocast on.
+        images: N x 3 x H x W, normalised.
+        with_map: Whether the map is wanted.
+    """
+    with fast_linear(images), nullcontext() if backbone.training else true_float32(images.device):
         if with_map and isinstance(backbone, TimmEncoder | TransformersEncoder):
             output = backbone.feature_map(images)
         else:
