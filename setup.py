@@ -9,6 +9,7 @@ config_folders = [f"rcd_mm.configs.{name}" for name in find_namespace_packages("
 
 setup(
     packages=[*find_packages(include=["rcd_mm*", "rcd_runtime*"]), "rcd_mm.configs", *config_folders],
+    py_modules=["rcd_mm_commands"],
     package_dir={"rcd_mm": "rcd_mm", "rcd_runtime": "rcd_runtime", "rcd_mm.configs": "configs"},
     package_data={
         "": ["py.typed", "**/*.json", "**/*.csv", "**/*.jinja", "**/*.css", "**/*.html", "**/*.js", "**/*.svg"]

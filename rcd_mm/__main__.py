@@ -1,6 +1,7 @@
 import sys
 
+from rcd_mm_commands import COMMANDS
 from rcd_runtime.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(added=COMMANDS))

@@ -3,7 +3,8 @@
 
 import sys
 
+from rcd_mm_commands import COMMANDS
 from rcd_runtime.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(command="train"))
+    sys.exit(main(command="train", added=COMMANDS))

@@ -1,4 +1,4 @@
-"""The subcommands of `rcd` that need torch. Each parses, calls and prints; `rcd_runtime.cli` finds and runs them."""
+"""The subcommands of `rcd` that need torch. Each parses, calls and prints; `rcd_mm_commands` lists them."""
 
 from rcd_runtime.cli import main
 

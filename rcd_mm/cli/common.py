@@ -27,7 +27,7 @@ def results_only_on_stdout() -> AbstractContextManager:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu, cuda:1 or mps (default: a GPU if there is one)")
+    parser.add_argument("--device", help="where to run, such as cpu, cuda:1 or mps (default: a GPU if there is one)")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -42,12 +42,22 @@ def add_training_inputs(parser: argparse.ArgumentParser) -> None:
         "--background", metavar="DIR", help="images of no known class, for the methods that learn from them"
     )
     parser.add_argument(
-        "--cfg-options", nargs="+", action=DictAction, default={}, metavar="KEY=VALUE", help="change the config"
+        "--cfg-options",
+        nargs="+",
+        action=DictAction,
+        default={},
+        metavar="KEY=VALUE",
+        help="change values of the config, as in optim_wrapper.optimizer.lr=0.01",
     )
 
 
 def add_launcher(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
+    parser.add_argument(
+        "--launcher",
+        choices=["none", "pytorch", "slurm", "mpi"],
+        default="none",
+        help="what started the processes of a distributed run; the scripts in tools/ set it (default: none)",
+    )
     parser.add_argument("--local_rank", "--local-rank", type=int, default=0, help=argparse.SUPPRESS)
 
 

@@ -12,21 +12,31 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 DATA_HELP = "class folders, a folder with train/, val/ and test/ of them, a label file, or a tool's exported folder"
-MODEL_HELP = "the folder that `fit` or `train` wrote, or a file from `export`"
-TOLERANCE_HELP = "how much the share of low scores may grow before it counts as drift (default: 0.05)"
+MODEL_HELP = "the model: a folder that `fit` or `train` wrote, or an .onnx file from `export`"
+TOLERANCE_HELP = (
+    "by how much the share of low scores may exceed that of the model's calibration photos before it counts as drift, "
+    "from 0 to below 0.5 (default: %(default)s)"
+)
 
 
 def add_columns(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--columns",
         metavar="KEY=NAME,...",
-        help="how to read a label file, as in path=file,label=species; also part, group, xyxy, xywh, cxcywh and "
-        'images=FOLDER. "none" reads class folders alone (default: found by their names)',
+        help="how to read a label file, as in path=file,label=species. The keys path, label, part and group each name "
+        "a column; xyxy, xywh and cxcywh name a box's one column, or its four with colons between them; images names "
+        "the folder of the images. part=none, group=none and box=none ignore those columns, and `none` alone reads "
+        "the class folders and no label file (default: the columns are found by their names)",
     )
 
 
 def add_split(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--split", metavar="FILE", help="a JSON file that names the known and the unknown classes")
+    parser.add_argument(
+        "--split",
+        metavar="FILE",
+        help='which classes are known: a JSON file such as {"known": ["cat"], "unknown": {"easy": ["car"]}}, or the '
+        "name of a published split, such as aircraft, cub or cifar10_0 (default: every class with training images)",
+    )
 
 
 def results_console() -> "Console":
@@ -42,7 +52,19 @@ def shell_word(path: str | Path) -> str:
 
 
 def add_running_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("--device", help="for a folder: cpu, cuda:1 or mps, say (default: a GPU if there is one)")
-    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE, metavar="N", help="the most images run at once")
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="bf16 is faster and moves scores a bit")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("--device", help="where a model folder runs, such as cpu, cuda:1 or mps (default: a GPU if there is one)")
+    add(
+        "--batch-size",
+        type=int,
+        default=BATCH_SIZE,
+        metavar="N",
+        help="the most images that the network takes at once; fewer need less memory (default: %(default)s)",
+    )
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        default="fp32",
+        help="for a model folder; bf16 is faster on recent hardware, and moves the scores a little (default: fp32)",
+    )

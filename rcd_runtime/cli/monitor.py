@@ -11,9 +11,14 @@ from rcd_runtime.predict.drift import CAUSES, RECENT, TOLERANCE, Drift, monitor
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("answers", nargs="+", metavar="FILE", help="CSV or JSON from `predict`, the oldest first")
+    parser.add_argument(
+        "answers",
+        nargs="+",
+        metavar="FILE",
+        help="CSV or JSON files from `predict`, the oldest first; rows that another model gave are left out",
+    )
     parser.add_argument("--tolerance", type=float, default=TOLERANCE, metavar="SHARE", help=TOLERANCE_HELP)
-    parser.add_argument("--json", action="store_true", help="print one object")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object, and not in sentences")
 
 
 def run(args: argparse.Namespace) -> int:

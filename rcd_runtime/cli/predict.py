@@ -32,13 +32,28 @@ _TELLING_BYTES = 4096
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_running_model(parser)
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="images, or folders of them")
-    parser.add_argument("--format", choices=FORMATS, help="default: as the extension of --out says, or else table")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="write here, and not to standard output")
-    parser.add_argument("--resume", action="store_true", help="answer only what earlier runs to --out have not")
-    parser.add_argument("--shard", metavar="I/N", help="answer only part I of N, counted from 0, as in a job array")
-    parser.add_argument("--sort-into", type=Path, metavar="DIR", help="copy the photos into a folder for each answer")
-    parser.add_argument("--link", action="store_true", help="with --sort-into, make symbolic links and no copies")
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="PATH", help="images, or folders that are searched for images at any depth")
+    add("--format", choices=FORMATS, help="how to write the answers (default: by the extension of --out, else table)")
+    add("--out", type=Path, metavar="FILE", help="write the answers to this file (default: standard output)")
+    add(
+        "--resume",
+        action="store_true",
+        help="keep the answers of a stopped or finished run with the same --out and model, and answer only the photos "
+        "that are new or have changed",
+    )
+    add(
+        "--shard",
+        metavar="I/N",
+        help="answer only part I of N, counted from 0, as one job of an array; give each job its own --out",
+    )
+    add(
+        "--sort-into",
+        type=Path,
+        metavar="DIR",
+        help="also copy each photo into DIR/CLASS, DIR/unknown or DIR/unsure; no photo is moved or replaced",
+    )
+    add("--link", action="store_true", help="with --sort-into, make symbolic links in the place of copies")
 
 
 def resuming(words: list[str]) -> list[str] | None:

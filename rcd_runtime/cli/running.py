@@ -34,7 +34,7 @@ _LESS_MEMORY = {
 }
 
 
-def run_command(module_name: str, parse: Callable[[ModuleType], argparse.Namespace], typed: list[str]) -> int:
+def run_command(module_name: str, parse: Callable[[], argparse.Namespace], typed: list[str]) -> int:
     """Import a subcommand and run it. `typed` is the command line, from which the one that resumes is made."""
     received: list[int] = []
     module = args = None
@@ -43,7 +43,7 @@ def run_command(module_name: str, parse: Callable[[ModuleType], argparse.Namespa
             module = importlib.import_module(module_name)
             if received:  # Some libraries swallow every exception while they are imported.
                 raise KeyboardInterrupt
-            args = parse(module)
+            args = parse()
             _reuse_freed_memory()
             if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a letter of a class's name.
                 sys.stdout.reconfigure(errors="backslashreplace")

@@ -16,12 +16,24 @@ _DEFAULT = "(default: %(default)s)"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_running_model(parser)
     add = parser.add_argument
-    add("--port", type=int, default=PORT, metavar="N", help=f"0 takes any free one {_DEFAULT}")
-    add("--host", default=HOST, metavar="ADDRESS", help=f"any but loopback needs a token {_DEFAULT}")
-    add("--token", help=f"what clients must send; the variable {TOKEN_VARIABLE} keeps it out of the process list")
-    add("--max-queue", type=int, default=MAX_QUEUE, metavar="N", help=f"images that may wait {_DEFAULT}")
-    add("--max-body-mb", type=float, default=MAX_BODY_MB, metavar="N", help=f"the largest request {_DEFAULT}")
-    add("--max-megapixels", type=float, default=MAX_MEGAPIXELS, metavar="N", help=f"the largest image {_DEFAULT}")
+    add("--port", type=int, default=PORT, metavar="N", help=f"the port to listen on; 0 takes any free one {_DEFAULT}")
+    add(
+        "--host",
+        default=HOST,
+        metavar="ADDRESS",
+        help=f"the address to listen on; any but loopback needs a token {_DEFAULT}",
+    )
+    add(
+        "--token",
+        help="what clients must send as `Authorization: Bearer TOKEN` (default: the environment variable "
+        f"{TOKEN_VARIABLE}, which keeps it out of the process list)",
+    )
+    for flag, kind, default, limit in (
+        ("--max-queue", int, MAX_QUEUE, "the most images that may wait for answers; more get status 503"),
+        ("--max-body-mb", float, MAX_BODY_MB, "the largest request, in megabytes; a larger one gets status 413"),
+        ("--max-megapixels", float, MAX_MEGAPIXELS, "the largest image, in megapixels; a larger one is refused"),
+    ):
+        add(flag, type=kind, default=default, metavar="N", help=f"{limit} {_DEFAULT}")
     add("--drift-tolerance", type=float, default=TOLERANCE, metavar="SHARE", help=TOLERANCE_HELP)
 
 

@@ -26,6 +26,8 @@ class BaseModel(ABC):
     It takes paths, a file's bytes, open files, PIL images and uint8 RGB arrays, singly or in any iterable.
 
     Args:
+        classes: The names of the known classes, in the order of the logits.
+        model_id: What each `Prediction` gives as its `model_id`.
         threshold_value: The least score that is accepted, or None for a model that accepts every image.
         calibration_scores: The scores of known photos that the model had not seen. Drift is measured against them.
         calibration_groups: For each of those photos, a number that it shares with its near-duplicates.
@@ -51,22 +53,33 @@ class BaseModel(ABC):
         """Run the network and the decision on one or more prepared images."""
 
     def predict(self, images: Images, batch_size: int = BATCH_SIZE) -> list[Prediction]:
-        """One `Prediction` an image, in order. An unreadable image gets one with an `error`; a wrong type raises."""
+        """One `Prediction` an image, in order. An unreadable image gets one with an `error`; a wrong type raises.
+
+        Args:
+            images: One image or any iterable of them: paths, a file's bytes, open files, PIL images, uint8 RGB arrays.
+            batch_size: The most images that the network takes at once.
+        """
         return list(self.stream(images, batch_size, live=False))
 
     def stream(self, images: Images, batch_size: int = BATCH_SIZE, live: bool = True) -> Iterator[Prediction]:
         """`predict` for any number of images: it holds only a few batches at a time.
 
-        An iterator is read in another thread, so that a slow one, such as a camera, is answered frame by frame.
-        With `live=False` it is read in the caller's thread, and answers wait for full batches.
+        Args:
+            images: As for `predict`.
+            batch_size: The most images that the network takes at once.
+            live: Read an iterator in another thread, so that a slow one, such as a camera, is answered frame by frame.
+                Otherwise it is read in the caller's thread, and answers wait for full batches.
         """
         batches = self.batches(images, batch_size, live and not isinstance(images, Sized))
         return (prediction for batch in batches for prediction in self.answer(batch))
 
     def predict_boxes(self, image: ImageSource | IO[bytes], boxes: Any, margin: float = 0.0) -> list[Prediction]:
-        """One `Prediction` a box. `boxes` is N x 4 in pixels of the upright image: left, top, right, bottom.
+        """One `Prediction` for each box in an image, such as those that a detector found.
 
-        Each box grows by `margin` times its size on every side, and is then cut to the image.
+        Args:
+            image: One image, in any form that `predict` takes.
+            boxes: N x 4, in pixels of the upright image: left, top, right, bottom.
+            margin: Each box grows by this share of its size on every side, and is then cut to the image.
         """
         corners = np.asarray(boxes.tolist() if hasattr(boxes, "tolist") else boxes, dtype=float)
         if corners.size == 0:
@@ -83,7 +96,11 @@ class BaseModel(ABC):
         return self.predict(whole.crop(tuple(box)) for box in cut.tolist())
 
     def drift_monitor(self, tolerance: float = TOLERANCE) -> DriftMonitor:
-        """A new test of this model's scores against its calibration scores. With too few, it raises `RCDError`."""
+        """A new test of this model's scores against its calibration scores. With too few, it raises `RCDError`.
+
+        Args:
+            tolerance: By how much the share of low scores may grow before it counts as drift.
+        """
         return DriftMonitor(self.calibration_scores, self.calibration_groups, tolerance)
 
     def open(self, image: ImageSource) -> Image.Image:

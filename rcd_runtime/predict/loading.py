@@ -1,7 +1,5 @@
 """Loading a model folder or an ONNX file. Each engine is imported only when a model needs it."""
 
-import importlib
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,14 +17,29 @@ def is_onnx(path: Path) -> bool:
 
 
 def load(path: str | Path, device: str | None = None, precision: str = "fp32") -> "BaseModel":
-    """The model in an ONNX file, which needs no torch, or in a folder that `fit` or `train` wrote."""
+    """Load a model, whose `predict` then answers for images.
+
+    Args:
+        path: A file from `rcd export`, which needs only onnxruntime, or a folder from `rcd fit` or `rcd train`,
+            which needs rcd_mm and torch.
+        device: For a folder, such as "cpu", "cuda:1" or "mps". The default is a GPU if there is one.
+        precision: For a folder, "fp32", or "bf16", which is faster on recent hardware and moves the scores a little.
+    """
     path = Path(path).expanduser()
     if not path.exists():
         raise RCDError(f"There is no model {path}. Name the folder that `rcd fit` wrote, or an .onnx file.")
     if is_onnx(path):
         if device not in (None, "cpu") or precision != "fp32":
             raise RCDError("An ONNX file runs on the CPU as it was exported. Leave out the device and the precision.")
-        return importlib.import_module("rcd_runtime.predict.onnx_model").OnnxModel(path)
-    if not (find_spec("rcd_mm") and find_spec("torch")):
-        raise RCDError(f"{path} is no .onnx file, and a model folder needs rcd_mm and torch, which are not installed.")
-    return importlib.import_module("rcd_mm").load(path, device, precision)
+        from rcd_runtime.predict.onnx_model import OnnxModel
+
+        return OnnxModel(path)
+    from importlib.metadata import entry_points
+
+    try:
+        load_folder = entry_points(group="rcd.loaders")["folder"].load()
+    except (KeyError, ModuleNotFoundError) as error:
+        raise RCDError(
+            f"{path} is no .onnx file, and a model folder needs rcd_mm and torch. Install them with pip."
+        ) from error
+    return load_folder(path, device, precision)

@@ -24,7 +24,13 @@ _LONGEST_NAME_BYTES = 200
 def sort_into(predictions: Iterable[Prediction], folder: str | Path, link: bool = False) -> Counter[str]:
     """Put each photo into `folder`/ANSWER, as a copy or a symbolic link.
 
-    Returns how many were "placed", were "there already", or were "left out" as unreadable or as no file.
+    Args:
+        predictions: What a model's `predict` or `stream` gave for image files.
+        folder: It gets a folder for each class, and `unknown` and `unsure`. No file in it is replaced.
+        link: Make symbolic links in the place of copies.
+
+    Returns:
+        How many were "placed", were "there already", or were "left out" as unreadable or as no file.
     """
     return Counter(place(prediction, Path(folder).expanduser(), link) for prediction in predictions)
 

@@ -76,8 +76,17 @@ def serve(
     """Serve a model folder or an ONNX file until SIGTERM or Ctrl-C, and finish the requests that have begun.
 
     Args:
-        token: What clients must send as `Authorization: Bearer TOKEN`; by default the variable RCD_TOKEN.
-            Any `host` but loopback needs one.
+        model: A model folder or an ONNX file. When its files are replaced, the new model is served without a pause.
+        port: The port to listen on. 0 takes any free one.
+        host: The address to listen on. Any but loopback needs a token.
+        token: What clients must send as `Authorization: Bearer TOKEN`. The default is the variable RCD_TOKEN.
+        device: For a folder, such as "cpu", "cuda:1" or "mps". The default is a GPU if there is one.
+        precision: For a folder, "fp32" or "bf16".
+        batch_size: The most images that the network takes at once.
+        max_queue: The most images that may wait for their answers. More get status 503.
+        max_body_mb: The largest request, in megabytes. A larger one gets status 413.
+        max_megapixels: The largest image. A larger one is refused without being decoded.
+        drift_tolerance: By how much the share of low scores may grow before it counts as drift.
     """
     settings = Settings(
         Path(model).expanduser(),

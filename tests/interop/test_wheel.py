@@ -18,7 +18,7 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     for name in ("rcd_mm", "rcd_runtime", "configs"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "rcd_mm_commands.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -36,7 +36,7 @@ def test_the_wheel_holds_the_package_with_its_configs_and_nothing_else(wheel, so
         return {path.relative_to(source).as_posix() for path in (source / folder).rglob("*") if path.is_file()}
 
     expected = files("rcd_mm") | files("rcd_runtime") | {f"rcd_mm/{name}" for name in files("configs")}
-    assert {name for name in wheel if ".dist-info/" not in name} == expected
+    assert {name for name in wheel if ".dist-info/" not in name} == {*expected, "rcd_mm_commands.py"}
 
 
 def test_the_guide_lists_every_requirement_that_an_mm_environment_may_lack(wheel):

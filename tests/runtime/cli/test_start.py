@@ -1,11 +1,16 @@
 """What the `rcd` command imports, in fresh processes."""
 
+import ast
+import importlib.metadata
+import re
+import runpy
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from rcd_runtime.cli import COMMANDS, command_parser, commands, main
 from tests.runtime.data.layouts import write_folders
 from tests.test_docs import ROOT
 
@@ -64,3 +69,38 @@ def test_control_c_during_the_imports_is_one_line(script):
 def test_a_class_name_that_the_terminal_cannot_encode_is_escaped(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     assert "caf\\xe9" in rcd("check", write_folders(tmp_path, {"café": 2, "tea": 2})).stdout
+
+
+def test_every_module_that_can_run_is_a_command():
+    files = [file for file in ROOT.glob("rcd_*/cli/*.py") if "\ndef run(" in file.read_text()]
+    assert {each.module for each in commands().values()} == {f"{file.parts[-3]}.cli.{file.stem}" for file in files}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_option_of_the_runtime_is_explained(name):
+    parser = command_parser(name)
+    assert not [action.dest for action in parser._actions if not action.help]
+    assert "--import MODULE" in parser.format_help()
+
+
+def test_the_runtime_names_no_module_of_rcd_mm_even_in_a_string():
+    nodes = (node for file in ROOT.glob("rcd_runtime/**/*.py") for node in ast.walk(ast.parse(file.read_bytes())))
+    texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    assert not [text for text in texts if re.fullmatch(r"rcd_mm[\w.:]*", text)]
+
+
+def test_the_runtime_alone_says_what_needs_rcd_mm(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: importlib.metadata.EntryPoints())
+    with pytest.raises(SystemExit):
+        main(["fit", "photos"])
+    assert "For the others, install rcd_mm" in capsys.readouterr().err
+    assert main(["predict", str(tmp_path), "a.jpg"]) == 2
+    assert "a model folder needs rcd_mm and torch" in capsys.readouterr().err
+
+
+def test_a_script_runs_its_command_from_a_checkout_that_is_not_installed(monkeypatch, capsys):
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: importlib.metadata.EntryPoints())
+    monkeypatch.setattr(sys, "argv", ["train.py", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "tools/train.py"), run_name="__main__")
+    assert "usage: rcd train" in capsys.readouterr().out
