@@ -2,6 +2,10 @@
 
 import random
 import warnings
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rcd_mm.osr.estimator import KernelClassifier
 
 # The libraries below add warning filters and draw random numbers as they are imported. Both are put back.
 _random_state = random.getstate()
@@ -32,6 +36,7 @@ random.setstate(_random_state)
 
 __all__ = [
     "Catalogue",
+    "KernelClassifier",
     "Model",
     "OpenSetInferencer",
     "Prediction",
@@ -49,3 +54,12 @@ __all__ = [
     "review",
     "update",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the estimator when it is first used, since scikit-learn is slow to import and prediction needs none."""
+    if name != "KernelClassifier":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from rcd_mm.osr.estimator import KernelClassifier
+
+    return KernelClassifier

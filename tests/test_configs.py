@@ -9,8 +9,8 @@ import pytest
 from rcd_mm.apis import configs
 from rcd_mm.apis.configs import config_names, load_config, load_method, method_names
 from rcd_mm.apis.runs import train
-from rcd_mm.engine.record import image_size
 from rcd_mm.engine.staged_loop import StagedTrainLoop
+from rcd_mm.fitting.origin import image_size
 from tests.datasets.classic_files import write_cifar, write_mnist, write_openood, write_svhn, write_tiny_imagenet
 from tests.models.parts import copy_of_state, differences
 from tests.runtime.data.layouts import write_aircraft, write_cars, write_cub

@@ -69,7 +69,7 @@ def test_a_method_learns_the_classes_and_loads_with_the_same_scores(
     predictions = model.predict(images)
     assert [each.closest for each in predictions] == [Path(path).parent.name for path in images]
     assert_same_answers(predictions, answers)
-    record, stated = model.description["record"], load_method(method).method
+    record, stated = model.description.record, load_method(method).method
     assert (record["method"]["name"], record["method"]["fidelity"]) == (method, stated.fidelity)
     assert record["frozen"] is not finetune
     assert set(record["approximations"]) >= set(stated.get("approximations", []))

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from rcd_mm.apis.fit import DEFAULT_BACKBONE, DEFAULT_METHOD
-from rcd_mm.apis.fit_config import FitOptions, fit_config
-from rcd_mm.apis.preparation import untrained_model
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FitOptions
 from rcd_mm.features.predictor import Predictor
+from rcd_mm.fitting.kernel_model import untrained_model
+from rcd_mm.fitting.training_data import TrainingData
 from rcd_runtime.data.reading import read_data
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
@@ -73,8 +73,8 @@ def main() -> None:
         prefix = backbone.rpartition("/")[2].partition(".")[0].replace("_", "-")
         for name in args.sets:
             selection = selection_of(args.data / name)
-            cfg = fit_config(FitOptions(DEFAULT_METHOD, backbone), selection.catalogue, [])
-            predictor = Predictor(untrained_model(cfg, selection.classes))
+            method, pipeline = FitOptions(DEFAULT_METHOD, backbone).kernel_model(TrainingData(selection.catalogue))
+            predictor = Predictor(untrained_model(method["model"], pipeline, selection.classes, seed=0))
             for part in ("train", "val"):
                 write(args.out / f"{prefix}_{name}_{part}.npz", predictor, known_samples(selection, part))
             if args.copies:

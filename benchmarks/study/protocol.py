@@ -12,8 +12,9 @@ from typing import Any
 from mmengine.config import Config
 
 from benchmarks.study import background_swap, variants  # noqa: F401  (registers them)
-from rcd_mm.apis import configs, validation
-from rcd_mm.apis.fit_config import limit_batch_size
+from rcd_mm.apis import configs
+from rcd_mm.apis.network_fit import limit_batch_size
+from rcd_mm.bench import validation
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.run_state import RunData

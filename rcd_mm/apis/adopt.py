@@ -14,20 +14,21 @@ from rcd_mm.apis.model import Model
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.datasets.folders import OpenSetFolders
 from rcd_mm.engine.host import preserve_global_state
-from rcd_mm.engine.record import image_size
+from rcd_mm.fitting.origin import model_record
 from rcd_mm.interop.adoption import rebuild, stated_classes
 from rcd_mm.store.checkpoints import read_checkpoint
+from rcd_mm.store.description import Origin
 from rcd_mm.store.model_files import writing_model
-from rcd_mm.store.model_folder import Origin, save_model
+from rcd_mm.store.model_folder import save_model
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import portable
 from rcd_runtime.data.reading import Data, data_name, read_data
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
-from rcd_runtime.version import __version__
 
 DEFAULT_SCORE = "msp"
+_METHOD = {"name": "adopted", "title": "Adopted classifier"}
 _SPOT_CHECKS = 100
 _SUSPICIOUS_ACCURACY = 0.5
 
@@ -45,10 +46,24 @@ def adopt(
     device: str | None = None,
     columns: Columns = None,
 ) -> Model:
-    """Give the classifier a score and a threshold from the known images in `data`, and save it in `out`.
+    """Give a trained MMPretrain `ImageClassifier` a score and a threshold, and save it as a model.
 
-    The threshold is set on `val/`, or on all of `data` if it has no parts: images that it was not trained on.
-    `classes` names the logits in order, as a list or a file of lines; by default the checkpoint or the config does.
+    Args:
+        config: The file that it was trained with.
+        checkpoint: Its weights.
+        data: Photos of its classes. The threshold is set on `val/`, or on all of them if the data has no parts, so it
+            must not have been trained on those.
+        out: The folder to write.
+        classes: The names of its logits in order, as a list or a file of lines. By default the checkpoint or the
+            config gives them.
+        score: How to tell known from unknown.
+        accept: The share of known photos to accept. By default it is 0.95, or what the photos allow.
+        overwrite: Whether to replace a model that is in `out`.
+        device: Such as "cpu" or "cuda:1". By default it is a GPU, if there is one.
+        columns: How to read a label file, as `--columns` says it.
+
+    Returns:
+        The saved model.
     """
     config, out = Path(config).expanduser(), Path(out).expanduser()
     if not config.is_file():
@@ -62,7 +77,8 @@ def adopt(
         classifier.classes = _names(named, classifier.head.num_classes)
         catalogue = read_data(data, columns)
         # Calibrating the stored form shows that it loads, before anything is written to `out`.
-        save_model(classifier, uncalibrated, Origin(model_cfg, _record(model_cfg, classifier.pipeline, catalogue)))
+        record = model_record(classifier, model_cfg["backbone"]["backbone"], _METHOD, data_name(catalogue), seed=None)
+        save_model(classifier, uncalibrated, Origin(model_cfg, record | {"pretraining": "a checkpoint"}))
         model = calibrate(uncalibrated, catalogue, accept=accept, score=score, out=out, overwrite=True, device=device)
     _warn_if_mostly_wrong(model, catalogue)
     return model
@@ -85,21 +101,6 @@ def _names(source: Any, logits: int) -> list[str]:
     if UNKNOWN_NAME in map(str.casefold, names):
         raise RCDError(f"A class is named {UNKNOWN_NAME!r}, which here means no class. Rename it with --classes.")
     return names
-
-
-def _record(model_cfg: dict[str, Any], pipeline: list[dict[str, Any]], data: Data) -> dict[str, Any]:
-    backbone = model_cfg["backbone"]["backbone"]
-    return {
-        "method": {"name": "adopted", "title": "Adopted classifier"},
-        "data": data_name(data),
-        "backbone": backbone.get("model_name", backbone["type"]),
-        "pretraining": "a checkpoint",
-        "frozen": False,
-        "image_size": image_size(pipeline),
-        "approximations": [],
-        "versions": {"rcd_mm": __version__},
-        "paper_protocol": False,
-    }
 
 
 def _warn_if_mostly_wrong(model: Model, data: Data) -> None:

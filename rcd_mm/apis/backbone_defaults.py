@@ -7,8 +7,8 @@ import numpy as np
 from mmengine.config import Config
 
 from rcd_mm.apis.configs import set_image_size
-from rcd_mm.engine.record import image_size
 from rcd_mm.engine.settings import inference_pipeline, model_config
+from rcd_mm.fitting.origin import image_size
 from rcd_mm.models.backbones.choice import USUAL_IMAGE_SIZE, choose_backbone, fixes_size
 from rcd_mm.models.preprocessor import IMAGENET_MEAN, IMAGENET_STD
 from rcd_mm.store.checkpoints import read_checkpoint

@@ -1,7 +1,7 @@
 """Ranking methods, backbones and image sizes on a user's own training photos. No test photo is read."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -9,24 +9,18 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from mmengine.config import Config
 
 from rcd_mm.apis.configs import load_method
-from rcd_mm.apis.fit import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, train_network
-from rcd_mm.apis.fit_config import FitOptions, fit_config
-from rcd_mm.apis.preparation import checked, untrained_model
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, FitOptions
+from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.host import preserve_global_state
-from rcd_mm.engine.kernel_loop import check_kernel_model
-from rcd_mm.engine.record import image_size
-from rcd_mm.engine.run_state import RunData
 from rcd_mm.engine.runner import naming_config_mistakes
-from rcd_mm.engine.settings import has_kernel_head, inference_pipeline
 from rcd_mm.features.loading import usable_device
 from rcd_mm.features.predictor import Predictor
-from rcd_mm.fitting.comparison import Figure, Fold, open_set_folds, resampled_figures_of, with_interval
-from rcd_mm.fitting.survey import survey
-from rcd_mm.osr.answers import Answers
-from rcd_mm.osr.kernel import fit_kernel, kernel_outputs
+from rcd_mm.fitting.comparison import Figure, Fold, FoldAnswers, open_set_folds, resampled_figures_of, with_interval
+from rcd_mm.fitting.head import FittedHead, audit_photos, kernel_estimator, kernel_head_of
+from rcd_mm.fitting.kernel_model import untrained_model
+from rcd_mm.fitting.training_data import TrainingData
 from rcd_runtime.data.catalogue import IN_MEMORY, TRAIN, Catalogue, Entry
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
@@ -64,87 +58,89 @@ def compare(
     device: str | None = None,
     columns: Columns = None,
 ) -> list[Candidate]:
-    """Try every combination on the same folds, on frozen features, and return them with the best first.
+    """Try every combination of method, backbone and image size on the same folds, with frozen backbones.
 
-    Without `image_sizes`, each backbone has the size that `fit` would give it. A candidate that cannot be tried, as
-    when its weights cannot be fetched, is left out with a warning.
+    A candidate that cannot be tried, as when its weights cannot be fetched, is left out with a warning.
+
+    Args:
+        data: Photos in any form that `fit` takes.
+        split: A split file or a published split's name, which says which classes are known.
+        methods: The names of methods.
+        backbones: Models of timm or transformers. The first finds the near-duplicates and the outliers for all.
+        image_sizes: In pixels. By default each backbone has the size that `fit` would give it.
+        weights: A file with the weights of a single backbone, or "none" for random ones.
+        device: Such as "cpu" or "cuda:1". By default it is a GPU, if there is one.
+        columns: How to read a label file, as `--columns` says it.
+
+    Returns:
+        The candidates, the best first.
     """
     if weights is not None and str(weights).lower() != "none" and len(backbones) > 1:
         raise RCDError("A file of weights fits one backbone, so name just one with --backbones.")
     for method in methods:
         load_method(method)
     catalogue, target = read_data(data, columns).with_copies_grouped(), usable_device(device)
-    report = checked(catalogue, split)
-    left_out, photos, measured = report.left_out, None, {}
+    photos, audited, measured = TrainingData.checked(catalogue, split), None, {}
     sizes: Sequence[int | None] = image_sizes or [None]
     with preserve_global_state(target), naming_config_mistakes():
         for backbone, size, method in dict.fromkeys(product(backbones, sizes, methods)):
-            options = FitOptions(method, backbone, weights, image_size=size, split=split, photo_rule=report.photo_rule)
             try:
-                cfg = fit_config(options, catalogue, left_out, warn=False)
-                log.info(f"Trying {method} on {backbone} at {image_size(inference_pipeline(cfg))} pixels.")
-                photos = photos or _SharedPhotos(options, catalogue, left_out, target)
-                answers = photos.answers(options, cfg, device)
+                options = FitOptions(method, backbone, weights, image_size=size)
+                side = options.chosen_backbone.image_size
+                log.info(f"Trying {method} on {backbone} at {side} pixels.")
+                if audited is None:
+                    predictor = _kernel_predictor(replace(options, method=DEFAULT_METHOD), photos, target)
+                    audited = audit_photos(predictor, photos.partition().training, keep_all=False)
+                    if count := len(audited.outliers):
+                        log.warning(f"Left out photos that plainly belong to no class ({count}), as `rcd fit` would.")
+                folds = open_set_folds(audited.features.table, len(audited.classes))
+                ask = _network_answers if options.trains_network else _kernel_answers
+                answers = list(ask(options, photos, audited, folds, target))
             except RCDError as error:
                 log.warning(f"Left out {method} on {backbone}: {error}")
                 continue
-            key = (method, backbone, image_size(inference_pipeline(cfg)))
-            measured[key] = resampled_figures_of(photos.table, photos.folds, answers)
+            measured[method, backbone, side] = resampled_figures_of(audited.features.table, folds, answers)
     if not measured:
         raise RCDError("No candidate could be tried. The warnings above say why.")
     shared_flags = {"--split": split, "--weights": weights, "--columns": catalogue.columns}
     return _ranked(measured, data if isinstance(data, str | Path) else catalogue.source, shared_flags)
 
 
-class _SharedPhotos:
-    """The photos, groups and folds of every candidate. The first backbone finds the look-alikes and the strays."""
+def _kernel_predictor(options: FitOptions, photos: TrainingData, device: torch.device) -> Predictor:
+    method, pipeline = options.kernel_model(photos)
+    return Predictor(untrained_model(method["model"], pipeline, photos.selection().classes, options.seed).to(device))
 
-    def __init__(self, options: FitOptions, catalogue: Catalogue, left_out: list[str], device: torch.device) -> None:
-        cfg = fit_config(replace(options, method=DEFAULT_METHOD), catalogue, left_out, warn=False)
-        partition = RunData(cfg, catalogue).partition
-        predictor = Predictor(untrained_model(cfg, partition.classes).to(device))
-        found = survey(predictor, partition.training, keep_all=False)
-        if found.strays:
-            log.warning(f"Left out photos that plainly belong to no class ({len(found.strays)}), as `rcd fit` would.")
-        table = found.head_fit.table.take(torch.arange(len(found.kept)))
-        self.classes, self.samples, self.table, self.device = (
-            partition.classes,
-            found.kept,
-            table,
-            device,
-        )
-        self.folds = open_set_folds(self.table, len(self.classes))
 
-    def answers(self, options: FitOptions, cfg: Config, device: str | None) -> list[Answers]:
-        """For each fold, the candidate's answers for the photos that the fold asks about."""
-        if not has_kernel_head(cfg):
-            return [self._trained_answers(options, fold, device) for fold in self.folds]
-        model = untrained_model(cfg, self.classes).to(self.device)
-        vectors, settings = Predictor(model).vectors(self.samples), check_kernel_model(model).settings
-        answers = []
-        for fold in self.folds:
-            labels = torch.searchsorted(fold.classes, self.table.labels[fold.training])
-            solution = fit_kernel(vectors[fold.training], labels, len(fold.classes), None, settings).state
-            logits, scores = kernel_outputs(solution, vectors[fold.asked])
-            answers.append(Answers.from_logits(scores, logits))
-        return answers
+def _kernel_answers(
+    options: FitOptions, photos: TrainingData, audited: FittedHead, folds: list[Fold], device: torch.device
+) -> Iterator[FoldAnswers]:
+    predictor = _kernel_predictor(options, photos, device)
+    vectors = predictor.vectors([audited.samples[row] for row in audited.estimator.kept_rows_])
+    for fold in folds:
+        estimator = kernel_estimator(kernel_head_of(predictor.model).options)
+        estimator.fit(vectors[fold.training], audited.features.table.labels[fold.training])
+        yield FoldAnswers(estimator.score_samples(vectors[fold.asked]), estimator.predict(vectors[fold.asked]))
 
-    def _trained_answers(self, options: FitOptions, fold: Fold, device: str | None) -> Answers:
-        """Train as `fit` would, hold-out included, on a catalogue of the fold's training photos."""
-        entries, images = [], {}
-        for row in fold.training.tolist():
-            sample, label, group = self.samples[row], int(self.table.labels[row]), int(self.table.groups[row])
-            # Numbers as names keep the classes in their order.
-            entries.append(Entry(sample.id, sample.path or sample.id, f"{label:09d}", TRAIN, f"group {group}"))
-            images[sample.id] = sample.source
-        catalogue = Catalogue(IN_MEMORY, entries, has_parts=False, images=images)
-        cfg = fit_config(replace(options, split=None), catalogue, [], warn=False)
-        data = RunData(cfg, catalogue)
-        predictor = Predictor(untrained_model(cfg, data.partition.classes).to(self.device))
+
+def _network_answers(
+    options: FitOptions, photos: TrainingData, audited: FittedHead, folds: list[Fold], device: torch.device
+) -> Iterator[FoldAnswers]:
+    """Train as `fit` would, hold-out included, on a catalogue of each fold's training photos."""
+    samples = [audited.samples[row] for row in audited.estimator.kept_rows_]
+    # Numbers as names keep the classes in their order.
+    entries = [
+        Entry(sample.id, sample.path or sample.id, f"{sample.label:09d}", TRAIN, f"group {group}")
+        for sample, group in zip(samples, audited.estimator.groups_, strict=True)
+    ]
+    images = {sample.id: sample.source for sample in samples}
+    for fold in folds:
+        catalogue = Catalogue(IN_MEMORY, [entries[row] for row in fold.training], has_parts=False, images=images)
+        job = NetworkFit(options, TrainingData(catalogue, photo_rule=photos.photo_rule), device, audits=False)
         with TemporaryDirectory() as work_dir:
-            train_network(cfg, data, predictor, Path(work_dir), resume=False, device=device)
-        score = predictor.model.decision.score
-        return predictor.answers([self.samples[row] for row in fold.asked.tolist()], [score])[score.name]
+            job.finish(Path(work_dir), resume=False)
+        score = job.predictor.model.decision.score
+        answers = job.predictor.answers([samples[row] for row in fold.asked], [score])[score.name]
+        yield FoldAnswers(answers.scores.numpy(), fold.classes[answers.closest].numpy())
 
 
 def _ranked(

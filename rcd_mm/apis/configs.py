@@ -7,8 +7,8 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 
 from rcd_mm.compat import without_reformatting
-from rcd_mm.engine.record import image_size
 from rcd_mm.engine.settings import inference_pipeline
+from rcd_mm.fitting.origin import image_size
 from rcd_mm.store.plain_config import SIZE_KEYS
 from rcd_runtime.data.labels.columns import Columns, columns_text
 from rcd_runtime.utils.errors import RCDError, cause_of, suggest
@@ -151,10 +151,21 @@ def set_background(cfg: Config, folder: str | Path) -> None:
     cfg.method.extra_data = True
 
 
-def set_seed(cfg: Config, seed: int) -> None:
-    """Seed the training and the choice of held-out images."""
+def check_seed(seed: int) -> None:
+    """Refuse a seed that NumPy cannot take."""
     if not 0 <= seed < 2**32:
         raise RCDError(f"A seed must be from 0 to {2**32 - 1}; got {seed}.")
+
+
+def check_image_size(side: int | None) -> None:
+    """Refuse a side that no backbone could use."""
+    if side is not None and not 8 <= side <= 2048:
+        raise RCDError(f"The image size must be from 8 to 2048 pixels; got {side}.")
+
+
+def set_seed(cfg: Config, seed: int) -> None:
+    """Seed the training and the choice of held-out images."""
+    check_seed(seed)
     cfg.merge_from_dict({"randomness.seed": seed, "train_dataloader.dataset.seed": seed})
 
 
@@ -168,8 +179,7 @@ def set_image_size(cfg: Config, side: int | None) -> None:
     """Scale every size in the pipelines, so that they end in a square of this side."""
     if side is None:
         return
-    if not 8 <= side <= 2048:
-        raise RCDError(f"The image size must be from 8 to 2048 pixels; got {side}.")
+    check_image_size(side)
 
     def scaled(pipeline: list[dict[str, Any]]) -> list[dict[str, Any]]:
         present = image_size(pipeline) or side

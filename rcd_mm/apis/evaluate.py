@@ -17,13 +17,10 @@ from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import Predictor, keys_of
-from rcd_mm.fitting.calibration import CalibrationTargets, decide
-from rcd_mm.fitting.evidence import fit_score, folded_evidence, held_out_evidence, score_inputs
 from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings, readable
+from rcd_mm.fitting.rescoring import ALL_SCORES, decisions_under
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_mm.osr.decision import CalibrationScores, Decision
-from rcd_mm.osr.scores import SCORES, Score
-from rcd_mm.osr.scores.trained import TrainedScore
+from rcd_mm.osr.decision import Decision
 from rcd_mm.osr.thresholds import fit_threshold
 from rcd_mm.store.ownership import locked, refuse_foreign
 from rcd_mm.store.results import RESULT_FILES, plotted_rows, predictions_of, write_test
@@ -34,9 +31,8 @@ from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.levels import images_needed
-from rcd_runtime.utils.progress import log, track
+from rcd_runtime.utils.progress import log
 
-ALL_SCORES = "all"
 OWN_TIER = "own"
 """Beside added tiers, the tier of the test data's own unknown images, unless a split gives them one."""
 LEVELS = (0.5, 0.8, 0.9, 0.95, 0.98, 0.99)
@@ -94,12 +90,12 @@ def evaluate(
         raise RCDError(f"None of the test images in {catalogue.source} can be read.")
     unreadable = {sample.id for sample in listed} - {sample.id for sample in samples}
     _describe(classifier, samples)
-    record = {**description["record"], "data": data_name(catalogue), "paper_protocol": False}
+    record = {**description.record, "data": data_name(catalogue), "paper_protocol": False}
     record.pop("data_title", None)
-    record["settings"] = result_settings(description.get("recipe", {}), classifier)
+    record["settings"] = result_settings(description.recipe or {}, classifier)
     record["dataset"] = test_set(exclude=unreadable).describe()
 
-    decisions = _decisions(predictor, KnownPhotos(classifier, catalogue), score)
+    decisions = decisions_under(predictor, KnownPhotos(classifier, catalogue), score)
     names = [decision.score.name for decision in decisions]
     folders = {name: Path(out, name if score == ALL_SCORES else "").expanduser() for name in names if out}
     for folder in folders.values():
@@ -152,59 +148,6 @@ def _describe(model: OpenSetClassifier, samples: list[Sample]) -> None:
     ):
         if seen := len(among(keys, samples)):
             log.warning(f"{seen:,} of the {len(samples):,} test images are ones that {use}.")
-
-
-def _decisions(predictor: Predictor, photos: KnownPhotos, score: str | None) -> list[Decision]:
-    """The model's own decision, or that of the named score, or all of them."""
-    own = predictor.model.decision
-    if score is None or score == own.score.name:
-        return [own]
-    if score == ALL_SCORES:
-        scores = _fit_all(predictor, photos)
-    else:
-        scores = [predictor.model.build_score(score)]
-        fit_score(predictor, scores[0], photos.for_fitting_a_score() if scores[0].needs_training_images else [])
-    evidence: dict[str, CalibrationScores] = {}
-    if own.threshold and (held_out := photos.held_out()):
-        if own.threshold.exact:
-            evidence = held_out_evidence(predictor, scores, held_out)
-        else:
-            evidence = folded_evidence(
-                predictor, scores, photos.for_fitting_a_score(), skip_failures=score == ALL_SCORES
-            )
-    elif own.threshold:
-        source = photos.catalogue.source
-        log.warning(f"{source} lacks the images that set the model's threshold, so other scores get none.")
-    decisions = [Decision(each) for each in scores]
-    if own.threshold and evidence:
-        promise = CalibrationTargets(rule=own.threshold.rule, usual=own.threshold.level)
-        decisions = [
-            decide(each, evidence.get(each.name, CalibrationScores()), promise, own.threshold.exact) for each in scores
-        ]
-    return [own, *decisions] if score == ALL_SCORES else decisions
-
-
-def _fit_all(predictor: Predictor, photos: KnownPhotos) -> list[Score]:
-    """Every other score that suits the head and needs neither training nor a pass over the images of its own."""
-    try:
-        training = photos.for_fitting_a_score()
-    except RCDError:
-        source = photos.catalogue.source
-        log.warning(f"{source} lacks the model's training images, so scores fitted on them are left out.")
-        training = []
-    model, data, fitted = predictor.model, score_inputs(predictor, training), []
-    for name, kind in track(sorted(SCORES.items()), "Fitting scores"):
-        if name == model.decision.score.name or not model.suits(kind) or (kind.needs_training_images and not training):
-            continue
-        if kind.perturbs_input or issubclass(kind, TrainedScore):
-            log.info(f"Left out {name}, which takes minutes: ask for it with --score {name}.")
-            continue
-        try:
-            (score := kind()).fit(data)
-            fitted.append(score)
-        except RCDError as error:
-            log.warning(f"Left out {name}: {error}")
-    return fitted
 
 
 def _levels(decision: Decision, predictions: Predictions) -> list[Level]:

@@ -13,15 +13,12 @@ import torch
 from rcd_mm.exporting.bundle import MODEL_FILE, around_the_model, writing_bundle
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.fitting.photos import list_with_warnings
-from rcd_mm.store.model_folder import load_model, model_id
+from rcd_mm.store.model_folder import load_model
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
-from rcd_runtime.predict.onnx_model import PLAIN_OUTPUTS
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import replacing
 from rcd_runtime.utils.progress import log
-
-OUTPUTS = PLAIN_OUTPUTS
 
 
 def export(
@@ -37,6 +34,8 @@ def export(
     """Write `path`, once onnxruntime has run it and agreed with the model. Returns the file's metadata.
 
     Args:
+        model: The folder that `fit` or `train` wrote.
+        path: The `.onnx` file to write, or the folder of a bundle.
         portable: Take images of any size, compute in float32 alone, and also give the confidence and the verdict.
         int8: A portable file whose backbone is quantised. The metadata's "int8" says what was gained and lost.
         data: For `int8`: the model's training photos, or new ones of its classes. They set the file's own cut-offs.
@@ -53,7 +52,7 @@ def export(
         from rcd_mm.exporting.exporter import Exporter
         from rcd_mm.exporting.graphs import save
 
-        exporter = Exporter(classifier, model_id(description), Path(scratch))
+        exporter = Exporter(classifier, description.id, Path(scratch))
         if data is not None:
             graph = exporter.int8(StoredFeatures.read(source, description), list_with_warnings(data, columns))
         else:

@@ -15,7 +15,6 @@ from rcd_mm.fitting.assessment import Assessment
 from rcd_mm.fitting.saving import assessment_of
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
-from rcd_mm.store.model_folder import model_id
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.images.decoding import ImageSource, load_image
@@ -46,7 +45,7 @@ class Model(BaseModel):
         decision = self.classifier.decision
         super().__init__(
             self.classifier.classes,
-            model_id(self.description),
+            self.description.id,
             decision.threshold_value,
             _array(decision.evidence.held_out_scores),
             _array(decision.evidence.groups),

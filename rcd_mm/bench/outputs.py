@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from rcd_mm.features.predictor import Columns, Predictor, labels_of
+from rcd_mm.fitting.calibration import score_inputs
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import FitData, Score
 from rcd_mm.store.ownership import claim
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_bytes
 
@@ -66,24 +66,11 @@ class RunOutputs:
         features, logits = (self.tensors[f"{part}.{name}"] for name in ("features", "logits"))
         return Outputs(features, logits, self.tensors.get(f"{part}.head_score"))
 
-    def correct(self, part: str) -> Tensor:
-        return self.of(part).logits.argmax(1) == self.tensors[f"{part}.labels"]
-
     def suit(self, score: Score) -> bool:
         lacks_layer = score.needs_last_layer and "layer.weight" not in self.tensors
         return not lacks_layer and (not score.needs_head_score or self.of(TEST).head_score is not None)
 
     def fit_data(self, classes: Sequence[str], seed: int) -> FitData:
-        (features, logits, _), labels = self.of(TRAINING), self.tensors[f"{TRAINING}.labels"]
-        known, layer = (
-            labels != UNKNOWN,
-            [self.tensors[key] for key in ("layer.weight", "layer.bias") if key in self.tensors],
-        )
-        return FitData(
-            Outputs(features[known], logits[known]),
-            labels[known],
-            classes,
-            LinearLayer(*layer) if layer else None,
-            None if known.all() else features[~known],
-            seed,
-        )
+        layer = [self.tensors[key] for key in ("layer.weight", "layer.bias") if key in self.tensors]
+        labels = self.tensors[f"{TRAINING}.labels"]
+        return score_inputs(self.of(TRAINING), labels, classes, LinearLayer(*layer) if layer else None, seed)

@@ -25,7 +25,7 @@ from rcd_mm.bench.plan_values import (
     scores_from,
     tune_from,
 )
-from rcd_mm.engine.settings import flat_settings
+from rcd_mm.fitting.origin import flat_settings
 from rcd_mm.report.overview import Layout
 from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.data.splits import read_split

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from torch import Tensor
@@ -18,9 +19,11 @@ from rcd_mm.engine.run_state import RunData
 from rcd_mm.evaluation.results import METRICS_FILE, Run, read_run
 from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import Predictor
-from rcd_mm.osr.decision import Decision
+from rcd_mm.fitting.calibration import fit_scores_to
+from rcd_mm.osr.answers import Answers
+from rcd_mm.osr.calibration import decide
+from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
 from rcd_mm.osr.scores import Score, build_score
-from rcd_mm.osr.thresholds import fit_threshold
 from rcd_mm.report.published import SPEED
 from rcd_mm.store.model_files import holds_model
 from rcd_mm.store.results import plotted_rows, predictions_of, write_test
@@ -92,21 +95,20 @@ class _Scorer:
         if not outputs.suit(score):
             log.info(f"{self.folder}: left out {score.name}, which does not suit this head.")
             return
-        try:
-            score.fit(replace(outputs.fit_data(run.classes, run.record.get("seed") or 0), probe=self._probe))
-        except RCDError as error:
-            log.warning(f"{self.folder}: left out {score.name}. {error}")
+        data = replace(outputs.fit_data(run.classes, run.record.get("seed") or 0), probe=self._probe)
+        if not fit_scores_to(data, [score], skip_failures=True):
             return
-        threshold, values = None, self._values(score, TEST)
+        decision, values = Decision(score), self._values(score, TEST)
         if run.threshold and outputs.has(HELD_OUT):
-            held_out, correct = self._values(score, HELD_OUT).numpy(), outputs.correct(HELD_OUT).numpy()
-            threshold = fit_threshold(held_out, run.threshold.level, run.threshold.rule, correct)
+            answers = Answers.from_logits(self._values(score, HELD_OUT), outputs.of(HELD_OUT).logits)
+            rows, labels = torch.arange(len(answers.scores)), outputs.tensors[f"{HELD_OUT}.labels"]
+            targets = CalibrationTargets(run.threshold.level, run.threshold.rule)
+            decision = decide(score, CalibrationScores.from_answers(answers, rows, labels, rows), targets, exact=True)
         if self.writes:
             features, logits, _ = outputs.of(TEST)
             predictions = predictions_of(run.classes, outputs.tested, logits.argmax(1).tolist(), values)
             record = {key: value for key, value in run.record.items() if key != SPEED}
             plotted = features[plotted_rows(len(features)), None]
-            decision = Decision(score, threshold)
             write_test(out, run.classes, decision, outputs.tested, predictions, plotted, record, run.losses)
 
     def _probe(self, score: Score, most: int) -> Tensor:

@@ -11,9 +11,9 @@ from typing import Any
 from mmengine.config import Config
 
 from rcd_mm.apis import configs
-from rcd_mm.apis.validation import use_fold, validate
 from rcd_mm.bench.plan import PlannedRun, settings_of
 from rcd_mm.bench.plan_values import Tune
+from rcd_mm.bench.validation import use_fold, validate
 from rcd_mm.engine.processes import is_first_process
 from rcd_mm.report.published import SCORE_OPTION
 from rcd_mm.store.checkpoints import remove_checkpoints

@@ -3,8 +3,8 @@
 import argparse
 
 from rcd_mm.apis.configs import method_names
-from rcd_mm.apis.fit import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, fit
-from rcd_mm.apis.fit_config import RESIZES
+from rcd_mm.apis.fit import fit
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, RESIZES
 from rcd_mm.cli.common import (
     ACCEPT_HELP,
     MAX_ERROR_HELP,
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     columns = f" --columns {shell_word(args.columns)}" if args.columns else ""
     if not catalogue.has_label_file:
         print(" ".join(catalogue.understood))
-    record, folder = model.description["record"], shell_word(args.out)
+    record, folder = model.description.record, shell_word(args.out)
     trained_on = len(tensors_of(model.classifier.provenance).get("training_images", ()))
     print(f"The model is in {args.out}: {len(model.classes)} classes, trained on {trained_on:,} images.")
     score = model.classifier.decision.score

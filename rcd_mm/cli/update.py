@@ -1,4 +1,4 @@
-"""Add photos, classes or junk to a model, or remove a class, without the old photos."""
+"""Add photos, classes or negatives to a model, or remove a class, without the old photos."""
 
 import argparse
 import textwrap
@@ -17,7 +17,7 @@ from rcd_runtime.cli.common import add_columns, add_split, results_console
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model(parser)
-    add("data", nargs="?", metavar="DATA", help='photos in any form that fit takes; "unknown" marks junk')
+    add("data", nargs="?", metavar="DATA", help='photos in any form that fit takes; "unknown" marks photos of no class')
     add("--out", required=True, metavar="NEW", help="the folder to write")
     add("--remove", action="append", default=[], metavar="CLASS", help="forget this class; may be repeated")
     add("--background", metavar="DIR", help="images of no known class, to be rejected from now on")
@@ -54,7 +54,7 @@ def _table(result: Update) -> Table:
     for change in result.classes:
         table.add_row(change.name, *_cells(change))
     if result.junk_before or result.junk_after:
-        table.add_row("(junk)", f"{result.junk_before:,} > {result.junk_after:,}")
+        table.add_row("(no class)", f"{result.junk_before:,} > {result.junk_after:,}")
     table.add_section()
     photos = [sum(getattr(change, name) for change in result.classes) for name in ("photos_before", "photos_after")]
     table.add_row("All classes", "{:,} > {:,}".format(*photos), *_shares(result.before, result.after))

@@ -16,7 +16,7 @@ from rcd_mm.datasets.folders import OpenSetFolders
 from rcd_mm.engine.batch_size import BatchPlan, apply_batch_plan
 from rcd_mm.engine.settings import inference_pipeline
 from rcd_mm.features.predictor import Predictor
-from rcd_mm.fitting.survey import HeadFit
+from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.labels.columns import columns_text
@@ -90,7 +90,8 @@ class RunState:
     metrics: dict[str, float] = field(default_factory=dict)
     predictor: Predictor | None = None
     """If the caller gives one, its model is the one that the runner trains."""
-    head_fit: HeadFit | None = None
+    head: FittedHead | None = None
+    """From a loop that solves for its head, and so can calibrate without held-out images."""
 
 
 def attach(runner: Runner, state: RunState) -> None:

@@ -1,15 +1,11 @@
 """Reading a run's settings from its config, also as flat text that tells whether a run is still the run it was."""
 
-import json
-from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from mmengine.config import Config
+from mmpretrain.registry import LOOPS
 
-# These keys may change on resuming: they concern the first weights, memory, or what is done after training.
-_FREE_ON_RESUMING = ("pretrained", "init_cfg", "with_cp", "score")
-# A fault that was corrected in a shipped config does not make a stored run another one.
-_CORRECTIONS = {('"SolarizeAdd"', '"AddThenSolarize"')}
+from rcd_mm.fitting.origin import FREE_ON_RESUMING, flat_settings
 
 
 def model_config(cfg: Config) -> dict[str, Any]:
@@ -24,8 +20,10 @@ def inference_pipeline(cfg: Config) -> list[dict[str, Any]]:
     return [step.to_dict() for step in steps]
 
 
-def has_kernel_head(cfg: Config) -> bool:
-    return str(cfg.model.get("head", {}).get("type")).endswith("KernelHead")
+def has_epochs(cfg: Config) -> bool:
+    """False if the config's loop solves for its model in one step."""
+    loop = cfg.train_cfg.get("type")
+    return getattr(LOOPS.get(loop) if isinstance(loop, str) else loop, "has_epochs", True)
 
 
 def training_settings(cfg: Config) -> dict[str, str]:
@@ -37,30 +35,4 @@ def training_settings(cfg: Config) -> dict[str, str]:
         "param_scheduler": plain.get("param_scheduler"),
         "train_dataloader.dataset.pipeline": plain["train_dataloader"]["dataset"].get("pipeline"),
     }
-    return flat_settings(settings, _FREE_ON_RESUMING)
-
-
-def flat_settings(config: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, str]:
-    """Flatten a config to dotted keys, as `--cfg-options` takes them. A key in `ignored` is left out at any depth.
-
-    >>> flat_settings({"steps": [{"size": (8, 8), "workers": 2}], "name": "a"}, ["workers"])
-    {'steps.0.size': '[8, 8]', 'name': '"a"'}
-    """
-
-    def leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
-        if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
-            value = dict(enumerate(value))
-        if not isinstance(value, Mapping):
-            yield name, json.dumps(value, default=repr)
-            return
-        for key, item in value.items():
-            if key not in ignored:
-                yield from leaves(item, f"{name}.{key}".lstrip("."))
-
-    return dict(leaves(config, ""))
-
-
-def first_change(then: Mapping[str, str], now: Mapping[str, str]) -> tuple[str, str, str] | None:
-    """A key whose value differs, with both values."""
-    changes = ((key, then.get(key, "unset"), now.get(key, "unset")) for key in {**then, **now})
-    return next((change for change in changes if change[1] != change[2] and change[1:] not in _CORRECTIONS), None)
+    return flat_settings(settings, FREE_ON_RESUMING)

@@ -1,4 +1,4 @@
-"""A classifier whose backbone runs in int8, with the evidence and the cut-offs made again through that backbone."""
+"""A classifier whose backbone runs in int8, with its cut-offs set again through that backbone."""
 
 import time
 from collections.abc import Sequence
@@ -20,18 +20,16 @@ from rcd_mm.exporting.quantising import OnnxBackbone, quantise
 from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.features.stored import StoredFeatures
-from rcd_mm.fitting.calibration import CalibrationTargets, calibrate_trained, decide
-from rcd_mm.fitting.evidence import held_out_evidence
+from rcd_mm.features.table import encoded
+from rcd_mm.fitting.calibration import calibrate_model, calibrate_scores, held_out_scores
+from rcd_mm.fitting.head import fit_head
 from rcd_mm.fitting.photos import KnownPhotos
 from rcd_mm.fitting.saving import assessment_of
-from rcd_mm.fitting.survey import HeadFit, guarded_against_blanks
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.models.preprocessor import OpenSetDataPreprocessor
-from rcd_mm.osr.decision import CalibrationScores, Decision, tensors_of
 from rcd_mm.store.model_folder import FEATURES_FILE
 from rcd_runtime.data.catalogue import Catalogue
-from rcd_runtime.data.samples import Partition, Sample
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.predict.onnx_model import open_session, run_each, usable_cores
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
@@ -62,20 +60,15 @@ def quantised(
     The photos that set the model's threshold serve again if all are there. Otherwise it chooses as `calibrate` does.
     """
     photos, present = KnownPhotos(classifier, catalogue), classifier.decision
-    promise = _promise(present)
-    same = photos.held_out()
-    is_refitted = bool(present.threshold and not present.threshold.exact) if same else photos.repeat_the_evidence()
-    if is_refitted:
-        if stored is None:
-            raise RCDError(
-                f"To learn from its training photos again, the model needs the {FEATURES_FILE} that `fit` wrote beside "
-                "it. Copy that file there, or give new photos of its classes as --data."
-            )
-        witnesses = photos.for_fitting_a_score()
-        for_ranges = _spread(witnesses, RANGE_PHOTOS)
-    else:
-        for_ranges, witnesses = _ranges_and_held_out(photos, same or photos.for_a_new_threshold())
-    promise.check(len(witnesses))
+    held_out, in_turn = photos.of_the_threshold() or photos.for_a_threshold()
+    if in_turn and stored is None:
+        raise RCDError(
+            f"To learn from its training photos again, the model needs the {FEATURES_FILE} that `fit` wrote beside "
+            "it. Copy that file there, or give new photos of its classes as --data."
+        )
+    for_ranges, held_out = _ranges_and_held_out(photos, held_out)
+    compared = [*held_out, *in_turn]
+    present.targets.check(len(compared))
 
     preprocess = Preprocessing(classifier.pipeline)
     pixels = stack_pixels([preprocess(sample.info()) for sample in for_ranges]).flip(1).float().contiguous()
@@ -87,14 +80,24 @@ def quantised(
     twin = with_backbone(classifier, backbone)
     twin.data_preprocessor = OpenSetDataPreprocessor(mean=(0, 0, 0), std=(1, 1, 1))
 
-    if is_refitted and stored:
-        _refit(twin, stored, witnesses, promise)
+    predictor = Predictor(twin)
+    if in_turn and stored:
+        if len(compared) < len(present.evidence):
+            log.warning(
+                f"--data holds {len(compared):,} of the {len(present.evidence):,} photos that set the model's "
+                "threshold, so the new one rests on those alone. Give all of them, or it may not suit every class."
+            )
+        # A training photo that is not given keeps its float32 vector, and gives no calibration score.
+        given = {sample.key(): sample for sample in encoded(predictor, photos.for_fitting_a_score())}
+        samples = [
+            replace(each, vector=given[each.key()].vector) if each.key() in given else each
+            for each in stored.samples(stored.table)
+        ]
+        head = fit_head(predictor, samples)
+        calibrate_model(predictor, replace(head.partition, held_out=held_out), present.targets, 0, head, in_turn)
     else:
-        evidence = held_out_evidence(Predictor(twin), [twin.decision.score], witnesses)[present.score.name]
-        # A cap is exact only with a temperature from other photos.
-        kept = present.confidence if present.confidence and not present.confidence.from_evidence else None
-        twin.decision = decide(twin.decision.score, evidence, promise, exact=True, confidence=kept)
-    report = _comparison(classifier, twin, witnesses, is_refitted)
+        (twin.decision,) = calibrate_scores(predictor, [twin.decision.score], present.targets, held_out)
+    report = _comparison(classifier, twin, compared, is_refitted=bool(in_turn))
     sessions = [open_session(scratch / "float32.onnx"), backbone.session]
     report["milliseconds"] = _milliseconds(sessions, pixels.numpy())
     return Quantised(twin, graph, backbone.digest, float_bytes - weight_bytes(graph), report)
@@ -103,13 +106,6 @@ def quantised(
 def with_backbone(classifier: OpenSetClassifier, backbone: nn.Module) -> OpenSetClassifier:
     """A copy with another backbone."""
     return deepcopy(classifier, {id(classifier.backbone): backbone})
-
-
-def _promise(present: Decision) -> CalibrationTargets:
-    promise = CalibrationTargets(max_error=present.error_cap.max_error if present.error_cap else None)
-    return (
-        replace(promise, rule=present.threshold.rule, usual=present.threshold.level) if present.threshold else promise
-    )
 
 
 def _spread(samples: Sequence[Sample], count: int) -> list[Sample]:
@@ -129,55 +125,18 @@ def _ranges_and_held_out(photos: KnownPhotos, held_out: list[Sample]) -> tuple[l
     return aside, [sample for sample in held_out if sample not in aside]
 
 
-def _refit(
-    twin: OpenSetClassifier, stored: StoredFeatures, given: Sequence[Sample], promise: CalibrationTargets
-) -> None:
-    """Fit the kernel head to the int8 vectors. A photo that is not given keeps its vector, and gives no evidence."""
-    predictor, table = Predictor(twin), stored.table
-    row_of = {key: row for row, key in enumerate(table.keys.tolist())}
-    given = [sample for sample in given if sample.key() in row_of]
-    vectors = table.vectors.clone()
-    vectors[[row_of[sample.key()] for sample in given]] = predictor.vectors(given, cached=True)
-    stored = replace(stored, table=replace(table, vectors=vectors))
-    head_fit = guarded_against_blanks(predictor, HeadFit(twin, stored.table))
-    assert isinstance(twin.head, KernelHead)
-    twin.head.adopt(head_fit.kernel.state)
-    samples = stored.samples({})
-    known, junk = ([each for each in samples if (each.label == UNKNOWN) == is_junk] for is_junk in (False, True))
-    partition = Partition(twin.classes, [*known], [], [*junk])
-    calibrate_trained(predictor, partition, replace(promise, max_error=None), head_fit=head_fit)
-    evidence = _of_photos(twin.decision.evidence, keys_of(given))
-    if len(evidence) < len(twin.decision.evidence):
-        log.warning(
-            f"--data holds {len(evidence):,} of the {len(twin.decision.evidence):,} photos that set the model's "
-            "threshold, so the new one rests on those alone. Give all of them, or it may not suit every class."
-        )
-    if not len(evidence):
-        raise RCDError("None of the photos in --data can give evidence. Give all that the model was trained on.")
-    twin.decision = decide(twin.decision.score, evidence, promise, exact=False)
-
-
-def _of_photos(evidence: CalibrationScores, keys: Tensor) -> CalibrationScores:
-    """The rows of these photos, in the order of their keys."""
-    if evidence.held_out_images is None:
-        return evidence
-    order = evidence.held_out_images.argsort(stable=True)
-    rows = order[torch.isin(evidence.held_out_images[order], keys)]
-    return CalibrationScores(**{name: column[rows] for name, column in tensors_of(evidence).items()})
-
-
 def _comparison(
-    original: OpenSetClassifier, twin: OpenSetClassifier, witnesses: Sequence[Sample], is_refitted: bool
+    original: OpenSetClassifier, twin: OpenSetClassifier, photos: Sequence[Sample], is_refitted: bool
 ) -> dict[str, Any]:
     """Both models on the same photos, each with its own cut-offs."""
-    keys, score = keys_of(witnesses), original.decision.score
-    before, after = (_of_photos(model.decision.evidence, keys) for model in (original, twin))
+    keys, score = keys_of(photos), original.decision.score
+    before, after = (model.decision.evidence.of_photos(keys) for model in (original, twin))
     if not is_refitted and (before.labelled() is None or len(before) < len(after)):
-        before = _of_photos(held_out_evidence(Predictor(original), [score], witnesses)[score.name], keys)
+        before = held_out_scores(Predictor(original), [score], photos)[score.name].of_photos(keys)
     old_keys, new_keys = before.held_out_images, after.held_out_images
     assert old_keys is not None
     assert new_keys is not None
-    before, after = _of_photos(before, new_keys), _of_photos(after, old_keys)
+    before, after = before.of_photos(new_keys), after.of_photos(old_keys)
     accuracy, answered, given = [], [], []
     for model, evidence in ((original, before), (twin, after)):
         labelled = evidence.labelled()

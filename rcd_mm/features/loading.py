@@ -1,17 +1,17 @@
 """Loading a saved model onto a device."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from mmengine.device import get_device
 
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.store.description import ModelDescription
 from rcd_mm.store.model_folder import load_model
 from rcd_runtime.utils.errors import RCDError
 
 
-def load_classifier(folder: str | Path, device: str | None = None) -> tuple[OpenSetClassifier, dict[str, Any]]:
+def load_classifier(folder: str | Path, device: str | None = None) -> tuple[OpenSetClassifier, ModelDescription]:
     """The stored network and the contents of its `model.json`. By default it goes to a GPU, but not to Apple's."""
     target = usable_device(device or get_device().replace("mps", "cpu"))
     classifier, description = load_model(Path(folder).expanduser())

@@ -1,54 +1,73 @@
-"""The training photos of a saved model, as far as its `features.safetensors` remembers them."""
+"""What a model's `features.safetensors` remembers of its photos, so that it can be fitted again without them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from rcd_mm.features.blanks import blanks_and_noise
-from rcd_mm.features.predictor import EncodedSample, keys_of
-from rcd_mm.features.table import NO_GROUP, FeatureTable
+from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of
+from rcd_mm.features.table import FeatureTable
+from rcd_mm.store.description import ModelDescription
 from rcd_mm.store.model_folder import read_features
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 
-_COLUMNS = ("vectors", "labels", "keys", "given_groups", "groups")
+_COLUMNS = [each.name for each in fields(FeatureTable)]
+_HELD_OUT = "held_out."
 
 
 @dataclass(frozen=True)
 class StoredFeatures:
+    """The backbone's vectors of a model's photos."""
+
     table: FeatureTable
-    """The user's photos that were trained on. Strays, photos of `val/` and our own blank images are not among them."""
+    """The photos and negatives that were trained on."""
     classes: list[str]
     keep_all: bool
-    """Whether the fit kept its strays."""
-    blanks: list[EncodedSample]
-    """`blanks_and_noise` with their vectors, if the file has those."""
+    """Whether the fit kept its outliers."""
+    blanks: Tensor | None = None
+    """The vectors of `blanks_and_noise`."""
+    held_out: FeatureTable | None = None
+    """The photos that set the threshold and were not trained on."""
 
     @classmethod
-    def read(cls, folder: Path, description: dict[str, Any]) -> "StoredFeatures | None":
+    def read(cls, folder: Path, description: ModelDescription) -> "StoredFeatures | None":
         """The features beside the model, or None if it has none of its own."""
         contents = read_features(folder, description)
         if contents is None:
             return None
-        tensors, images = safetensors.torch.load(contents), blanks_and_noise()
-        is_photo = ~torch.isin(tensors["keys"], keys_of(images)) | (tensors["labels"] != UNKNOWN)
-        blanks = [
-            EncodedSample(**vars(image), vector=vector, stored_key=image.key(), group_key=NO_GROUP)
-            for image, vector in zip(images, tensors.get("blank_vectors", ()), strict=False)
-        ]
-        table = FeatureTable(*(tensors[name][is_photo] for name in _COLUMNS))
-        return cls(table, description["classes"], bool(tensors.get("keep_all", False)), blanks)
+        tensors = safetensors.torch.load(contents)
+        # Some files list the blank images among the negatives.
+        is_photo = ~torch.isin(tensors["keys"], keys_of(blanks_and_noise())) | (tensors["labels"] != UNKNOWN)
+        return cls(
+            FeatureTable(*(tensors[name][is_photo] for name in _COLUMNS)),
+            description.classes,
+            bool(tensors.get("keep_all", False)),
+            tensors.get("blank_vectors"),
+            FeatureTable(*(tensors[_HELD_OUT + name] for name in _COLUMNS)) if f"{_HELD_OUT}keys" in tensors else None,
+        )
 
-    def samples(self, paths: Mapping[int, str]) -> list[EncodedSample]:
-        """One sample a row. `paths` says, by their keys, where some of the photos once lay."""
+    def to_bytes(self) -> bytes:
+        """The file's contents."""
+        tensors = vars(self.table) | {"keep_all": torch.tensor(self.keep_all), "blank_vectors": self.blanks}
+        tensors |= {_HELD_OUT + name: column for name, column in vars(self.held_out).items()} if self.held_out else {}
+        return safetensors.torch.save({name: each.contiguous() for name, each in tensors.items() if each is not None})
+
+    def holding_out(self, predictor: Predictor, samples: Sequence[Sample]) -> "StoredFeatures":
+        """These features with other held-out photos."""
+        return replace(self, held_out=FeatureTable.of(predictor, samples) if samples else None)
+
+    def samples(self, table: FeatureTable | None, paths: Mapping[int, str] | None = None) -> list[EncodedSample]:
+        """A sample for each row of `table` or `held_out`. `paths` says, by their keys, where some photos once lay."""
 
         def sample(vector: Tensor, label: int, key: int, group: int) -> EncodedSample:
-            path, name = paths.get(key, ""), UNKNOWN_NAME if label == UNKNOWN else self.classes[label]
+            path, name = (paths or {}).get(key, ""), UNKNOWN_NAME if label == UNKNOWN else self.classes[label]
             return EncodedSample(path, path, label, name, vector=vector, stored_key=key, group_key=group)
 
-        table = self.table
+        if table is None:
+            return []
         return list(map(sample, table.vectors, table.labels.tolist(), table.keys.tolist(), table.given_groups.tolist()))

@@ -1,10 +1,10 @@
 """A backbone's vectors of some photos, with all that fitting needs to know of those photos."""
 
 import hashlib
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -27,49 +27,33 @@ class FeatureTable:
     given_groups: Tensor
     """The user's groups, each by a digest of its name, and `NO_GROUP` for none."""
     groups: Tensor
-    """Those groups, joined with the look-alikes that we found."""
+    """Those groups, joined with the near-duplicates that we found."""
 
     @classmethod
     def of(cls, predictor: Predictor, samples: Sequence[Sample]) -> "FeatureTable":
-        vectors = predictor.vectors(samples, cached=True)
+        vectors, labels = predictor.vectors(samples, cached=True), labels_of(samples)
         given_groups = torch.tensor([group_key(sample) for sample in samples])
-        return cls._grouped(vectors, labels_of(samples), keys_of(samples), given_groups)
+        return cls(vectors, labels, keys_of(samples), given_groups, find_near_duplicates(vectors, labels, given_groups))
 
-    @classmethod
-    def _grouped(cls, vectors: Tensor, labels: Tensor, keys: Tensor, given_groups: Tensor) -> "FeatureTable":
-        return cls(vectors, labels, keys, given_groups, find_near_duplicates(vectors, labels, given_groups))
+    def folds(self, count: int) -> list[Tensor]:
+        """For each of up to `count` folds, which rows it asks about. A group stays whole, and classes are spread.
 
-    def take(self, rows: Tensor) -> "FeatureTable":
-        """The table of these rows alone, whose look-alikes are found afresh."""
-        return self._grouped(self.vectors[rows], self.labels[rows], self.keys[rows], self.given_groups[rows])
+        Negatives are never asked about, and nor is a class that lies in one fold alone.
+        """
+        from sklearn.model_selection import StratifiedGroupKFold  # It is slow to import, and prediction needs none.
 
-    def joined(self, other: "FeatureTable") -> "FeatureTable":
-        """Both tables' rows. Their groups stay apart."""
-        offset = int(self.groups.max()) + 1
-        ungrouped = torch.full_like(other.given_groups, NO_GROUP)
-        other = replace(other, groups=other.groups + offset, given_groups=ungrouped)
-        return FeatureTable(*map(torch.cat, zip(vars(self).values(), vars(other).values(), strict=True)))
-
-    def has_held_out_score(self) -> Tensor:
-        """Which rows are known photos whose class is still there once their group is left out."""
-        pairs = torch.stack([self.labels, self.groups], dim=1).unique(dim=0)
-        classes, group_counts = pairs[:, 0].unique(return_counts=True)
-        return torch.isin(self.labels, classes[(group_counts > 1) & (classes != UNKNOWN)])
-
-    def folds(self, count: int) -> Tensor:
-        """A fold for each row. A group stays whole, and each class's groups are dealt out in turn."""
-        groups, labels = self.groups.tolist(), self.labels.tolist()
-        fold_of_group: dict[int, int] = {}
-        next_fold: dict[int, int] = {}
-        # In the order of the keys, which is random but the same wherever the files lie.
-        for row in self.keys.argsort(stable=True).tolist():
-            if groups[row] not in fold_of_group:
-                fold = fold_of_group[groups[row]] = next_fold.get(labels[row], labels[row] // count) % count
-                next_fold[labels[row]] = fold + 1
-        return torch.tensor([fold_of_group[group] for group in groups])
-
-    def to_bytes(self, **more: Tensor) -> bytes:
-        return safetensors.torch.save({name: column.contiguous() for name, column in (vars(self) | more).items()})
+        count = min(count, int(self.labels.unique(return_counts=True)[1].max()), len(self.groups.unique()))
+        # A group is known by its least key, which is random but the same wherever the files lie.
+        least_keys = self.keys.scatter_reduce(0, self.groups, self.keys, "amin", include_self=False)[self.groups]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The least populated class")
+            splits = list(StratifiedGroupKFold(count).split(self.keys, self.labels, least_keys)) if count > 1 else []
+        rows, is_known = torch.arange(len(self.keys)), self.labels != UNKNOWN
+        folds = [
+            is_known & torch.isin(rows, torch.tensor(asked)) & torch.isin(self.labels, self.labels[rest])
+            for rest, asked in splits
+        ]
+        return [fold for fold in folds if fold.any()]
 
 
 def group_key(sample: Sample) -> int:
@@ -85,7 +69,12 @@ def encoded(predictor: Predictor, samples: Sequence[Sample]) -> list[EncodedSamp
     """The samples with their backbone's vectors, through the feature cache."""
     vectors = predictor.vectors(samples, cached=True) if samples else ()
     return [
-        EncodedSample(**vars(sample), vector=vector, stored_key=sample.key(), group_key=group_key(sample))
+        EncodedSample(
+            **{each.name: getattr(sample, each.name) for each in fields(Sample)},
+            vector=vector,
+            stored_key=sample.key(),
+            group_key=group_key(sample),
+        )
         for sample, vector in zip(samples, vectors, strict=True)
     ]
 

@@ -6,9 +6,15 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rcd_mm.features.predictor import EncodedSample, Predictor
+import torch
+from torch import Tensor
+
+from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of
 from rcd_mm.features.table import NO_GROUP, encoded, group_key
+from rcd_mm.fitting.calibration import calibrate_model
+from rcd_mm.fitting.head import FittedHead, fit_head
 from rcd_mm.fitting.photos import readable
+from rcd_mm.osr.decision import CalibrationTargets, Provenance
 from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue
 from rcd_runtime.data.names import group_by_loose_key, loose_key, quoted
 from rcd_runtime.data.samples import Sample
@@ -122,6 +128,54 @@ def merge(
         log.warning(f"Classes whose photos have all been given other labels are removed: {quoted(emptied)}.")
     classes = [name for name in old_classes if name in present] + sorted(present - set(old_classes))
     return Merged(classes, numbered([*photos, *new], classes), len(new), relabelled, unchanged)
+
+
+def held_out_photos(
+    predictor: Predictor, val: Sequence[Sample], earlier: Sequence[EncodedSample], merged: Merged
+) -> list[EncodedSample]:
+    """The photos that set the next threshold: those of `val/` if they show every class, or else the `earlier` ones."""
+    trained_on = {photo.key() for photo in merged.photos}
+
+    def untrained(samples: Iterable[Sample]) -> list[Sample]:
+        return [each for each in samples if each.key() not in trained_on and each.label_name in merged.classes]
+
+    fresh = untrained(each_once(val, predictor.model.pipeline).values())
+    missing = set(merged.classes) - {sample.label_name for sample in fresh}
+    if val and missing:
+        log.warning(f"val lacks {len(missing)} of the {len(merged.classes)} classes, so it is not used.")
+    return numbered(encoded(predictor, untrained(earlier) if missing else fresh), merged.classes)
+
+
+def refit(
+    predictor: Predictor,
+    merged: Merged,
+    held_out: Sequence[Sample],
+    blanks: Tensor | None,
+    targets: CalibrationTargets,
+    keep_all: bool,
+    seed: int,
+) -> FittedHead:
+    """Fit and calibrate the predictor's model on the merged photos.
+
+    An old photo is never left out as an outlier, since it could not be given again. A class without held-out photos
+    gives calibration scores by leaving its own out in turn.
+    """
+    model = predictor.model
+    model.classes, model.head.num_classes = merged.classes, len(merged.classes)
+    head = fit_head(predictor, merged.photos, keep_all, range(len(merged.photos) - merged.added), blanks)
+    earlier = model.provenance.stray_images
+    outliers = torch.cat([keys_of(head.outliers), *([] if earlier is None else [earlier])]).unique()
+    outliers = outliers[~torch.isin(outliers, head.features.table.keys)]
+    model.provenance = Provenance(stray_images=outliers if len(outliers) else None)
+    partition, covered = replace(head.partition, held_out=list(held_out)), {sample.label for sample in held_out}
+    try:
+        in_turn = [photo for photo in partition.training if photo.label not in covered]
+        calibrate_model(predictor, partition, targets, seed, head, in_turn)
+    except RCDError as error:
+        if targets.max_error is None:
+            raise
+        raise RCDError(f"{error} --max-error sets another cap for the new model, and 1 removes it.") from error
+    return head
 
 
 def numbered(photos: Iterable[EncodedSample], classes: Sequence[str]) -> list[EncodedSample]:

@@ -1,131 +1,215 @@
-"""From evidence to a decision: the threshold, the confidence and the cap on errors."""
+"""Fitting a model's scores, and gathering its answers for photos that it has not seen, from which `decide` works."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from rcd_mm.features.predictor import Predictor, keys_of
-from rcd_mm.fitting.evidence import fit_score, folded_evidence, held_out_evidence
-from rcd_mm.fitting.survey import HeadFit
-from rcd_mm.osr.confidence import fit_temperature
-from rcd_mm.osr.decision import CalibrationScores, Confidence, Decision
-from rcd_mm.osr.error_cap import fit_error_cap, photos_needed
-from rcd_mm.osr.scores import Score
-from rcd_mm.osr.thresholds import fit_threshold
-from rcd_runtime.data.samples import Partition
+from rcd_mm.features.predictor import Predictor, keys_of, labels_of
+from rcd_mm.features.table import FeatureTable, numbered_groups
+from rcd_mm.fitting.head import FittedHead, fit_head_to_fold, kernel_head_of
+from rcd_mm.osr.answers import Answers
+from rcd_mm.osr.calibration import decide, fit_confidence
+from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision
+from rcd_mm.osr.outputs import LinearLayer, Outputs
+from rcd_mm.osr.scores import FitData, Score, build_score
+from rcd_runtime.data.samples import Partition, Sample
+from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.levels import highest_level, images_needed
-from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.progress import log, track
 
-DEFAULT_ACCEPT = 0.95
-
-
-@dataclass(frozen=True)
-class CalibrationTargets:
-    """What the user asks of the decision."""
-
-    accept: float | None = None
-    """The share of known images to accept. None is `usual`, or as near to it as the photos allow."""
-    rule: str = "conformal"
-    max_error: float | None = None
-    usual: float = DEFAULT_ACCEPT
-
-    def level(self, images: int) -> float:
-        """The level to use. A usual one that these images cannot promise is lowered; a stated one is refused."""
-        if self.accept is not None:
-            fit_threshold(range(images), self.accept, self.rule, correct=[True] * images)
-            return self.accept
-        return highest_level(images) if self.rule == "conformal" and images < images_needed(self.usual) else self.usual
-
-    def check(self, images: int) -> None:
-        """Refuse now what this many photos could never support, before any work is spent on them."""
-        self.level(images)
-        if self.max_error is not None and images < (needed := photos_needed(self.max_error)):
-            raise RCDError(
-                f"A cap of {self.max_error:g} on wrong answers needs at least {needed} photos of known classes as "
-                f"evidence, and more if any is wrong or rejected; got {images}. Add photos, or raise the cap."
-            )
-
-    def is_possible(self, images: int) -> bool:
-        try:
-            self.check(images)
-        except RCDError:
-            return False
-        return True
+FOLDS = 5
 
 
-def calibrate_trained(
+def calibrate_model(
     predictor: Predictor,
     partition: Partition,
-    promise: CalibrationTargets,
+    targets: CalibrationTargets,
     seed: int = 0,
-    head_fit: HeadFit | None = None,
+    head: FittedHead | None = None,
+    left_out_in_turn: Sequence[Sample] | None = None,
 ) -> None:
-    """Give a model that has just been trained on `partition` its decision. `head_fit` is that of a kernel head.
-
-    Held-out photos set the threshold if there are any. Otherwise a kernel head's own photos do, by leaving groups out.
-    """
-    model, training = predictor.model, [*partition.training, *partition.background]
-    score, confidence = model.decision.score, None
-    fit_score(predictor, score, training, seed)
-    if partition.held_out:
-        evidence = held_out_evidence(predictor, [score], partition.held_out)[score.name]
-        # A temperature from the training photos leaves the held-out ones free to cap the errors exactly.
-        if head_fit and promise.max_error is not None and len(own := head_fit.evidence()):
-            confidence = _confidence(own, from_evidence=False)
-    elif head_fit and score.needs_head_score:
-        evidence = head_fit.evidence()
-    elif head_fit:
-        evidence = folded_evidence(predictor, [score], training, seed)[score.name]
-    else:
-        evidence = CalibrationScores()
-    if len(evidence) or head_fit:
-        model.decision = decide(score, evidence, promise, bool(partition.held_out), confidence)
-    else:
-        model.decision = Decision(score)
-    model.provenance = replace(model.provenance, training_images=keys_of(partition.training))
-    if head_fit:
-        scores, labels = head_fit.kernel.class_left_out(), head_fit.table.labels
-        model.provenance = replace(model.provenance, absent_scores=scores.float(), absent_labels=labels)
-
-
-def decide(
-    score: Score,
-    evidence: CalibrationScores,
-    promise: CalibrationTargets,
-    exact: bool,
-    confidence: Confidence | None = None,
-) -> Decision:
-    """The decision that this evidence supports. Without evidence, it accepts everything.
+    """Give a model that has just been trained its fitted score, its decision and its record of training photos.
 
     Args:
-        exact: Whether the photos of the evidence fitted nothing of the model.
-        confidence: One to keep. By default it is fitted to the evidence.
+        predictor: Its model is changed.
+        partition: The photos that trained it, and those that are held out for the threshold.
+        targets: What the decision must meet.
+        seed: For a score that draws random numbers.
+        head: Its kernel head's fit, if it has one.
+        left_out_in_turn: The training photos that give that head calibration scores. By default they all do if no
+            photo is held out, and otherwise none does.
     """
-    promise.check(len(evidence))
-    if evidence.held_out_scores is None or not len(evidence):
-        return Decision(score)
-    level, labelled = promise.level(len(evidence)), evidence.labelled()
-    if promise.accept is None and level < promise.usual:
-        log.warning(
-            f"Only {len(evidence)} images {'are held out' if exact else 'give evidence'}, so the threshold promises to "
-            f"accept {level:.0%} of known images. {promise.usual * 100:g}% needs {images_needed(promise.usual)}."
-        )
-    correct = None if labelled is None else (labelled[0].closest == labelled[1]).numpy()
-    threshold = replace(fit_threshold(evidence.held_out_scores.numpy(), level, promise.rule, correct), exact=exact)
-    decision = Decision(score, threshold, evidence, confidence or _confidence(evidence, from_evidence=True))
-    if promise.max_error is None:
-        return decision
-    if labelled is None or decision.confidence is None:
-        raise RCDError("This model's evidence has no labels, so a cap on errors needs DATA: photos of its classes.")
-    answers, _, groups = labelled
-    batch = decision.apply(answers.scores, answers.best_logits)
-    accepted, confidences = batch.accepted, batch.confidences
-    is_exact = exact and not decision.confidence.from_evidence
-    cap = fit_error_cap(np.asarray(confidences), np.asarray(correct), accepted, groups, promise.max_error, is_exact)
-    return replace(decision, error_cap=cap)
+    model, training = predictor.model, [*partition.training, *partition.background]
+    scores = fit_scores(predictor, [model.build_score(model.decision.score.spec())], training, seed)
+    if left_out_in_turn is None:
+        left_out_in_turn = partition.training if head and not partition.held_out else []
+    model.provenance = replace(model.provenance, training_images=keys_of(partition.training))
+    if head:
+        absent_scores, absent_labels = head.class_left_out()
+        model.provenance = replace(model.provenance, absent_scores=absent_scores, absent_labels=absent_labels)
+    if not (partition.held_out or head):
+        model.decision = Decision(scores[0], targets=replace(targets, strict=False))
+        return
+    photos = partition.held_out, left_out_in_turn, training
+    (model.decision,) = calibrate_scores(predictor, scores, targets, *photos, head=head, seed=seed)
 
 
-def _confidence(evidence: CalibrationScores, from_evidence: bool) -> Confidence | None:
-    labelled = evidence.labelled()
-    return None if labelled is None else Confidence(fit_temperature(*labelled[:2]), from_evidence)
+def calibrate_scores(
+    predictor: Predictor,
+    scores: Sequence[Score],
+    targets: CalibrationTargets,
+    held_out: Sequence[Sample],
+    left_out_in_turn: Sequence[Sample] = (),
+    training: Sequence[Sample] = (),
+    *,
+    head: FittedHead | None = None,
+    seed: int = 0,
+    skip_failures: bool = False,
+) -> list[Decision]:
+    """A decision for each score. It is exact if only held-out photos gave the calibration scores.
+
+    Args:
+        predictor: Its model ends as it was.
+        scores: Fitted ones.
+        targets: What each decision must meet.
+        held_out: Known photos that fitted neither the network nor the scores.
+        left_out_in_turn: Training photos of a kernel head, each of which is scored by a fit without its group.
+        training: All photos and negatives that the kernel head was fitted to.
+        head: That fit, if it is at hand. It has the head's own scores in closed form; any other score needs folds.
+        seed: For scores that draw random numbers.
+        skip_failures: Whether a score that cannot be fitted in some fold goes without a threshold, or is an error.
+    """
+    parts = [held_out_scores(predictor, scores, held_out)] if held_out else []
+    if left_out_in_turn:
+        if head and all(score.needs_head_score for score in scores):
+            own = {score.name: head.calibration_scores() for score in scores}
+        else:
+            own = _scores_in_folds(predictor, scores, training, seed, skip_failures)
+        parts.append({name: each.of_photos(keys_of(left_out_in_turn)) for name, each in own.items()})
+    exact = not left_out_in_turn
+    confidence = _from_other_photos(predictor.model.decision, held_out, head) if exact and targets.max_error else None
+    return [
+        decide(score, CalibrationScores.joined([part[score.name] for part in parts]), targets, exact, confidence)
+        if all(score.name in part for part in parts)
+        else Decision(score)
+        for score in scores
+    ]
+
+
+def _from_other_photos(present: Decision, held_out: Sequence[Sample], head: FittedHead | None) -> Confidence | None:
+    """A temperature that the held-out photos did not fit, which leaves them free to cap the errors exactly."""
+    confidence = fit_confidence(head.calibration_scores()) if head else present.confidence
+    if confidence is None:
+        return None
+    shares_photos = not head and confidence.from_evidence and len(present.evidence.of_photos(keys_of(held_out))) > 0
+    return None if shares_photos else replace(confidence, from_evidence=False)
+
+
+def fit_scores(
+    predictor: Predictor,
+    scores: Sequence[Score],
+    training: Sequence[Sample],
+    seed: int = 0,
+    skip_failures: bool = False,
+) -> list[Score]:
+    """Fit the scores from one pass over the training photos, if any needs them, and return those that were fitted.
+
+    Args:
+        predictor: Its model has been trained.
+        scores: They suit that model.
+        training: Its training photos and negatives.
+        seed: For scores that draw random numbers.
+        skip_failures: Whether a score that cannot be fitted is left out with a warning, or is an error.
+    """
+    model, training = predictor.model, training if any(score.needs_training_images for score in scores) else []
+    outputs = predictor.outputs(training) if training else Outputs(torch.zeros(0, 0), torch.zeros(0, 0))
+    layer = model.head.last_layer()
+    layer = layer and LinearLayer(*(part.detach().cpu() for part in layer))
+    data = score_inputs(outputs, labels_of(training), model.classes, layer, seed)
+    return fit_scores_to(replace(data, probe=partial(predictor.probe, training)), scores, skip_failures)
+
+
+def score_inputs(
+    outputs: Outputs, labels: Tensor, classes: Sequence[str], layer: LinearLayer | None, seed: int
+) -> FitData:
+    """What scores are fitted on.
+
+    Args:
+        outputs: The head's features and logits for the training photos and negatives.
+        labels: Their labels.
+        classes: The names of the known classes.
+        layer: The head's last layer, if it is linear.
+        seed: For scores that draw random numbers.
+    """
+    known = labels != UNKNOWN
+    negatives = None if known.all() else outputs.features[~known]
+    return FitData(
+        Outputs(outputs.features[known], outputs.logits[known]), labels[known], classes, layer, negatives, seed
+    )
+
+
+def fit_scores_to(data: FitData, scores: Sequence[Score], skip_failures: bool) -> list[Score]:
+    """`fit_scores` for outputs that are at hand.
+
+    Args:
+        data: What `score_inputs` returns.
+        scores: The scores to fit.
+        skip_failures: Whether a score that cannot be fitted is left out with a warning, or is an error.
+    """
+    fitted = []
+    for score in track(scores, "Fitting scores") if len(scores) > 1 else scores:
+        try:
+            score.fit(data)
+            fitted.append(score)
+        except RCDError as error:
+            if not skip_failures:
+                raise
+            log.warning(f"Left out {score.name}: {error}")
+    return fitted
+
+
+def held_out_scores(
+    predictor: Predictor, scores: Sequence[Score], samples: Sequence[Sample]
+) -> dict[str, CalibrationScores]:
+    """The model's answers for photos that it has not seen, by the name of each score.
+
+    Args:
+        predictor: Its model has been trained.
+        scores: Fitted ones.
+        samples: Known photos that fitted neither the network nor the scores.
+    """
+    if predictor.model.frozen_backbone:
+        groups = FeatureTable.of(predictor, samples).groups
+    else:  # A trained backbone draws each class together, so its vectors no longer tell near-duplicates.
+        named = numbered_groups(samples)
+        groups = torch.where(named >= 0, named, len(samples) + torch.arange(len(samples)))
+    photos = keys_of(samples), labels_of(samples), groups
+    return {
+        name: CalibrationScores.from_answers(each, *photos) for name, each in predictor.answers(samples, scores).items()
+    }
+
+
+def _scores_in_folds(
+    predictor: Predictor, scores: Sequence[Score], training: Sequence[Sample], seed: int, skip_failures: bool
+) -> dict[str, CalibrationScores]:
+    """The answers for a kernel head's own photos, each from a head and a copy of the score fitted without its fold."""
+    head, table = kernel_head_of(predictor.model), FeatureTable.of(predictor, training)
+    whole, folds, parts = head.solution(), table.folds(FOLDS), {score.name: list[Answers]() for score in scores}
+    try:
+        for is_asked in track(folds, "Fitting in folds"):
+            rest, asked = ([training[row] for row in rows.nonzero().flatten()] for rows in (~is_asked, is_asked))
+            fit_head_to_fold(predictor, rest)
+            copies = [build_score(score.spec()) for score in scores if score.name in parts]
+            answers = predictor.answers(asked, fit_scores(predictor, copies, rest, seed, skip_failures))
+            parts = {name: [*parts[name], each] for name, each in answers.items()}
+    finally:
+        head.adopt(whole)
+    rows = torch.cat([torch.zeros(0, dtype=torch.long), *(each.nonzero().flatten() for each in folds)])
+    photos = table.keys[rows], table.labels[rows], table.groups[rows]
+    return {
+        name: CalibrationScores.from_answers(Answers.joined(each), *photos) if each else CalibrationScores()
+        for name, each in parts.items()
+    }

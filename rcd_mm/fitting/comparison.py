@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from rcd_mm.features.table import FeatureTable
-from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.intervals import Interval
 from rcd_mm.osr.metrics import oscr
 from rcd_runtime.utils.errors import RCDError
@@ -31,6 +30,14 @@ class Fold(NamedTuple):
         return torch.cat([self.known, self.unknown])
 
 
+class FoldAnswers(NamedTuple):
+    """A candidate's answers for the rows that a fold asks about."""
+
+    scores: np.ndarray
+    closest: np.ndarray
+    """The closest class, by its label in the table."""
+
+
 class Figure(NamedTuple):
     value: float
     interval: Interval
@@ -38,24 +45,19 @@ class Figure(NamedTuple):
 
 def open_set_folds(table: FeatureTable, num_classes: int) -> list[Fold]:
     """In each fold a quarter of the classes play unknown, and a quarter of the other classes' groups validate."""
-    photo_folds, classes, folds = table.folds(COMPARISON_FOLDS), torch.arange(num_classes), []
-    turns = min(num_classes, COMPARISON_FOLDS)
-    for number in range(COMPARISON_FOLDS):
-        known_classes = (
-            classes if num_classes < LEAST_CLASSES_TO_SPARE_ONE else classes[classes % turns != number % turns]
-        )
-        is_known = torch.isin(table.labels, known_classes)
-        # A class that lies in this fold alone stays in training.
-        validates = is_known & (photo_folds == number) & torch.isin(table.labels, table.labels[photo_folds != number])
-        rows = (each.nonzero().flatten() for each in (is_known & ~validates, validates, ~is_known))
-        if validates.any():
-            folds.append(Fold(known_classes, *rows))
+    classes, turns, folds = torch.arange(num_classes), min(num_classes, COMPARISON_FOLDS), []
+    for number, is_asked in enumerate(table.folds(COMPARISON_FOLDS)):
+        spared = (classes % turns == number % turns) & (num_classes >= LEAST_CLASSES_TO_SPARE_ONE)
+        is_known = ~spared[table.labels]
+        rows = (each.nonzero().flatten() for each in (is_known & ~is_asked, is_known & is_asked, ~is_known))
+        if (is_known & is_asked).any():
+            folds.append(Fold(classes[~spared], *rows))
     if not folds:
-        raise RCDError("Comparing needs two or more photos of a class that are neither look-alikes nor of one group.")
+        raise RCDError("Comparing needs two or more photos of a class that are in different groups.")
     return folds
 
 
-def resampled_figures_of(table: FeatureTable, folds: Sequence[Fold], answers: Sequence[Answers]) -> np.ndarray:
+def resampled_figures_of(table: FeatureTable, folds: Sequence[Fold], answers: Sequence[FoldAnswers]) -> np.ndarray:
     """The mean OSCR and accuracy over the folds: in the first row as measured, and then on resamples of the groups.
 
     Every candidate gets the same resamples, so their differences are paired. With two classes the OSCR is NaN.
@@ -66,9 +68,9 @@ def resampled_figures_of(table: FeatureTable, folds: Sequence[Fold], answers: Se
         np.bincount(rng.integers(group_count, size=group_count), minlength=group_count) for _ in range(_RESAMPLES)
     ]
     figures = np.full((len(draws), len(folds), 2), np.nan)
-    for column, (fold, answered) in enumerate(zip(folds, answers, strict=True)):
-        known_scores, unknown_scores = np.split(answered.scores.numpy(), [len(fold.known)])
-        correct = (fold.classes[answered.closest[: len(fold.known)]] == table.labels[fold.known]).numpy()
+    for column, (fold, (scores, closest)) in enumerate(zip(folds, answers, strict=True)):
+        known_scores, unknown_scores = np.split(scores, [len(fold.known)])
+        correct = closest[: len(fold.known)] == table.labels[fold.known].numpy()
         for row, times in enumerate(draws):
             known_times, unknown_times = (times[groups[rows.numpy()]] for rows in (fold.known, fold.unknown))
             hits = correct.repeat(known_times)

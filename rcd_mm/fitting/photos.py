@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,11 +64,20 @@ def among(keys: Tensor | None, samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample, found in zip(samples, is_among, strict=True) if found]
 
 
+class CalibrationPhotos(NamedTuple):
+    """The photos that give a model its calibration scores."""
+
+    held_out: list[Sample]
+    left_out_in_turn: list[Sample]
+    """Training photos of a kernel head."""
+
+
 class KnownPhotos:
     """The readable images of the model's classes in `train/` and `val/`, each once. Data without parts is `train`."""
 
     def __init__(self, model: OpenSetClassifier, catalogue: Catalogue) -> None:
-        self.classes, self.evidence, self.catalogue = model.classes, model.decision.evidence, catalogue
+        self.classes, self.catalogue = model.classes, catalogue
+        self._calibration_keys = model.decision.evidence.held_out_images
         self.provenance, self._threshold = model.provenance, model.decision.threshold
         self._pipeline = model.pipeline
         self._selection = Selection(catalogue, classes=model.classes)
@@ -103,22 +112,30 @@ class KnownPhotos:
             )
         return samples + self._samples(self._selection.background())
 
-    def held_out(self) -> list[Sample]:
-        """The images that set the model's threshold, or none unless all of them are here."""
-        wanted = self.evidence.held_out_images
-        samples = among(wanted, self._parts[TRAIN] + self._parts[VAL])
-        return samples if wanted is not None and len(keys_of(samples).unique()) == len(wanted.unique()) else []
+    def of_the_threshold(self) -> "CalibrationPhotos | None":
+        """The photos that set the model's threshold, if all of them are here."""
+        photos, wanted = self._of_the_threshold(), self._calibration_keys
+        found = keys_of([*photos.held_out, *photos.left_out_in_turn]).unique()
+        return photos if wanted is not None and len(found) == len(wanted.unique()) > 0 else None
+
+    def _of_the_threshold(self) -> "CalibrationPhotos":
+        samples = among(self._calibration_keys, self._parts[TRAIN] + self._parts[VAL])
+        is_exact = self._threshold is None or self._threshold.exact
+        trained_on = [] if is_exact else among(self.provenance.training_images, samples)
+        own = set(trained_on)
+        return CalibrationPhotos([sample for sample in samples if sample not in own], trained_on)
 
     @cached_property
     def _candidates(self) -> tuple[list[Sample], list[Sample]]:
         """The images of the part that sets a threshold: those that the model was trained on, and the new ones."""
         samples = self._parts[self._selection.calibration_part(self.provenance.training_images is not None)]
         trained_on = among(self.provenance.training_images, samples)
-        # The strays were not trained on, but are no more members of their classes now than they were then.
+        # The outliers were not trained on, but are no more members of their classes now than they were then.
         used = {*trained_on, *among(self.provenance.stray_images, samples)}
         return trained_on, [sample for sample in samples if sample not in used]
 
-    def repeat_the_evidence(self) -> bool:
+    @cached_property
+    def repeat_the_calibration(self) -> bool:
         """Whether these are the training photos that set the threshold, with too few new ones to set it instead."""
         trained_on, fresh = self._candidates
         if self._threshold is None or self._threshold.exact or not trained_on:
@@ -130,8 +147,21 @@ class KnownPhotos:
             )
         return len(fresh) < needed
 
-    def for_a_new_threshold(self) -> list[Sample]:
-        """`val/` if there is one, else the rest. Images that the model trained on score too high to be used."""
+    def for_a_threshold(self) -> "CalibrationPhotos":
+        """New photos: `val/` if there is one, else the rest. Or the training photos, if they repeat the calibration."""
+        if not self.repeat_the_calibration:
+            return CalibrationPhotos(self._new_photos(), [])
+        photos, keys, training = self._of_the_threshold(), self._calibration_keys, self.provenance.training_images
+        assert keys is not None
+        assert training is not None
+        if missing := len(set(keys.tolist()) - {*training.tolist(), *keys_of(photos.held_out).tolist()}):
+            raise RCDError(
+                f"{self.catalogue.source} lacks {missing:,} photos that the model was calibrated on and not trained "
+                "on. Add them under val/, or give new photos of its classes."
+            )
+        return photos
+
+    def _new_photos(self) -> list[Sample]:
         trained_on, fresh = self._candidates
         if not fresh:
             found = "only images that the model was trained on" if trained_on else "no image to calibrate on"
@@ -143,5 +173,5 @@ class KnownPhotos:
             log.warning(f"Left out {len(trained_on):,} images that the model was trained on.")
         labels = {sample.label for sample in fresh}
         if absent := [name for label, name in enumerate(self.classes) if label not in labels]:
-            log.warning(f"The promise omits classes with no image here ({len(absent)}): {quoted(absent)}.")
+            log.warning(f"The threshold is not set for classes with no image here ({len(absent)}): {quoted(absent)}.")
         return fresh

@@ -6,11 +6,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from torch import Tensor
+
+from rcd_mm.features.predictor import Predictor
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, assess, describe
-from rcd_mm.fitting.survey import HeadFit
+from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_mm.osr.thresholds import fit_threshold
-from rcd_mm.store.model_folder import ASSESSMENT_FIGURES_FILE, ASSESSMENT_FILE, Origin, save_model
+from rcd_mm.osr.calibration import decide
+from rcd_mm.osr.decision import CalibrationTargets
+from rcd_mm.osr.scores.head import HeadScore
+from rcd_mm.store.description import Origin
+from rcd_mm.store.model_folder import (
+    ASSESSMENT_FIGURES_FILE,
+    ASSESSMENT_FILE,
+    AUDIT_FILE,
+    FEATURES_FILE,
+    FIT_FILES,
+    save_model,
+)
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.levels import images_needed
 
@@ -18,22 +32,17 @@ LINE_WIDTH = 100
 
 
 def assessment_of(model: OpenSetClassifier) -> Assessment | None:
-    """How good the model is, by its evidence. A model of format 1 kept no labels, and has none."""
-    decision, provenance = model.decision, model.provenance
+    """How good the model is, by its calibration scores. A model of format 1 kept no labels, and has none."""
+    decision = model.decision
     labelled = decision.evidence.labelled()
     if labelled is None:
         return None if decision.threshold else Assessment(NOT_MEASURED, not_measured=list(model.classes))
     answers, labels, groups = labelled
     answered = decision.apply(answers.scores, answers.best_logits).labels != UNKNOWN if decision.error_cap else None
-    absent = None
-    if (
-        decision.score.needs_head_score
-        and provenance.absent_scores is not None
-        and provenance.absent_labels is not None
-    ):
-        absent = provenance.absent_scores, provenance.absent_labels
     threshold = decision.threshold_value
-    return assess(model.classes, answers, labels, groups, threshold, answered=answered, class_left_out=absent)
+    return assess(
+        model.classes, answers, labels, groups, threshold, answered=answered, class_left_out=_class_left_out(model)
+    )
 
 
 def save_assessed(
@@ -52,15 +61,49 @@ def save_assessed(
     save_model(model, folder, origin, {**beside, **files})
 
 
-def rejection_by_stand_in(head_fit: HeadFit, classes: Sequence[str], level: float) -> list[str]:
+def save_fitted(
+    predictor: Predictor,
+    head: FittedHead | None,
+    held_out: Sequence[Sample],
+    folder: Path,
+    origin: Origin,
+    beside: Mapping[str, bytes] | None = None,
+) -> None:
+    """Write a model that `fit` or `update` has made, with its audit and, if its backbone is frozen, its features.
+
+    Args:
+        predictor: Its model is calibrated.
+        head: The model's own kernel head, or the one that audited its photos.
+        held_out: The photos that set its threshold and were not trained on.
+        folder: One that the caller holds. What an earlier fit left there goes.
+        origin: How the model was made.
+        beside: More files to write.
+    """
+    model, remarks = predictor.model, []
+    files: dict[str, bytes | None] = {**dict.fromkeys(FIT_FILES), **(beside or {})}
+    if head:
+        files[AUDIT_FILE] = head.audit_csv()
+        if model.frozen_backbone:
+            files[FEATURES_FILE] = head.features.holding_out(predictor, held_out).to_bytes()
+        if model.decision.threshold and _class_left_out(model) is None:
+            remarks = _rejection_by_stand_in(head, model.decision.threshold.level)
+    save_assessed(model, folder, origin, files, remarks)
+
+
+def _class_left_out(model: OpenSetClassifier) -> tuple[Tensor, Tensor] | None:
+    """What the training photos scored without their class, if that was measured with the model's present score."""
+    scores, labels = model.provenance.absent_scores, model.provenance.absent_labels
+    return None if scores is None or labels is None or not model.decision.score.needs_head_score else (scores, labels)
+
+
+def _rejection_by_stand_in(head: FittedHead, level: float) -> list[str]:
     """A remark for a model whose classes cannot be left out, since each would take a training of its own."""
-    evidence = head_fit.evidence()
-    labelled = evidence.labelled()
-    if labelled is None or len(evidence) < images_needed(level):
+    calibration = head.calibration_scores()
+    labelled = calibration.labelled()
+    if labelled is None or len(calibration) < images_needed(level):
         return []
-    threshold = fit_threshold(labelled[0].scores.numpy(), level).value
-    absent = head_fit.kernel.class_left_out(), head_fit.table.labels
-    rejected = assess(classes, *labelled, threshold, class_left_out=absent).unknown_rejected
+    threshold = decide(HeadScore(), calibration, CalibrationTargets(level), exact=False).threshold_value
+    rejected = assess(head.classes, *labelled, threshold, class_left_out=head.class_left_out()).unknown_rejected
     return [
         f"How often this model rejects an unknown class was not measured. As a rough guide, the kernel head on the "
         f"backbone before training would reject about {rejected:.0%} of the photos of a class like yours."

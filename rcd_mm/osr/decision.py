@@ -1,19 +1,66 @@
-"""The one place that accepts or rejects an image, and the evidence that this rests on."""
+"""The one place that accepts or rejects an image, and the calibration scores and targets that this rests on."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from rcd_mm.osr.answers import BEST_CLASSES, Answers
 from rcd_mm.osr.confidence import confidence, odds_against
-from rcd_mm.osr.error_cap import ErrorCap
+from rcd_mm.osr.error_cap import ErrorCap, photos_needed
 from rcd_mm.osr.scores import Score
 from rcd_mm.osr.scores.base import is_exporting
-from rcd_mm.osr.thresholds import Threshold
+from rcd_mm.osr.thresholds import Threshold, fit_threshold
 from rcd_runtime.prediction import VERDICTS, BatchPrediction, verdicts_at
 from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.levels import highest_level, images_needed
+
+DEFAULT_ACCEPT = 0.95
+NO_CAP = 1
+"""The `max_error` that takes a cap on errors away."""
+
+
+@dataclass(frozen=True)
+class CalibrationTargets:
+    """What the user asks of a decision. A model stores them, and hands them on to each model that is made from it."""
+
+    accept: float = DEFAULT_ACCEPT
+    """The share of known images to accept."""
+    rule: str = "conformal"
+    max_error: float | None = None
+    strict: bool = False
+    """Whether too few images for `accept` are an error. Otherwise the level is lowered to what they allow."""
+
+    def changed(self, accept: float | None, max_error: float | None) -> "CalibrationTargets":
+        """These targets with what a user has stated in the place of theirs. None keeps a target."""
+        targets = self if accept is None else replace(self, accept=accept, strict=True)
+        return targets if max_error is None else replace(targets, max_error=None if max_error == NO_CAP else max_error)
+
+    def level(self, images: int) -> float:
+        """The level that this many images can give."""
+        if self.strict:
+            fit_threshold(range(images), self.accept, self.rule, correct=[True] * images)
+        is_too_few = self.rule == "conformal" and images < images_needed(self.accept)
+        return highest_level(images) if is_too_few else self.accept
+
+    def check(self, images: int) -> None:
+        """Refuse now what this many images could never support, before any work is spent on them."""
+        self.level(images)
+        if self.max_error is not None and images < (needed := photos_needed(self.max_error)):
+            raise RCDError(
+                f"A cap of {self.max_error:g} on wrong answers needs at least {needed} photos of known classes to "
+                f"calibrate on, and more if any is wrong or rejected; got {images}. Add photos, or raise the cap."
+            )
+
+    def is_possible(self, images: int) -> bool:
+        """Whether `check` passes."""
+        try:
+            self.check(images)
+        except RCDError:
+            return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -33,6 +80,23 @@ class CalibrationScores:
     @classmethod
     def from_answers(cls, answers: Answers, keys: Tensor, labels: Tensor, groups: Tensor) -> "CalibrationScores":
         return cls(answers.scores, keys, labels, groups, answers.best_classes, answers.best_logits)
+
+    @classmethod
+    def joined(cls, parts: Sequence["CalibrationScores"]) -> "CalibrationScores":
+        """The rows of all parts, whose groups stay apart."""
+        columns, groups = [dict(tensors_of(part)) for part in parts if len(part)], 0
+        for part in columns:
+            part["groups"] = part["groups"] + groups
+            groups = int(part["groups"].max()) + 1
+        return cls(**{name: torch.cat([part[name] for part in columns]) for name in columns[0]}) if columns else cls()
+
+    def of_photos(self, keys: Tensor) -> "CalibrationScores":
+        """The rows of the photos with these keys, in the order of their keys."""
+        if self.held_out_images is None:
+            return self
+        order = self.held_out_images.argsort(stable=True)
+        rows = order[torch.isin(self.held_out_images[order], keys)]
+        return CalibrationScores(**{name: column[rows] for name, column in tensors_of(self).items()})
 
     def __len__(self) -> int:
         return 0 if self.held_out_scores is None else len(self.held_out_scores)
@@ -80,6 +144,7 @@ class Decision:
     evidence: CalibrationScores = field(default_factory=CalibrationScores)
     confidence: Confidence | None = None
     error_cap: ErrorCap | None = None
+    targets: CalibrationTargets = field(default_factory=CalibrationTargets)
 
     @property
     def threshold_value(self) -> float | None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from rcd_mm.apis.model import Model
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, describe
-from rcd_mm.fitting.calibration import CalibrationTargets, decide
 from rcd_mm.fitting.saving import assessment_of
+from rcd_mm.osr.calibration import retarget
 from rcd_mm.osr.decision import Decision
 from rcd_mm.reviewing.album import Album
 from rcd_mm.store.model_folder import AUDIT_FILE
@@ -30,8 +30,7 @@ def decision_at(model: Model, level: float | None) -> Decision:
     own = model.classifier.decision
     if own.threshold is None or level is None or level == own.threshold.level:
         return own
-    promise = CalibrationTargets(level, own.threshold.rule, own.error_cap.max_error if own.error_cap else None)
-    return decide(own.score, own.evidence, promise, own.threshold.exact, own.confidence)
+    return retarget(own, own.targets.changed(level, None))
 
 
 def levels_of(model: Model) -> list[Json]:

@@ -6,37 +6,43 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rcd_mm.store.checkpoints import remove_checkpoints
+from rcd_mm.store.model_files import holds_model
+from rcd_mm.store.model_folder import load_model
 from rcd_mm.store.ownership import POINTER_FILE, claim, latest_checkpoint, own_files, remove
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_bytes, write_text
 
 _FOLDER = ".unfinished_fit"
 _REQUEST_FILE = "request"
-_FIRST_RELEASE = "# begun by the first release"
-_RELEASED_MARKER = "unfinished_fit.py"
+_FORMAT_1 = "# begun by the first release"
+_FORMAT_1_MARKER = "unfinished_fit.py"
 
 
 class UnfinishedFit:
-    """The work in progress in `out`, which the caller holds. A request is the text of a fit's config."""
+    """The work in progress in `out`, which the caller holds. A request is a text that says what is fitted."""
 
     def __init__(self, out: Path) -> None:
         self.folder = out / _FOLDER
         self._request_file = self.folder / _REQUEST_FILE
-        if _RELEASED_MARKER in own_files(out):
-            self._move_released_run_here(out)
+        if _FORMAT_1_MARKER in own_files(out):
+            self._move_format_1_run_here(out)
 
-    def is_first_release(self) -> bool:
-        return self._stored_request() == _FIRST_RELEASE
+    def is_format_1(self, or_finished: bool) -> bool:
+        """Whether a release of format 1 began this fit or, with `or_finished`, wrote the model beside it."""
+        out = self.folder.parent
+        # Such a model has no recipe, even after `calibrate` has saved it in a later format.
+        is_finished = or_finished and holds_model(out) and load_model(out)[1].recipe is None
+        return is_finished or self._stored_request() == _FORMAT_1
 
     def was_started(self, request: str) -> bool:
         """Whether there is work to go on with: a checkpoint, which knows its own run, or this very request."""
         return latest_checkpoint(self.folder) is not None or self._stored_request() == request
 
     @contextmanager
-    def workplace(self, request: str, is_first_release: bool) -> Iterator[Path]:
+    def workplace(self, request: str, is_format_1: bool) -> Iterator[Path]:
         """Yield the folder to train in. It stays after an interruption, and after a refusal if it holds training."""
         earlier = self._stored_request()
-        write_text(self._request_file, _FIRST_RELEASE if is_first_release else request)
+        write_text(self._request_file, _FORMAT_1 if is_format_1 else request)
         try:
             yield self.folder
         except RCDError:
@@ -56,13 +62,13 @@ class UnfinishedFit:
             (self.folder / name).unlink(missing_ok=True)
         shutil.rmtree(self.folder)
 
-    def _move_released_run_here(self, out: Path) -> None:
-        """Take over a fit of the first release, which trained in the model's folder itself."""
+    def _move_format_1_run_here(self, out: Path) -> None:
+        """Take over a fit of format 1, which trained in the model's folder itself."""
         latest = latest_checkpoint(out)
         if latest and latest.name in own_files(out) and latest.is_file():
-            write_text(self._request_file, _FIRST_RELEASE)
+            write_text(self._request_file, _FORMAT_1)
             claim(self.folder, [latest.name, POINTER_FILE])
             write_bytes(self.folder / latest.name, latest.read_bytes())
             write_text(self.folder / POINTER_FILE, latest.name)
             remove_checkpoints(out)
-        remove(out, [_RELEASED_MARKER])
+        remove(out, [_FORMAT_1_MARKER])

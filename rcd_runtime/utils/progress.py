@@ -6,7 +6,8 @@ Rich is imported only once something needs it, since it would be a good part of 
 import logging
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
@@ -41,6 +42,23 @@ def show(line: str) -> None:
         _console().print(line)
     else:
         print(line, file=sys.stderr)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Yield a list of what this thread warns of. A handler would keep Python from printing them, so a filter looks."""
+    warnings, thread = list[str](), threading.get_ident()
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.thread == thread and record.levelno >= logging.WARNING:
+            warnings.append(record.getMessage())
+        return True
+
+    log.addFilter(note)
+    try:
+        yield warnings
+    finally:
+        log.removeFilter(note)
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:

@@ -9,9 +9,9 @@ import rcd_mm
 from rcd_mm.apis import runs
 from rcd_mm.apis.backbone_defaults import complete_backbone
 from rcd_mm.apis.configs import load_config, set_options
-from rcd_mm.engine.record import image_size
 from rcd_mm.engine.settings import model_config
 from rcd_mm.features import cache as feature_cache
+from rcd_mm.fitting.origin import image_size
 from rcd_mm.store.model_folder import load_model
 from rcd_mm.store.ownership import latest_checkpoint
 from tests.models.parts import differences
@@ -36,7 +36,7 @@ def test_a_fitted_model_loads_without_its_source(kind, finetune, photos, tmp_pat
     assert torch.equal(state, torch.get_rng_state())
     assert rcd_mm.load(out).predict(photos / "test" / "red") == answers
     assert str(tmp_path) not in (out / "model.json").read_text()
-    assert [description["record"][key] for key in ("backbone", "pretraining", "image_size")] == [kind, kind, SIDE]
+    assert [description.record[key] for key in ("backbone", "pretraining", "image_size")] == [kind, kind, SIDE]
     assert classifier.data_preprocessor.std.flatten().tolist() == pytest.approx([255 * value for value in STD])
     tower = published.vision_model if kind == "siglip" else published.swin
     assert bool(differences(classifier.backbone.network.state_dict(), tower.state_dict())) == finetune

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from sklearn.kernel_ridge import KernelRidge
 
 import rcd_mm
+from rcd_mm.apis.configs import load_config, set_data, set_pipelines
 from rcd_mm.apis.runs import train
+from rcd_mm.features.blanks import blanks_and_noise
 from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE
 from tests.apis.commands import QUICK, TINY, csv_rows, predicted, rcd, refusal
 from tests.runtime.data.layouts import write_folders
@@ -82,7 +84,7 @@ def test_prediction_needs_only_two_of_its_files(default, photos, tmp_path):
 )
 def test_an_option_that_only_a_network_can_use_chooses_the_network(options, method, tmp_path):
     fit(write_colours(tmp_path / "photos", 6), tmp_path / "model", *options)
-    assert rcd_mm.load(tmp_path / "model").description["record"]["method"]["name"] == method
+    assert rcd_mm.load(tmp_path / "model").description.record["method"]["name"] == method
 
 
 def test_a_val_folder_and_new_photos_each_give_the_exact_guarantee(default, colours, tmp_path):
@@ -95,11 +97,36 @@ def test_a_val_folder_and_new_photos_each_give_the_exact_guarantee(default, colo
         assert rcd_mm.load(tmp_path / name).threshold.value == pytest.approx(lowest, abs=1e-3)
 
 
-def test_its_config_trains_the_same_model_again(default, photos, tmp_path):
-    rcd("train", default[0] / "fit_config.py", "--work-dir", tmp_path, "--quiet")
-    first, again = (predicted(folder, photos / "test") for folder in (default[0], tmp_path))
-    for field in ("score", "threshold"):
-        assert [row[field] for row in again] == pytest.approx([row[field] for row in first], abs=1e-5)
+def test_the_estimator_and_the_kernel_method_of_train_give_the_same_model(default, colours, photos, tmp_path):
+    model, asked = rcd_mm.load(default[0]), sorted(photos.glob("test/*/*.png"))
+    expected, paths = model.predict(asked), sorted(colours.glob("*/*.png"))
+    estimator = rcd_mm.KernelClassifier().fit(
+        model.embed(paths),
+        [path.parent.name for path in paths],
+        blanks=model.embed(s.source for s in blanks_and_noise()),
+    )
+    assert estimator.threshold_ == pytest.approx(model.threshold.value, abs=1e-4)
+    assert estimator.predict(model.embed(asked)).tolist() == [each.prediction or "unknown" for each in expected]
+
+    cfg = load_config("kernel/dinov2_folders")
+    cfg.model.update({key: model.description.model[key] for key in ("backbone", "data_preprocessor")})
+    cfg.model.backbone.pretrained, cfg.work_dir, cfg.train_dataloader.dataset.holdout = False, str(tmp_path), 0
+    set_pipelines(cfg, model.description.pipeline, model.description.pipeline)
+    set_data(cfg, colours)
+    cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
+    train(cfg, quiet=True)
+    again = rcd_mm.load(tmp_path)
+    assert [each.score for each in again.predict(asked)] == pytest.approx([each.score for each in expected], abs=1e-5)
+    assert again.threshold.value == pytest.approx(model.threshold.value, abs=1e-5)
+
+
+def test_the_kernel_method_takes_options_of_its_model_and_refuses_those_of_a_training(colours, tmp_path):
+    kernel = ("--method", "kernel", "--cfg-options")
+    fit(colours, tmp_path, *kernel, "model.head.noise=0.5")
+    assert rcd_mm.load(tmp_path).classifier.head.prior_variance == 1.5
+    assert "noise" in refusal("fit", colours, "--out", tmp_path, *TINY, "--resume")
+    error = refusal("fit", colours, "--out", tmp_path, "--overwrite", *TINY, *kernel, "optim_wrapper.optimizer.lr=1")
+    assert "'optim_wrapper.optimizer.lr' cannot apply" in error
 
 
 def test_train_runs_the_kernel_method_on_a_recipe_and_keeps_its_hold_out(photos, tmp_path):

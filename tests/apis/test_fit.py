@@ -142,7 +142,8 @@ def test_its_config_trains_the_same_model_again(fitted, tmp_path):
     rcd("train", fitted / "fit_config.py", "--work-dir", tmp_path)
     assert (tmp_path / "model.safetensors").read_bytes() == weights
     # Only `fit` keeps the training features.
-    assert rcd_mm.load(tmp_path).description | {"features_crc32": 0} == json.loads(description) | {"features_crc32": 0}
+    again = json.loads((tmp_path / "model.json").read_text())
+    assert again | {"features_crc32": 0} == json.loads(description) | {"features_crc32": 0}
 
 
 def test_a_second_fit_does_not_run_the_backbone_on_the_photos(photos, tmp_path, monkeypatch):

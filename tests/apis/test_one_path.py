@@ -10,16 +10,17 @@ from mmpretrain.registry import DATASETS, MODELS
 from PIL import Image
 
 import rcd_mm
-from rcd_mm.apis import runs
+from rcd_mm.apis import configs, runs
 from rcd_mm.apis.configs import dataset_configs
 from rcd_mm.datasets import OpenSetDataset
 from rcd_mm.engine.processes import prepare_launcher
+from rcd_mm.engine.run_state import RunData
 from rcd_mm.features import cache as feature_cache
 from rcd_mm.models.classifiers import open_set
 from rcd_mm.models.heads.linear import OpenSetLinearHead
 from rcd_mm.models.precision import float64_device
 from rcd_runtime.data import discovery
-from tests.apis.commands import QUICK, rcd
+from tests.apis.commands import QUICK, TINY, rcd
 from tests.tiny import BACKBONE, KNOWN, SIDE, UNKNOWN, photo, tiny_config
 
 SMALL = {"backbone": BACKBONE, "weights": "none", "image_size": SIDE, "method": "plain", "epochs": 4}
@@ -40,6 +41,13 @@ def test_the_data_is_listed_once_and_the_backbone_hashed_once(command, photos, t
     else:
         assert runs.train(tiny_config(photos, tmp_path, frozen=True), quiet=True)["acc"] > 0.9
     assert (len(listings), len(hashes)) == (1, 1)
+
+
+@pytest.mark.parametrize(("options", "builds"), [(TINY, 0), (QUICK, 1)], ids=["kernel", "network"])
+def test_only_a_network_needs_a_training_config_and_a_data_set(options, builds, photos, tmp_path, monkeypatch):
+    configs_made, data_made = counted(monkeypatch, configs, "load_config"), counted(monkeypatch, RunData, "__init__")
+    rcd("fit", photos, "--out", tmp_path, *options)
+    assert (len(configs_made), len(data_made)) == (builds, builds)
 
 
 def in_memory():

@@ -40,7 +40,7 @@ def test_an_update_answers_as_one_fit_on_all_the_photos(old_model, colours, tmp_
     assert sizes(result) == dict.fromkeys(OLD, (20, 20)) | dict.fromkeys(NEW, (0, 20))
     assert [change.before for change in result.classes[:3]] == rcd_mm.load(old_model).assessment.classes
     assert [change.after for change in result.classes] == result.model.assessment.classes
-    assert result.model.description["record"]["updated_from"] == rcd_mm.load(old_model).id
+    assert result.model.description.record["updated_from"] == rcd_mm.load(old_model).id
     assert not result.needs_calibration
 
 
@@ -100,8 +100,8 @@ def test_junk_is_rejected_from_then_on(old_model, tmp_path):
 
 
 def test_our_blank_images_never_count_as_the_users_photos(old_model, colours, tmp_path, monkeypatch):
-    monkeypatch.setattr("rcd_mm.fitting.survey._MOST_SCORE_LOST", 10)
-    monkeypatch.setattr("rcd_mm.fitting.survey.kernel_outputs", lambda state, vectors: (None, torch.ones(1)))
+    monkeypatch.setattr("rcd_mm.osr.estimator._MOST_SCORE_LOST", 10)
+    monkeypatch.setattr("rcd_mm.osr.estimator.kernel_outputs", lambda state, vectors: (None, torch.ones(1)))
     rcd("update", old_model, colours / "new", "--out", tmp_path / "first")
     result = rcd_mm.update(tmp_path / "first", remove="cyan", out=tmp_path / "second")
     assert len(result.model.classifier.head.centres) == 100 + len(blanks_and_noise())
@@ -134,20 +134,36 @@ def test_the_level_the_cap_and_the_score_carry_over(old_model, colours, tmp_path
     assert (model.threshold.level, model.error_cap) == (0.8, None)
 
 
-def test_a_model_that_was_calibrated_on_site_must_be_again(old_model, colours, tmp_path):
+def test_a_sites_calibration_is_applied_again(old_model, colours, tmp_path):
     rng = np.random.default_rng(2)
     for name, colour in (OLD | NEW).items():
-        write_class(tmp_path / "data/val" / name, colour, 5, rng)
-    rcd("calibrate", old_model, tmp_path / "data/val", "--out", tmp_path / "site")
-    result = rcd_mm.update(tmp_path / "site", colours / "new", out=tmp_path / "m")
-    assert result.needs_calibration
-    assert not result.model.threshold.exact
-    assert "rcd calibrate" in result.notes[-1]
-    assert result.before.classes == rcd_mm.load(old_model).assessment.classes
+        write_class(tmp_path / "data/val" / name, np.array(colour) * 0.8, 10, rng)
+    site = rcd_mm.calibrate(old_model, tmp_path / "data/val", out=tmp_path / "site")
+    assert site.threshold.value < rcd_mm.load(old_model).threshold.value - 0.02
+    write_class(tmp_path / "one/red", OLD["red"], 1, rng)
+    result = rcd_mm.update(tmp_path / "site", tmp_path / "one", out=tmp_path / "m")
+    again = rcd_mm.calibrate(tmp_path / "m", tmp_path / "data/val", out=tmp_path / "again")
+    assert result.model.threshold.value == pytest.approx(again.threshold.value, abs=1e-5)
+    assert (result.needs_calibration, result.model.threshold.exact, result.before) == (False, True, site.assessment)
+
+    # The new classes have no photos from the site, so their own are left out in turn.
+    mixed = rcd_mm.update(tmp_path / "m", colours / "new", out=tmp_path / "mixed", keep_all=True)
+    assert [change.after.photos for change in mixed.classes] == [10] * 3 + [20] * 3
+    assert not mixed.model.threshold.exact
+    assert "lacks 30 photos" in refusal("calibrate", tmp_path / "mixed", colours / "all", "--score", "knn")
+    fewer = rcd_mm.update(tmp_path / "mixed", remove=[*NEW, "blue"], out=tmp_path / "fewer").model
+    assert (fewer.threshold.images, fewer.threshold.exact) == (20, True)
 
     shutil.copytree(colours / "new", tmp_path / "data/train")
     result = rcd_mm.update(tmp_path / "site", tmp_path / "data", out=tmp_path / "with val")
-    assert (result.needs_calibration, result.model.threshold.exact, result.model.threshold.images) == (False, True, 30)
+    assert (result.model.threshold.exact, result.model.threshold.images) == (True, 60)
+
+
+def test_a_level_that_too_few_photos_lowered_is_tried_again(old_model, colours, tmp_path):
+    rcd("update", old_model, "--accept", 0.98, "--out", tmp_path / "m")
+    fewer = rcd_mm.update(tmp_path / "m", remove="blue", out=tmp_path / "fewer").model
+    more = rcd_mm.update(tmp_path / "fewer", colours / "new", out=tmp_path / "more").model
+    assert (fewer.threshold.level, more.threshold.level) == (0.97, 0.98)
 
 
 def test_only_new_photos_are_left_out_as_strays_and_keep_all_carries_over(old_model, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from rcd_mm.store.model_folder import _settings_checksum
+from rcd_mm.store.description import settings_checksum
 from tests.apis.commands import predicted, refusal
 
 ADDRESS = "https://models.invalid/weights.pth"
@@ -38,7 +38,7 @@ def _watch(folder, monkeypatch):
 def publish(folder, description):
     """With sound checksums, which any author can compute."""
     description["weights_crc32"] = zlib.crc32((folder / "model.safetensors").read_bytes())
-    description["settings_crc32"] = _settings_checksum(description)
+    description["settings_crc32"] = settings_checksum(description)
     (folder / "model.json").write_text(json.dumps(description))
     return folder
 

@@ -40,6 +40,6 @@ def test_the_predictions_give_the_pinned_metrics(pinned):
 def test_saving_it_again_makes_format_2_with_the_same_answers(pinned, folder):
     before = rcd_mm.load(folder)
     after = rcd_mm.calibrate(folder, accept=before.threshold.level)
-    assert (before.description["format_version"], after.description["format_version"]) == (1, 2)
+    assert (before.description.format_version, after.description.format_version) == (1, 2)
     photos = sorted(pinned.glob("photos/*/*"))
     assert [replace(each, model_id=after.id) for each in before.predict(photos)] == after.predict(photos)

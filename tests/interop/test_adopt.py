@@ -205,8 +205,8 @@ def test_reads_no_first_weights_and_stores_no_path(fresh, tmp_path):
     cfg.model.backbone.checkpoint_path = str(tmp_path / "long_gone.pth")
     cfg.model.backbone.type = "mmpretrain.models.TIMMBackbone"
     model = rcd_mm.adopt(*save_stock(tmp_path, cfg, stock), fresh, tmp_path / "model")
-    assert model.description["record"]["image_size"] == SIDE
-    assert tmp_path.name not in json.dumps(model.description)
+    assert model.description.record["image_size"] == SIDE
+    assert tmp_path.name not in (model.folder / "model.json").read_text()
 
 
 def test_a_stored_timm_backbone_imports_no_name(fresh, tmp_path):

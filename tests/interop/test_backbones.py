@@ -78,7 +78,7 @@ def test_starts_from_a_stock_checkpoint(name, route, photos, tmp_path):
     for key, weight in stock.backbone.named_parameters(prefix="backbone"):
         assert torch.equal(shipped[key], weight), key
     checkpoint.unlink()
-    assert rcd_mm.load(tmp_path / "run").description["record"]["pretraining"] == "a checkpoint"
+    assert rcd_mm.load(tmp_path / "run").description.record["pretraining"] == "a checkpoint"
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from mmpretrain.registry import HOOKS
 from rcd_mm.engine.averaging import swap_averaged_weights
 from rcd_mm.engine.record import origin_of
 from rcd_mm.engine.run_state import bound_model, predictor_of, state_of
-from rcd_mm.engine.settings import has_kernel_head, model_config
-from rcd_mm.fitting.calibration import CalibrationTargets, calibrate_trained
+from rcd_mm.engine.settings import has_epochs, model_config
+from rcd_mm.fitting.calibration import calibrate_model
 from rcd_mm.fitting.saving import save_assessed
+from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.store.model_files import MODEL_FILES
 from rcd_mm.store.model_folder import ASSESSMENT_FIGURES_FILE, ASSESSMENT_FILE, AUDIT_FILE, FEATURES_FILE
 from rcd_mm.store.ownership import refuse_foreign
@@ -30,18 +31,14 @@ class CalibrationHook(Hook):
     """
 
     def __init__(self, accept: float | None = None, rule: str = "conformal", max_error: float | None = None) -> None:
-        self.accept, self.rule, self.max_error = accept, rule, max_error
+        self.targets = CalibrationTargets(rule=rule).changed(accept, max_error)
         self._calibrated = False
-
-    @property
-    def promise(self) -> CalibrationTargets:
-        return CalibrationTargets(self.accept, self.rule, self.max_error)
 
     def before_train(self, runner: Runner) -> None:
         """Fail now on whatever would fail after the last epoch."""
         model, held_out = bound_model(runner), len(state_of(runner).data.partition.held_out)
-        if held_out or (runner.cfg.train_dataloader.dataset.get("holdout") != 0 and not has_kernel_head(runner.cfg)):
-            self.promise.check(held_out)
+        if held_out or (runner.cfg.train_dataloader.dataset.get("holdout") != 0 and has_epochs(runner.cfg)):
+            self.targets.check(held_out)
         check_storable(model_config(runner.cfg), model.pipeline)
         refuse_foreign(Path(runner.work_dir), (*MODEL_FILES, ASSESSMENT_FILE, ASSESSMENT_FIGURES_FILE))
 
@@ -50,10 +47,11 @@ class CalibrationHook(Hook):
         swap_averaged_weights(runner)
         self._calibrate(runner)
         state, model = state_of(runner), bound_model(runner)
-        # It reads every background image, which no rank may do while the others wait.
+        # Both read images, which no rank may do while the others wait.
         origin = origin_of(runner.cfg, model, state.data.partition, state.started_from, state.batch)
+        stored = state.head and state.head.features.holding_out(predictor_of(runner), state.data.partition.held_out)
         if is_main_process() and state.saves_model:
-            features = state.head_fit.table.to_bytes() if state.head_fit else None
+            features = stored.to_bytes() if stored else None
             save_assessed(model, runner.work_dir, origin, {FEATURES_FILE: features, AUDIT_FILE: None})
             runner.logger.info(f"Saved the model in {runner.work_dir}")
         barrier()
@@ -66,5 +64,5 @@ class CalibrationHook(Hook):
 
     def _calibrate(self, runner: Runner) -> None:
         state = state_of(runner)
-        calibrate_trained(predictor_of(runner), state.data.partition, self.promise, runner.seed, state.head_fit)
+        calibrate_model(predictor_of(runner), state.data.partition, self.targets, runner.seed, state.head)
         self._calibrated = True

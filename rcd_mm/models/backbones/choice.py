@@ -30,6 +30,11 @@ class BackboneChoice:
     std: list[float]
     image_size: int
 
+    @property
+    def preprocessor(self) -> dict[str, Any]:
+        """The value of `model.data_preprocessor`."""
+        return {"mean": self.mean, "std": self.std}
+
     @cached_property
     def has_batch_norm(self) -> bool:
         """Whether the network has a BatchNorm layer. The first use builds it, and fetches no weights."""

@@ -1,7 +1,6 @@
 """The kernel head as a part of a network. `rcd_mm.osr.kernel` has its mathematics."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 from rcd_mm.models.heads.base import OpenSetHead
 from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, kernel_outputs
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import real_option
 from rcd_runtime.utils.errors import RCDError
 
 
@@ -20,6 +18,14 @@ class KernelHead(OpenSetHead):
     """A Gaussian process on the backbone's vector, whose score is its largest output less a share of its variance.
 
     It has no weights to train: `KernelTrainLoop` or `rcd fit` solves for its state in closed form.
+
+    Args:
+        in_channels: The width of the backbone's vector.
+        num_classes: The number of known classes.
+        noise: The variance that is added to the kernel's diagonal.
+        width: The kernel's width, as a factor on the mean cosine distance between known photos.
+        variance_weight: How much of the predictive variance the score subtracts from the largest logit.
+        **kwargs: Those of `OpenSetHead`.
     """
 
     has_own_score = True
@@ -34,12 +40,7 @@ class KernelHead(OpenSetHead):
         **kwargs: Any,
     ) -> None:
         super().__init__(in_channels, num_classes, **kwargs)
-        self.settings = replace(
-            DEFAULT_SETTINGS,
-            noise=real_option("noise", noise, positive=True),
-            width=real_option("width", width, positive=True),
-            variance_weight=real_option("variance_weight", variance_weight),
-        )
+        self.options = {"noise": noise, "width": width, "variance_weight": variance_weight}
         for name in KERNEL_STATE:
             self.register_buffer(name, torch.zeros(0))
 
@@ -47,7 +48,7 @@ class KernelHead(OpenSetHead):
         return {name: getattr(self, name) for name in KERNEL_STATE}
 
     def adopt(self, solution: Mapping[str, Tensor]) -> None:
-        """Take over the state of a `KernelFit`, whose sizes depend on the number of photos."""
+        """Take over the state of a `KernelClassifier`, whose sizes depend on the number of photos."""
         for name, present in self.solution().items():
             setattr(self, name, solution[name].to(present.device))
 

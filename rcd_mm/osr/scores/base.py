@@ -221,7 +221,7 @@ def _options(score_class: type[Score]) -> list[str]:
 
 def count_option(option: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise RCDError(f"The score option {option!r} must be a whole number of at least {minimum}; got {value!r}.")
+        raise RCDError(f"The option {option!r} must be a whole number of at least {minimum}; got {value!r}.")
     return int(value)
 
 
@@ -230,7 +230,7 @@ def real_option(option: str, value: Any, *, positive: bool = False, maximum: flo
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (math.isfinite(number) and 0 <= number <= maximum) or (positive and number == 0):
         bounds = ("above 0" if positive else "of at least 0") + (f" and at most {maximum}" * (maximum < math.inf))
-        raise RCDError(f"The score option {option!r} must be a number {bounds}; got {value!r}.")
+        raise RCDError(f"The option {option!r} must be a number {bounds}; got {value!r}.")
     return number
 
 

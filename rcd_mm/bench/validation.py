@@ -13,7 +13,7 @@ from rcd_mm.engine.run_state import RunData, RunState, bound_model, predictor_of
 from rcd_mm.engine.runner import open_runner
 from rcd_mm.engine.settings import inference_pipeline
 from rcd_mm.evaluation.summary import summarise
-from rcd_mm.fitting.evidence import score_inputs
+from rcd_mm.fitting.calibration import fit_scores
 from rcd_mm.osr.scores import build_score
 from rcd_mm.store.results import predictions_of
 
@@ -48,11 +48,7 @@ def validate(cfg: Config, scores: Sequence[str | Mapping[str, Any] | None]) -> l
             built = [model.decision.score if spec is None else build_score(spec) for spec in scores]
             suited = list(filter(model.suits, built))
             unfitted = [score for score in suited if score is not model.decision.score]
-            needs_images = any(score.needs_training_images for score in unfitted)
-            training = [*partition.training, *partition.background] if needs_images else []
-            data = score_inputs(predictor, training, runner.seed)
-            for score in unfitted:
-                score.fit(data)
+            fit_scores(predictor, unfitted, [*partition.training, *partition.background], runner.seed)
             closest, values = predictor.each_score(asked, suited)
     metrics = (summarise(predictions_of(model.classes, asked, closest, each)) for each in values)
     return [next(metrics) if score in suited else None for score in built]

@@ -1,0 +1,221 @@
+"""A fit that trains a network. This is the one place where the options of `fit` become a config for MMEngine."""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from mmengine.config import Config
+from mmengine.runner.checkpoint import load_state_dict
+from mmpretrain.registry import HOOKS
+
+from rcd_mm.apis import configs
+from rcd_mm.apis.fit_options import FitOptions
+from rcd_mm.apis.runs import choose_checkpoint, prepared
+from rcd_mm.engine.hooks.calibration import CalibrationHook
+from rcd_mm.engine.record import origin_of
+from rcd_mm.engine.run_state import RunData, RunState, check_mixing
+from rcd_mm.engine.runner import open_runner
+from rcd_mm.engine.settings import inference_pipeline, model_config
+from rcd_mm.features.predictor import Predictor, keys_of
+from rcd_mm.fitting.head import FittedHead, audit_photos
+from rcd_mm.fitting.kernel_model import untrained_model
+from rcd_mm.fitting.training_data import TrainingData, usable_negatives
+from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, find_near_duplicates
+from rcd_mm.osr.decision import CalibrationTargets, Provenance
+from rcd_mm.osr.scores import build_score
+from rcd_mm.store.checkpoints import check_weights_fit, read_checkpoint
+from rcd_mm.store.description import Origin
+from rcd_mm.store.model_folder import FIT_CONFIG_FILE, FIT_LOG_FILE
+from rcd_runtime.data.holdout import FIT_HOLDOUT
+from rcd_runtime.data.samples import Partition
+from rcd_runtime.data.selection import Selection
+from rcd_runtime.utils.progress import log
+
+# At the rate that suits a ResNet, a network without BatchNorm forgets its pretraining.
+_BACKBONE_RATE_WITHOUT_BATCH_NORM = 0.003
+_LEAST_STEPS_AN_EPOCH = 8
+_LEAST_BATCH_FOR_BATCH_NORM = 4
+_LARGEST_GROUP_IN_HOLDOUTS = 1.75
+"""A group of twice the hold-out's size is never drawn, so a class of such groups would have no held-out photo."""
+_LARGER_HOLDOUTS = (0.25, 0.3, 0.35, 0.4)
+
+
+class NetworkFit:
+    """Making it builds the config and the network and audits the photos. `finish` trains and calibrates.
+
+    Args:
+        options: Those of `fit`.
+        data: The checked photos.
+        device: Where to train.
+        audits: Whether to leave out outliers and to hold near-duplicates out together.
+        is_format_1: Whether it goes on with a run of format 1, which had no audit, photo rule or own negatives.
+    """
+
+    def __init__(
+        self,
+        options: FitOptions,
+        data: TrainingData,
+        device: torch.device,
+        audits: bool = True,
+        is_format_1: bool = False,
+    ) -> None:
+        data, given = replace(data, photo_rule={}) if is_format_1 else data, data.partition()
+        own_negatives = [] if is_format_1 else data.selection().background()
+        self.cfg = cfg = _config(options, data, given, bool(own_negatives))
+        self._device, dataset = device, cfg.train_dataloader.dataset
+        targets = CalibrationTargets().changed(options.accept, options.max_error)
+        if dataset.holdout:
+            targets.check(_held_out_count(data.selection(), dataset.holdout, options.seed))
+        model = untrained_model(model_config(cfg), inference_pipeline(cfg), given.classes, options.seed)
+        check_mixing(model, cfg)
+        if cfg.get("load_from"):
+            weights, _ = read_checkpoint(Path(cfg.load_from).expanduser())
+            check_weights_fit(model, weights, only_backbone=True)
+            load_state_dict(model, weights, logger="current")
+        self.predictor = Predictor(model.to(device))
+
+        # The data set's arguments name the photos and groups, so that the saved config trains the same model alone.
+        usable = set(usable_negatives(given, model.pipeline) if cfg.method.get("extra_data") else given.background)
+        left_out = [sample.id for sample in given.background if sample not in usable]
+        self.head: FittedHead | None = None
+        if audits and not is_format_1:
+            self.head = audit_photos(self.predictor, given.training, options.keep_all)
+            model.provenance = Provenance(stray_images=keys_of(self.head.outliers) if self.head.outliers else None)
+            left_out += [sample.id for sample in self.head.outliers]
+            if dataset.holdout and not given.held_out:
+                dataset.update(_holding_out_groups(self.head, data, dataset.holdout, options.seed, targets))
+        if left_out := [*dataset.get("exclude", ()), *left_out]:
+            dataset.exclude = left_out
+        self.request = cfg.pretty_text
+        self._state = RunState(RunData(cfg, data.catalogue), saves_model=False, predictor=self.predictor)
+        self.partition = self._state.data.partition
+        self._is_in_memory = bool(data.catalogue.images)
+
+    @property
+    def origin(self) -> Origin:
+        """How the model is made."""
+        return origin_of(self.cfg, self.predictor.model, self.partition, self._state.started_from, self._state.batch)
+
+    def finish(self, work_dir: Path, resume: bool) -> dict[str, bytes]:
+        """Train in `work_dir`, or `resume` there, and calibrate. Returns the files to keep beside the model."""
+        if configs.flips(self.cfg):
+            log.info("Training flips the photos at random. If a mirror image can be of another class, pass --no-flip.")
+        # The saved config has no work directory, so that running it again leaves this model alone.
+        plain = {**self.cfg.to_dict(), "work_dir": str(work_dir)}
+        cfg = Config(plain, self.request, FIT_CONFIG_FILE, format_python_code=False)
+        with prepared(cfg, self._state.data, str(self._device)):
+            choose_checkpoint(cfg, resume, quiet=True)
+            with open_runner(cfg, self._state, quiet=True) as runner:
+                runner.train()
+        files = {FIT_LOG_FILE: b"".join(path.read_bytes() for path in sorted(work_dir.glob("*/*.log")))}
+        return files if self._is_in_memory else files | {FIT_CONFIG_FILE: self.request.encode()}
+
+
+def _config(options: FitOptions, data: TrainingData, given: Partition, has_own_negatives: bool) -> Config:
+    """The ordinary config that trains on the data. It tests nothing."""
+    backbone = options.chosen_backbone
+    cfg = configs.load_config("plain/resnet18_folders" if options.finetune else "plain/dinov2_folders")
+    cfg.model.backbone, cfg.model.data_preprocessor = backbone.config, backbone.preprocessor
+    if options.finetune:
+        cfg.train_dataloader.sampler = {"type": "EvenClassSampler"}
+        cfg.train_dataloader.dataset.holdout = FIT_HOLDOUT
+        cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+        if backbone.config["pretrained"] and not backbone.has_batch_norm:
+            slower = {"backbone": {"lr_mult": _BACKBONE_RATE_WITHOUT_BATCH_NORM}}
+            cfg.optim_wrapper.paramwise_cfg = {"custom_keys": slower}
+    configs.set_method(cfg, options.method, for_fit=True)
+    configs.set_image_size(cfg, backbone.image_size)
+    if options.resize == "whole":
+        configs.show_whole_picture(cfg)
+    configs.set_photo_rule(cfg, data.photo_rule)
+    if not options.flip:
+        configs.remove_flips(cfg)
+    configs.set_data(cfg, data.catalogue.source, data.split, data.catalogue.columns)
+    configs.set_seed(cfg, options.seed)
+    cfg.train_cfg.epochs = options.epochs or cfg.train_cfg.epochs
+    cfg.test_pipeline = cfg.test_dataloader.dataset.pipeline
+    cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
+    dataset = cfg.train_dataloader.dataset
+    if data.left_out:
+        dataset.exclude = list(data.left_out)
+    _use_negatives(cfg, options, [True] * has_own_negatives, data.background)
+    training, _ = data.selection().train_and_holdout(dataset.holdout, options.seed)
+    limit_batch_size(cfg, len(training) + (len(given.background) if dataset.get("background") else 0))
+    options.shape_model(cfg)
+    # Last, since the options may have replaced the list of hooks.
+    stated = {name: value for name in ("accept", "max_error") if (value := getattr(options, name)) is not None}
+    _calibration_hook(cfg).update(stated)
+    return cfg
+
+
+def _use_negatives(cfg: Config, options: FitOptions, sources: list, folder: str | Path | None) -> None:
+    """Hand the photos of no class to the network or the score that learns from them, or say that none does."""
+    sources = sources + ([] if folder is None else [str(Path(folder).expanduser().absolute())])
+    if not sources:
+        return
+    score = build_score(options.cfg_options.get("model.score", options.score or cfg.model.score))
+    dataset, background = cfg.train_dataloader.dataset, sources[0] if len(sources) == 1 else sources
+    if dataset.get("background"):
+        dataset.background = background
+    # A score of the user's own may read them without saying so.
+    elif score.uses_background or not type(score).__module__.startswith("rcd_mm."):
+        cfg.score_data = {"background": background}
+    else:
+        log.warning(
+            f"The method {cfg.method.get('name')} with the score {score.name} cannot use photos of no class, so "
+            "they are left out. The default method can, and so can --score kernel."
+        )
+        return
+    cfg.method.extra_data = True
+
+
+def _calibration_hook(cfg: Config) -> dict:
+    """The config of the hook that sets the threshold. It is added if there is none, since every model needs it."""
+    for hook in cfg.get("custom_hooks") or []:
+        kind = HOOKS.get(hook["type"]) if isinstance(hook["type"], str) else hook["type"]
+        if isinstance(kind, type) and issubclass(kind, CalibrationHook):
+            return hook
+    cfg.custom_hooks = [{"type": "CalibrationHook"}, *(cfg.get("custom_hooks") or [])]
+    return cfg.custom_hooks[0]
+
+
+def limit_batch_size(cfg: Config, images: int) -> None:
+    """Shrink the batches of a few photos, which in one large batch would get too few steps to learn from.
+
+    Args:
+        cfg: A config that trains.
+        images: How many it trains on.
+    """
+    most = max(min(images, _LEAST_BATCH_FOR_BATCH_NORM), images // _LEAST_STEPS_AN_EPOCH)
+    cfg.train_dataloader.batch_size = min(cfg.train_dataloader.batch_size, most)
+
+
+def _held_out_count(selection: Selection, share: float, seed: int) -> int:
+    return len(selection.train_and_holdout(share, seed)[1])
+
+
+def _holding_out_groups(
+    head: FittedHead, data: TrainingData, asked: float, seed: int, targets: CalibrationTargets
+) -> dict:
+    """The data set's arguments that keep near-duplicates together, with a larger hold-out if the targets need it."""
+    table, members = head.features.table, defaultdict(list)
+    drawn = _held_out_count(data.selection(), asked, seed) / len(head.samples)
+    rule = replace(DEFAULT_RULE, largest_share=min(DEFAULT_RULE.largest_share, _LARGEST_GROUP_IN_HOLDOUTS * drawn))
+    numbers = find_near_duplicates(table.vectors, table.labels, table.given_groups, rule)
+    for sample, number in zip(head.kept, numbers.tolist(), strict=True):
+        members[number].append(sample.id)
+    groups = [ids for ids in members.values() if len(ids) > 1]
+    if not (drawn and groups):
+        return {}
+    selection = data.selection([sample.id for sample in head.outliers], groups)
+    for share in (asked, *(larger for larger in _LARGER_HOLDOUTS if larger > asked)):
+        if (held_out := _held_out_count(selection, share, seed)) and targets.is_possible(held_out):
+            if share != asked:
+                log.info(f"Near-duplicates are held out together, so {share:.0%} of the photos are, to have enough.")
+            return {"groups": groups, "holdout": share}
+    log.warning(
+        "So many photos look alike to this backbone that they cannot be held out together. Held-out photos therefore "
+        "resemble training ones, and the threshold and the assessment may be too hopeful. Add more varied photos."
+    )
+    return {}

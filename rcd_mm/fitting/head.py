@@ -1,0 +1,212 @@
+"""Fitting the kernel head to photos, which also audits them. `KernelClassifier` does the work on their vectors."""
+
+import os
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from rcd_mm.features.blanks import blanks_and_noise
+from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of, labels_of
+from rcd_mm.features.stored import StoredFeatures
+from rcd_mm.features.table import FeatureTable, encoded, key_text
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.models.heads.kernel import KernelHead
+from rcd_mm.osr.audit.findings import NEAR_DUPLICATE, Finding
+from rcd_mm.osr.decision import CalibrationScores
+from rcd_mm.store.model_folder import AUDIT_FILE
+from rcd_runtime.data.names import quoted
+from rcd_runtime.data.samples import Partition, Sample
+from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.tabular import csv_text, read_table
+
+if TYPE_CHECKING:
+    from rcd_mm.osr.estimator import KernelClassifier
+
+AUDIT_COLUMNS = ("path", "label", "finding", "suggested", "key", "twin_key")
+_NAMED_OUTLIERS = 20
+_NAMED_SUSPECTS = 3
+
+
+@dataclass(frozen=True)
+class FittedHead:
+    """A fitted estimator, with the photos for which its rows stand."""
+
+    estimator: "KernelClassifier"
+    classes: list[str]
+    samples: Sequence[Sample]
+    outliers: list[Sample]
+    """The samples that were left out as members of no class."""
+    kept: list[EncodedSample]
+    features: StoredFeatures
+    """The vectors of the `kept` samples."""
+
+    @property
+    def partition(self) -> Partition:
+        """The photos and negatives that trained the head."""
+        known, negatives = ([each for each in self.kept if (each.label == UNKNOWN) == kind] for kind in (False, True))
+        return Partition(self.classes, [*known], [], [*negatives])
+
+    def calibration_scores(self) -> CalibrationScores:
+        """What each photo is answered once its group is left out."""
+        scores, keys = self.estimator.calibration_, self.features.table.keys
+        assert scores.held_out_images is not None
+        places = torch.searchsorted(torch.from_numpy(self.estimator.kept_rows_), scores.held_out_images)
+        return replace(scores, held_out_images=keys[places])
+
+    def class_left_out(self) -> tuple[Tensor, Tensor]:
+        """What each photo would score had its class been unknown, and its label."""
+        return torch.from_numpy(self.estimator.class_left_out_scores()).float(), self.features.table.labels
+
+    def audit_csv(self) -> bytes:
+        """The audit's findings, the most suspect first."""
+
+        def row(finding: Finding) -> tuple[str | None, ...]:
+            sample, twin = (
+                self.samples[finding.row],
+                None if finding.duplicate_of is None else self.samples[finding.duplicate_of],
+            )
+            if finding.suggested is not None:
+                suggestion: str | None = self.classes[finding.suggested]
+            else:
+                suggestion = _location(twin) if twin else UNKNOWN_NAME if finding.is_clear_outlier else None
+            keys = [each and key_text(each.key()) for each in (sample, twin)]
+            return _location(sample), sample.label_name, finding.kind, suggestion, *keys
+
+        return csv_text(AUDIT_COLUMNS, map(row, self.estimator.findings_)).encode()
+
+    def warn_of_findings(self, only: Container[int] | None = None) -> None:
+        """Name the outliers that were left out, and the most suspect of the other photos whose keys are in `only`."""
+        if self.outliers:
+            names = quoted((sample.id for sample in self.outliers), _NAMED_OUTLIERS)
+            log.warning(
+                f"Left out photos that plainly belong to no class ({len(self.outliers)}): {names}. "
+                "audit.csv lists them, and --keep-all keeps them."
+            )
+        suspects, left_out = [], set(self.outliers)
+        for finding in self.estimator.findings_:
+            sample, suggested = self.samples[finding.row], finding.suggested
+            # A repeat within a class does no harm, since near-duplicates are left out together.
+            is_harmless = finding.kind == NEAR_DUPLICATE and suggested is None
+            if not is_harmless and sample not in left_out and (only is None or sample.key() in only):
+                likeness = "no class" if suggested is None else repr(self.classes[suggested])
+                suspects.append(f"{sample.id!r} looks like {likeness}")
+        if suspects:
+            worst = "; ".join(suspects[:_NAMED_SUSPECTS])
+            log.warning(f"Photos that deserve a second look are in audit.csv ({len(suspects)}). The worst: {worst}.")
+
+
+def audited_paths(folder: Path) -> dict[int, str]:
+    """Where a model's audit found its photos, by their keys. It only serves the next audit, so it may be missing.
+
+    Args:
+        folder: The model's.
+    """
+    with suppress(ValueError):
+        rows = read_table(folder / AUDIT_FILE, ("path", "key"))
+        return {int(row["key"], 16): row["path"] for row in rows if Path(row["path"]).is_absolute()}
+    return {}
+
+
+def audit_photos(predictor: Predictor, samples: Sequence[Sample], keep_all: bool) -> FittedHead:
+    """Fit a kernel head beside the predictor's model, to find outliers, label errors and near-duplicates.
+
+    Args:
+        predictor: Its model has the backbone and the classes, and stays as it is.
+        samples: The training photos.
+        keep_all: Whether to keep the outliers.
+    """
+    return _fit(predictor, samples, kernel_estimator({}, keep_all))
+
+
+def fit_head(
+    predictor: Predictor,
+    samples: Sequence[Sample],
+    keep_all: bool = True,
+    always_keep: Container[int] = (),
+    blanks: Tensor | None = None,
+) -> FittedHead:
+    """Fit the kernel head of the predictor's model.
+
+    Args:
+        predictor: Its model has the backbone and the classes.
+        samples: The training photos and any negatives. Each class must have one.
+        keep_all: Whether to keep the outliers.
+        always_keep: The places in `samples` of photos that are kept even as outliers.
+        blanks: The backbone's vectors of `blanks_and_noise`, if they are at hand. The head learns to reject them.
+    """
+    head = kernel_head_of(predictor.model)
+    blanks = predictor.vectors(blanks_and_noise(), cached=True) if blanks is None else blanks
+    fitted = _fit(predictor, samples, kernel_estimator(head.options, keep_all), always_keep, blanks)
+    head.adopt(fitted.estimator.state_)
+    return fitted
+
+
+def fit_head_to_fold(predictor: Predictor, samples: Sequence[Sample]) -> None:
+    """Fit the kernel head for one fold of a cross-validation, with no audit and no blanks.
+
+    Args:
+        predictor: Its model has the backbone and the classes.
+        samples: The fold's training photos and any negatives.
+    """
+    head = kernel_head_of(predictor.model)
+    head.adopt(_fit(predictor, samples, kernel_estimator(head.options)).estimator.state_)
+
+
+def kernel_estimator(options: Mapping[str, float], keep_all: bool = True) -> "KernelClassifier":
+    """An estimator that sets no threshold, since a model's may rest on other photos or on another score.
+
+    Args:
+        options: Those of a `KernelHead`.
+        keep_all: Whether to keep the outliers.
+    """
+    from rcd_mm.osr.estimator import KernelClassifier  # scikit-learn is slow to import, and prediction needs none.
+
+    return KernelClassifier(accept=None, drop_outliers=not keep_all, **options)
+
+
+def kernel_head_of(model: OpenSetClassifier) -> KernelHead:
+    """The model's kernel head, once it is certain that nothing before it would need training.
+
+    Args:
+        model: A model of the method `kernel`.
+    """
+    is_bare = all(isinstance(part, torch.nn.Identity) for part in (model.adapter, model.neck))
+    if not (isinstance(model.head, KernelHead) and model.frozen_backbone and is_bare):
+        raise RCDError(
+            "The kernel method fits a KernelHead on a frozen backbone, with no adapter or neck. To train the backbone, "
+            "choose another method, and use the kernel as its score with --score kernel."
+        )
+    return model.head
+
+
+def _fit(
+    predictor: Predictor,
+    samples: Sequence[Sample],
+    estimator: "KernelClassifier",
+    always_keep: Container[int] = (),
+    blanks: Tensor | None = None,
+) -> FittedHead:
+    classes, photos = predictor.model.classes, encoded(predictor, samples)
+    vectors, labels = torch.stack([photo.vector for photo in photos]), labels_of(photos)
+    groups = torch.tensor([photo.group_key for photo in photos])
+    estimator.fit(vectors.numpy(), labels.numpy(), groups.numpy(), blanks=blanks, always_keep=always_keep)
+    assert len(estimator.classes_) == len(classes)
+    rows = torch.from_numpy(estimator.kept_rows_)
+    table = FeatureTable(
+        vectors[rows], labels[rows], keys_of(photos)[rows], groups[rows], torch.tensor(estimator.groups_)
+    )
+    left_out = set(range(len(samples))).difference(rows.tolist())
+    outliers = [samples[each.row] for each in (estimator.findings_ if left_out else ()) if each.row in left_out]
+    features = StoredFeatures(table, classes, not estimator.drop_outliers, blanks)
+    return FittedHead(estimator, classes, samples, outliers, [photos[row] for row in rows.tolist()], features)
+
+
+def _location(sample: Sample) -> str:
+    return os.path.abspath(sample.path) if sample.path else sample.id

@@ -1,0 +1,206 @@
+"""How a model was made, as plain data that travels with it, and whether another fit would make the same one."""
+
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mmengine
+import mmpretrain
+import timm
+import torch
+from mmengine.utils import to_2tuple
+
+from rcd_mm.features.predictor import keys_of
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.osr.decision import CalibrationTargets
+from rcd_mm.store.checkpoints import named_checkpoints
+from rcd_mm.store.description import ModelDescription, Origin
+from rcd_mm.store.model_folder import load_model
+from rcd_mm.store.plain_config import inference_config, names_a_file
+from rcd_runtime.data.samples import Partition, Sample
+from rcd_runtime.images.files import file_digest
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.version import __version__
+
+FREE_ON_RESUMING = ("pretrained", "init_cfg", "with_cp", "score")
+"""These keys may change on resuming: they concern the first weights, memory, or what is done after training."""
+_METHOD_FIELDS = ("name", "title", "fidelity", "source", "ours", "extra_data")
+# A fault that was corrected in a shipped config does not make a stored run another one.
+_CORRECTIONS = {('"SolarizeAdd"', '"AddThenSolarize"')}
+
+
+def model_record(
+    model: OpenSetClassifier, backbone: Mapping[str, Any], method: Mapping[str, Any], data: str, seed: int | None
+) -> dict[str, Any]:
+    """What results and reports say of any model. Training a network adds to it.
+
+    Args:
+        model: It has its pipeline.
+        backbone: The config of its backbone.
+        method: The facts in its method's file.
+        data: The name of its training data.
+        seed: That of its fit.
+    """
+    libraries = (torch, timm, mmengine, mmpretrain)
+    return {
+        "method": {field: method[field] for field in _METHOD_FIELDS if field in method},
+        "data": data,
+        "backbone": _backbone_name(backbone),
+        "pretraining": pretraining_of(backbone),
+        "frozen": model.frozen_backbone,
+        "image_size": image_size(model.pipeline),
+        "epochs": None,
+        "seed": seed,
+        "options": {},
+        "approximations": list(method.get("approximations", [])),
+        "versions": {
+            "python": platform.python_version(),
+            "rcd_mm": __version__,
+            **{library.__name__: str(library.__version__) for library in libraries},
+            **({"transformers": version("transformers")} if backbone["type"] == "TransformersEncoder" else {}),
+        },
+        "paper_protocol": False,
+    }
+
+
+def model_recipe(
+    config: Mapping[str, Any], negatives: Sequence[Sample], training: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Every setting that shapes a model's weights, as flat text. Files are given by their digests, not by their paths.
+
+    Args:
+        config: What the model is built from.
+        negatives: The photos of no class that it learns from.
+        training: The flat settings of a network's training.
+    """
+    weights = config["backbone"].get("pretrained")
+    settings = {
+        "model": config,
+        "weights file": file_digest(weights)[:16] if isinstance(weights, str) and os.path.isfile(weights) else None,
+        "background images": describe_images(keys_of(negatives)),
+    }
+    recipe = {**(training or {}), **flat_settings(settings, FREE_ON_RESUMING)}
+    return {key: value for key, value in recipe.items() if not names_a_file(key.rpartition(".")[2], json.loads(value))}
+
+
+def updated_origin(old: ModelDescription, partition: Partition) -> Origin:
+    """The origin of a model that `update` has made.
+
+    Args:
+        old: The model that it began with.
+        partition: The new model's photos.
+    """
+    count, negatives = len(partition.classes), partition.background
+    method = old.record["method"] | ({"extra_data": True} if negatives else {})
+    changed = {"model.head.num_classes": count, "background images": describe_images(keys_of(negatives))}
+    return Origin(
+        old.model | {"head": old.model["head"] | {"num_classes": count}},
+        old.record | {"method": method, "updated_from": old.id},
+        (old.recipe or {}) | flat_settings(changed),
+    )
+
+
+def refuse_another_fit(
+    folder: Path, wanted: OpenSetClassifier, partition: Partition, targets: CalibrationTargets, origin: Origin
+) -> None:
+    """Stop if the finished model in a folder is not the one that a fit would make.
+
+    Args:
+        folder: It holds a model.
+        wanted: The fit's model, which need not be trained yet.
+        partition: The fit's photos.
+        targets: Those of its decision.
+        origin: The fit's.
+    """
+    model, stored = load_model(folder)
+    threshold, cap, recipe = model.decision.threshold, model.decision.error_cap, origin.recipe or {}
+    config = inference_config({**origin.config, "score": wanted.decision.score.spec()})
+    both = {
+        "classes": (model.classes, partition.classes),
+        "method": (stored.record["method"].get("name"), origin.record["method"].get("name")),
+        "training images": map(describe_images, (model.provenance.training_images, keys_of(partition.training))),
+        "level": (threshold and threshold.level, threshold and _level_on(targets, threshold.images)),
+        "cap on errors": (cap and cap.max_error, targets.max_error),
+        "model": (stored.model, config),
+        "pipeline": (stored.pipeline, wanted.pipeline),
+        **{key: (stored.record.get(key), origin.record[key]) for key in ("epochs", "seed", "pretraining")},
+    }
+    then, now = (flat_settings(dict(zip(both, side, strict=True))) for side in zip(*both.values(), strict=True))
+    # A model of format 1 has no recipe. A kernel head's may list settings of a training, which had no effect.
+    relevant = {
+        key: value for key, value in (stored.recipe or recipe).items() if stored.record.get("epochs") or key in recipe
+    }
+    if change := first_change(then, now) or first_change(relevant, recipe):
+        raise RCDError(
+            f"{folder} holds a finished model that differs from this fit. Its {change[0]}: {change[1]}; "
+            f"this fit's: {change[2]}. Choose another folder, or pass --overwrite."
+        )
+
+
+def _level_on(targets: CalibrationTargets, images: int) -> float:
+    return targets.accept if targets.strict else targets.level(images)
+
+
+def pretraining_of(backbone: Mapping[str, Any]) -> str:
+    """Where a backbone's first weights come from.
+
+    Args:
+        backbone: Its config.
+    """
+    if backbone.get("pretrained", "model_name" in backbone or "hub_name" in backbone) is True:
+        return _backbone_name(backbone)
+    return "a checkpoint" if backbone.get("pretrained") or any(named_checkpoints(backbone)) else "none"
+
+
+def image_size(pipeline: list[dict[str, Any]]) -> int | None:
+    """The side of the square that a pipeline ends in, if it ends in one.
+
+    >>> [image_size([{"scale": 256}, {"crop_size": crop}, {}]) for crop in (224, (224, 224), [224, 112])]
+    [224, 224, None]
+    """
+    sizes = (step.get("crop_size", step.get("scale")) for step in reversed(pipeline))
+    width, height = to_2tuple(next(filter(None, sizes), None))
+    return width if width == height else None
+
+
+def _backbone_name(backbone: Mapping[str, Any]) -> str:
+    """The name that a backbone was chosen by. Of a folder, that is the last part of its path."""
+    name = backbone.get("model_name") or backbone.get("hub_name") or backbone["type"]
+    return os.path.basename(name) if isinstance(name, str) and os.path.isabs(name) else name
+
+
+def describe_images(keys: torch.Tensor | None) -> str:
+    """A set of images, given by their keys, as a count and a short digest."""
+    unique = [] if keys is None else keys.unique().tolist()
+    return f"{len(unique)} (digest {hashlib.sha256(repr(unique).encode()).hexdigest()[:8]})"
+
+
+def flat_settings(config: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, str]:
+    """Flatten a config to dotted keys, as `--cfg-options` takes them. A key in `ignored` is left out at any depth.
+
+    >>> flat_settings({"steps": [{"size": (8, 8), "workers": 2}], "name": "a"}, ["workers"])
+    {'steps.0.size': '[8, 8]', 'name': '"a"'}
+    """
+
+    def leaves(value: Any, name: str) -> Iterator[tuple[str, str]]:
+        if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
+            value = dict(enumerate(value))
+        if not isinstance(value, Mapping):
+            yield name, json.dumps(value, default=repr)
+            return
+        for key, item in value.items():
+            if key not in ignored:
+                yield from leaves(item, f"{name}.{key}".lstrip("."))
+
+    return dict(leaves(config, ""))
+
+
+def first_change(then: Mapping[str, str], now: Mapping[str, str]) -> tuple[str, str, str] | None:
+    """A key whose value differs, with both values."""
+    changes = ((key, then.get(key, "unset"), now.get(key, "unset")) for key in {**then, **now})
+    return next((change for change in changes if change[1] != change[2] and change[1:] not in _CORRECTIONS), None)

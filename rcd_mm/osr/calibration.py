@@ -1,0 +1,77 @@
+"""From calibration scores and the user's targets to a decision: the threshold, the confidence and the cap on errors."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rcd_mm.osr.confidence import fit_temperature
+from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision
+from rcd_mm.osr.error_cap import fit_error_cap
+from rcd_mm.osr.scores import Score
+from rcd_mm.osr.thresholds import fit_threshold
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.levels import images_needed
+from rcd_runtime.utils.progress import log
+
+
+def decide(
+    score: Score,
+    calibration: CalibrationScores,
+    targets: CalibrationTargets,
+    exact: bool,
+    confidence: Confidence | None = None,
+) -> Decision:
+    """The decision that meets the targets on these calibration scores. With none, it accepts everything.
+
+    Args:
+        score: The fitted score that gave them.
+        calibration: The model's answers for known photos that it had not seen.
+        targets: The level, the rule and any cap on errors. The decision keeps them for the model's successors.
+        exact: Whether those photos fitted nothing of the model.
+        confidence: One to keep. By default it is fitted to the calibration scores.
+    """
+    targets.check(len(calibration))
+    kept_targets = replace(targets, strict=False)
+    if calibration.held_out_scores is None or not len(calibration):
+        return Decision(score, targets=kept_targets)
+    level, labelled = targets.level(len(calibration)), calibration.labelled()
+    if level < targets.accept:
+        log.warning(
+            f"Only {len(calibration)} images {'are held out' if exact else 'can be left out in turn'}, so the "
+            f"threshold promises to accept {level:.0%} of known images. "
+            f"{targets.accept * 100:g}% needs {images_needed(targets.accept)}."
+        )
+    correct = None if labelled is None else (labelled[0].closest == labelled[1]).numpy()
+    threshold = replace(fit_threshold(calibration.held_out_scores.numpy(), level, targets.rule, correct), exact=exact)
+    decision = Decision(score, threshold, calibration, confidence or fit_confidence(calibration), targets=kept_targets)
+    if targets.max_error is None:
+        return decision
+    if labelled is None or decision.confidence is None:
+        raise RCDError("This model kept no labels, so a cap on errors needs DATA: photos of its classes.")
+    answers, _, groups = labelled
+    verdicts = decision.apply(answers.scores, answers.best_logits)
+    is_exact = exact and not decision.confidence.from_evidence
+    confidences = np.asarray(verdicts.confidences)
+    cap = fit_error_cap(confidences, np.asarray(correct), verdicts.accepted, groups, targets.max_error, is_exact)
+    return replace(decision, error_cap=cap)
+
+
+def retarget(decision: Decision, targets: CalibrationTargets) -> Decision:
+    """The decision that meets other targets on the same calibration scores.
+
+    Args:
+        decision: The present one.
+        targets: What the new one must meet.
+    """
+    is_exact = decision.threshold is not None and decision.threshold.exact
+    return decide(decision.score, decision.evidence, targets, is_exact, decision.confidence)
+
+
+def fit_confidence(calibration: CalibrationScores) -> Confidence | None:
+    """The temperature that suits these answers, or None if they have no labels.
+
+    Args:
+        calibration: A model's answers for known photos that it had not seen.
+    """
+    labelled = calibration.labelled()
+    return Confidence(fit_temperature(*labelled[:2]), from_evidence=True) if labelled and len(calibration) else None
