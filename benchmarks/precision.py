@@ -18,8 +18,8 @@ def figures(folder: Path, data: Path, precision: str) -> dict[str, float]:
     samples = samples_of(OpenSetFolders(data, "test", split=data / "split.json"))
     answers = model.predict(sample.path for sample in samples)
     closest = [model.classes.index(answer.closest) for answer in answers]
-    predictions = predictions_of(model.classes, samples, closest, [answer.score for answer in answers])
-    return summarise(predictions, answers[0].threshold)
+    scores, verdicts = [answer.score for answer in answers], [answer.verdict for answer in answers]
+    return summarise(predictions_of(model.classes, samples, closest, scores, verdicts))
 
 
 def main() -> None:

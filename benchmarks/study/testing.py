@@ -6,10 +6,10 @@ from pathlib import Path
 from benchmarks.study import trials
 from benchmarks.study.protocol import DATA_SETS, FROZEN, OWN_SCORE, SEEDS, StudyFolders, Trial, build, store, stored
 from rcd_mm.apis.runs import train
-from rcd_mm.evaluation.results import METRICS_FILE, read_run
 from rcd_mm.osr.intervals import holm, paired_delong
 from rcd_mm.report.ranking import RANKED_BY, Row
 from rcd_mm.store.model_files import WEIGHTS_FILE
+from rcd_mm.store.results import METRICS_FILE, read_run
 from rcd_runtime.utils.progress import console
 
 REFERENCE = "plain"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from rcd_mm.apis.model import Model
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.record import result_settings
@@ -23,7 +24,7 @@ from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import Decision
 from rcd_mm.osr.thresholds import fit_threshold
 from rcd_mm.store.ownership import locked, refuse_foreign
-from rcd_mm.store.results import RESULT_FILES, plotted_rows, predictions_of, write_test
+from rcd_mm.store.results import RESULT_FILES, plotted_rows, predictions_of, verdicts_of, write_test
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import Data, data_name
@@ -45,28 +46,29 @@ class Level(NamedTuple):
     threshold: float
     known_accepted: float | None
     unknown_rejected: float
-    wrong_among_accepted: float | None = None
-    """The share of the accepted images of known classes that get the wrong class."""
-
-
-class Capped(NamedTuple):
-    """What a model's cap on errors does to the test images of known classes."""
-
-    answered: float
-    wrong_among_answered: float | None
+    wrong_among_accepted: float | None
+    """Of the images that get a class, the share that get a wrong one or are unknown."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What a test found for one score.
+
+    Args:
+        metrics: The figures, under the keys of `metrics.json`.
+        predictions: The columns of `predictions.csv`: `ids`, `tiers`, `labels`, `closest`, `scores` and `verdicts`.
+        levels: What other levels would do. A cap on errors keeps its present cut-off in them.
+        unreadable: How many test images could not be read, and were left out.
+    """
+
     metrics: dict[str, float]
     predictions: Predictions
     levels: list[Level]
     unreadable: int
-    capped: Capped | None = None
 
 
 def evaluate(
-    model: str | Path,
+    model: Model | str | Path,
     data: Data,
     *,
     split: str | Path | None = None,
@@ -76,12 +78,25 @@ def evaluate(
     device: str | None = None,
     columns: Columns = None,
 ) -> dict[str, Evaluation]:
-    """Test a saved model, and return the results by the name of the score.
+    """Test a saved model on labelled photos.
 
-    That is the model's own score, the one named, or with "all" each one that suits the model.
-    Another score gets its threshold from the model's held-out images, if `data` holds them.
+    Args:
+        model: The model's folder, or a `Model`.
+        data: The test photos: class folders, a folder with test/, a label file or a `Catalogue`. Photos of a class
+            that the model does not know count as unknown.
+        split: A JSON file that names the known classes, and the unknown ones by tier.
+        unknown: More tiers of unknown images, as a folder for each tier's name.
+        score: The name of a score to test in the place of the model's own, or "all" for each one that suits the model.
+            Another score gets its threshold from the model's held-out images, if `data` holds them.
+        out: A folder for `metrics.json`, `predictions.csv`, `per_class.csv` and what `rcd report` needs. With
+            `score="all"`, each score gets a folder inside it.
+        device: Such as "cpu", "cuda:1" or "mps". None takes a GPU if there is one.
+        columns: How to read a label file, as in "path=file,label=species". None finds the columns by their names.
+
+    Returns:
+        An `Evaluation` by the name of each score, with `metrics`, `predictions` and `levels`.
     """
-    classifier, description = load_classifier(model, device)
+    classifier, description = load_classifier(model.folder if isinstance(model, Model) else model, device)
     catalogue, predictor = list_with_warnings(data, columns), Predictor(classifier)
     test_set = partial(OpenSetFolders, catalogue, "test", split=split, classes=classifier.classes, unknown=unknown)
     listed = samples_of(test_set())
@@ -104,10 +119,10 @@ def evaluate(
     outputs = predictor.scores(samples, [decision.score for decision in decisions], kept_rows)
     results = {}
     for name, decision in zip(names, decisions, strict=True):
-        predictions = predictions_of(classifier.classes, samples, outputs["closest"], outputs[name])
-        metrics = summarise(predictions, decision.threshold_value, classifier.classes)
-        capped = _capped(decision, predictions, outputs["best_logits"])
-        results[name] = Evaluation(metrics, predictions, _levels(decision, predictions), len(unreadable), capped)
+        verdicts = verdicts_of(decision, outputs[name], outputs["best_logits"])
+        predictions = predictions_of(classifier.classes, samples, outputs["closest"], outputs[name], verdicts)
+        levels = _levels(decision, predictions, outputs["best_logits"])
+        results[name] = Evaluation(summarise(predictions, classifier.classes), predictions, levels, len(unreadable))
         if out:
             with locked(folders[name]):
                 write_test(
@@ -150,28 +165,17 @@ def _describe(model: OpenSetClassifier, samples: list[Sample]) -> None:
             log.warning(f"{seen:,} of the {len(samples):,} test images are ones that {use}.")
 
 
-def _levels(decision: Decision, predictions: Predictions) -> list[Level]:
-    scores = decision.evidence.held_out_scores
-    held_out = np.zeros(0) if scores is None else scores.numpy()
-    known = predictions.scores[predictions.known_rows()]
-    unknown = np.delete(predictions.scores, predictions.known_rows())
+def _levels(decision: Decision, predictions: Predictions, logits: torch.Tensor) -> list[Level]:
+    held_out, known = decision.evidence.held_out_scores, predictions.known_rows()
+    if held_out is None or len(known) == len(predictions.ids):
+        return []
     levels = []
-    for accept in LEVELS if len(unknown) else ():
-        if images_needed(accept) <= len(held_out):
-            value = fit_threshold(held_out, accept).value
-            accepted = _share(known >= value)
-            wrong = _share(~predictions.correct()[known >= value])
-            levels.append(Level(accept, value, accepted, float(np.mean(unknown < value)), wrong))
+    for accept in (level for level in LEVELS if images_needed(level) <= len(held_out)):
+        threshold = fit_threshold(held_out.numpy(), accept)
+        batch = replace(decision, threshold=threshold).apply(torch.from_numpy(predictions.scores), logits)
+        accepted, answered = batch.accepted.numpy(), batch.answered.numpy()
+        right = (answered[known] & predictions.correct()).sum()
+        known_accepted = float(accepted[known].mean()) if len(known) else None
+        wrong = float(1 - right / answered.sum()) if answered.any() else None
+        levels.append(Level(accept, threshold.value, known_accepted, float(np.delete(~accepted, known).mean()), wrong))
     return levels
-
-
-def _capped(decision: Decision, predictions: Predictions, best_logits: torch.Tensor) -> Capped | None:
-    known = predictions.known_rows()
-    if decision.error_cap is None or not len(known):
-        return None
-    is_answered = decision.apply(torch.from_numpy(predictions.scores), best_logits).labels.numpy()[known] != UNKNOWN
-    return Capped(float(is_answered.mean()), _share(~predictions.correct()[is_answered]))
-
-
-def _share(flags: np.ndarray) -> float | None:
-    return float(flags.mean()) if len(flags) else None

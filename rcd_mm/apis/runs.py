@@ -15,10 +15,9 @@ from rcd_mm.engine.host import preserve_global_state
 from rcd_mm.engine.processes import exclusive, is_first_process, launcher_of, prepare_launcher, select_own_gpu
 from rcd_mm.engine.run_state import RunData, RunState
 from rcd_mm.engine.runner import naming_config_mistakes, open_runner
-from rcd_mm.evaluation.results import METRICS_FILE
 from rcd_mm.features.loading import usable_device
 from rcd_mm.store.ownership import latest_checkpoint, refuse_foreign
-from rcd_mm.store.results import RESULT_FILES
+from rcd_mm.store.results import METRICS_FILE, RESULT_FILES
 from rcd_runtime.data.catalogue import TEST, Catalogue
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log

@@ -16,7 +16,6 @@ from rcd_mm.bench.plan_values import ScoreSpec
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.processes import is_first_process
 from rcd_mm.engine.run_state import RunData
-from rcd_mm.evaluation.results import METRICS_FILE, Run, read_run
 from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import Predictor
 from rcd_mm.fitting.calibration import fit_scores_to
@@ -26,7 +25,7 @@ from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
 from rcd_mm.osr.scores import Score, build_score
 from rcd_mm.report.published import SPEED
 from rcd_mm.store.model_files import holds_model
-from rcd_mm.store.results import plotted_rows, predictions_of, write_test
+from rcd_mm.store.results import METRICS_FILE, Run, plotted_rows, predictions_of, read_run, verdicts_of, write_test
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
@@ -106,7 +105,9 @@ class _Scorer:
             decision = decide(score, CalibrationScores.from_answers(answers, rows, labels, rows), targets, exact=True)
         if self.writes:
             features, logits, _ = outputs.of(TEST)
-            predictions = predictions_of(run.classes, outputs.tested, logits.argmax(1).tolist(), values)
+            decision = Decision(score, threshold)
+            verdicts = verdicts_of(decision, values, logits)
+            predictions = predictions_of(run.classes, outputs.tested, logits.argmax(1).tolist(), values, verdicts)
             record = {key: value for key, value in run.record.items() if key != SPEED}
             plotted = features[plotted_rows(len(features)), None]
             write_test(out, run.classes, decision, outputs.tested, predictions, plotted, record, run.losses)

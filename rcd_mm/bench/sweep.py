@@ -13,10 +13,10 @@ from rcd_mm.bench.plan import PlannedRun, settings_of
 from rcd_mm.bench.scoring import score_again, score_folder
 from rcd_mm.bench.tuning import TUNING_FOLDER, tuned_config
 from rcd_mm.engine.processes import all_ranks_arrive, exclusive, is_first_process
-from rcd_mm.evaluation.results import METRICS_FILE, Run, read_run
 from rcd_mm.fitting.origin import first_change
 from rcd_mm.store.checkpoints import remove_checkpoints
 from rcd_mm.store.ownership import FolderInUse, latest_checkpoint
+from rcd_mm.store.results import METRICS_FILE, Run, read_run
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_json, write_text
 from rcd_runtime.utils.progress import log

@@ -4,12 +4,11 @@ import argparse
 import json
 from collections.abc import Mapping
 
-from rich import box
 from rich.table import Table
 
 from rcd_mm.apis.evaluate import ALL_SCORES, Evaluation, evaluate
 from rcd_mm.cli.common import add_model, print_metrics
-from rcd_mm.evaluation.summary import TITLES
+from rcd_mm.evaluation.summary import TITLES, plain_table, verdict_counts
 from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_console, shell_word
 from rcd_runtime.prediction import score_text
 from rcd_runtime.utils.errors import RCDError
@@ -24,11 +23,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_split(parser)
     add_columns(parser)
     parser.add_argument(
-        "--unknown", action="append", default=[], metavar="NAME=FOLDER", help="one more tier of unknown images"
+        "--unknown",
+        action="append",
+        default=[],
+        metavar="NAME=FOLDER",
+        help="add the images in FOLDER as a tier of unknown images called NAME; repeat it for more tiers",
     )
-    parser.add_argument("--score", metavar="NAME|all", help="another score than the model's, or a comparison of all")
-    parser.add_argument("--out", metavar="DIR", help="write metrics.json, predictions.csv and per_class.csv here")
-    parser.add_argument("--json", action="store_true", help="print metrics.json; with --score all, one a score")
+    parser.add_argument(
+        "--score",
+        metavar="NAME|all",
+        help="test another score, such as knn, or compare all that suit the model; DATA must also hold the training "
+        "photos for a score that is fitted on them, or that needs a threshold (default: the model's own)",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        help="write metrics.json, predictions.csv, per_class.csv and what `rcd report` needs into this folder; with "
+        "--score all, into a folder for each score inside it",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print the object of metrics.json in the place of the tables; with --score all, one for each score",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,10 +62,8 @@ def run(args: argparse.Namespace) -> int:
         results_console().print(_comparison(results))
     else:
         print_metrics(first.metrics)
-        if first.capped:
-            answered, wrong = first.capped
-            errors = "" if wrong is None else f", and {wrong:.1%} of those answers are wrong"
-            print(f"Under its cap on errors, the model answers {answered:.1%} of known images{errors}.")
+        if first.predictions.verdicts:
+            results_console().print(verdict_counts(first.predictions))
         if first.levels:
             results_console().print("\nWhat each level would do:", _levels(first))
             if args.score is None:
@@ -60,24 +75,17 @@ def run(args: argparse.Namespace) -> int:
     return 1 if first.unreadable else 0
 
 
-def _table(*headings: str) -> Table:
-    return Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, caption_justify="left")
-
-
 def _levels(result: Evaluation) -> Table:
-    table = _table("--accept", "Threshold", "Known accepted", "Unknown rejected", "Wrong among accepted")
-    for level in result.levels:
-        accepted = "" if level.known_accepted is None else f"{level.known_accepted:.3f}"
-        wrong = "" if level.wrong_among_accepted is None else f"{level.wrong_among_accepted:.3f}"
-        table.add_row(
-            f"{level.accept:g}", score_text(level.threshold), accepted, f"{level.unknown_rejected:.3f}", wrong
-        )
+    headings = "--accept", "Threshold", "Known accepted", "Unknown rejected", "Wrong answers"
+    table = plain_table(*headings, caption="An answer is wrong if it names another class, or the image is unknown.")
+    for accept, threshold, *shares in result.levels:
+        table.add_row(f"{accept:g}", score_text(threshold), *("" if each is None else f"{each:.3f}" for each in shares))
     return table
 
 
 def _comparison(results: Mapping[str, Evaluation]) -> Table:
     keys = [key for key in _COMPARED if any(key in result.metrics for result in results.values())]
-    table = _table("Score", *(TITLES[key.partition("/")[0]] for key in keys))
+    table = plain_table("Score", *(TITLES[key.partition("/")[0]] for key in keys))
     table.caption = "Over all unknown images. Figures for a score that you pick from this table will flatter it."
     for name, result in sorted(results.items(), key=lambda pair: -pair[1].metrics.get("oscr/all", 0)):
         table.add_row(name, *(f"{result.metrics[key]:.3f}" if key in result.metrics else "" for key in keys))

@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Mapping
 
-from rich import box
 from rich.table import Table
 
 from rcd_mm.evaluation.predictions import COLUMNS, Predictions, read_predictions
@@ -13,14 +12,17 @@ from rcd_mm.evaluation.summary import (
     FPR95_CONVENTIONS,
     POSITIVE_CLASS_NOTE,
     TITLES,
+    Contributions,
     interval_text,
     p_value_text,
+    paired_tests,
+    plain_table,
+    resampled_figures,
+    significance,
     summarise,
     tier_families,
     tier_title,
-    verdict,
 )
-from rcd_mm.evaluation.uncertainty import Contributions, paired_tests, resampled_figures
 from rcd_mm.osr.intervals import RESAMPLES, Comparison
 from rcd_runtime.cli.common import results_console
 from rcd_runtime.data.names import spelling_key
@@ -32,16 +34,42 @@ SLOW_RESAMPLING_IMAGES = 50_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE.csv", help=f"one row an image, with the columns {', '.join(COLUMNS)}")
-    parser.add_argument("--threshold", type=float, metavar="T", help="accept scores of T or more; adds macro-F1")
-    parser.add_argument("--against", metavar="OTHER.csv", help="test the gaps to another method on the same images")
     parser.add_argument(
-        "--resamples", type=int, default=RESAMPLES, metavar="N", help=f"bootstrap draws (default {RESAMPLES}; 0: none)"
+        "file",
+        metavar="FILE.csv",
+        help=f"a row for each test image, with the columns {', '.join(COLUMNS)} and, if it has them, verdict",
     )
     parser.add_argument(
-        "--fpr95", choices=FPR95_CONVENTIONS, default="known", help="openood adds FPR@95 with unknown as the positive"
+        "--threshold",
+        type=float,
+        metavar="T",
+        help="accept scores of T or more, in the place of any verdicts in the file; macro-F1 and the accept and reject "
+        "rates need one or the other. Choose T on held-out images, not on this file",
     )
-    parser.add_argument("--json", action="store_true", help="print one flat object, with the keys of metrics.json")
+    parser.add_argument(
+        "--against",
+        metavar="OTHER.csv",
+        help="test the gaps in ACC, AUROC and OSCR to another method's predictions for the same images",
+    )
+    parser.add_argument(
+        "--resamples",
+        type=int,
+        default=RESAMPLES,
+        metavar="N",
+        help=f"bootstrap draws for the intervals of FPR@95, AUPR, AURC and CCR; 0 skips them (default: {RESAMPLES})",
+    )
+    parser.add_argument(
+        "--fpr95",
+        choices=FPR95_CONVENTIONS,
+        default="known",
+        help="openood adds fpr95_out, the FPR@95 in which unknown is the positive class (default: known)",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print one object with the keys of metrics.json and no intervals; --against adds difference/KEY and "
+        "p_holm/KEY",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     out = results_console()
-    out.print(_figures_table(predictions, metrics, args.threshold, args.resamples))
+    out.print(_figures_table(predictions, metrics, args.resamples))
     out.print(f"\n{POSITIVE_CLASS_NOTE} Intervals cover the draw of test images, and not the seed of training.")
     if tests:
         out.print(f"\n{args.file} minus {args.against}:")
@@ -70,7 +98,11 @@ def run(args: argparse.Namespace) -> int:
 def _read(path: str, threshold: float | None, fpr95: str = "known") -> tuple[Predictions, dict[str, float]]:
     """A file's predictions and metrics, with a notice for each sign that its columns mean something else."""
     predictions = read_predictions(path)
-    metrics = summarise(predictions, threshold, fpr95=fpr95)
+    if threshold is not None:
+        if predictions.have_verdict("unsure").any():
+            console.print(f"{path}: --threshold replaces the file's verdicts, so no image counts as unsure.")
+        predictions = predictions.at_threshold(threshold)
+    metrics = summarise(predictions, fpr95=fpr95)
     if not metrics:
         raise RCDError(
             f"{path} has no row with the tier 'known'. Give known images that tier, or pass --threshold to see how "
@@ -89,21 +121,19 @@ def _read(path: str, threshold: float | None, fpr95: str = "known") -> tuple[Pre
             break
     if metrics.get("auroc/all", 1) < 0.5:
         console.print(f"{path}: AUROC is below 0.5. Scores must rise for known images; negate them if yours fall.")
-    if threshold is not None and not all(predictions.closest):
+    if predictions.verdicts and not all(predictions.closest):
         console.print(f"{path}: macro-F1 is left out, since it needs `closest` for unknown images too.")
     return predictions, metrics
 
 
-def _figures_table(
-    predictions: Predictions, metrics: dict[str, float], threshold: float | None, resamples: int
-) -> Table:
+def _figures_table(predictions: Predictions, metrics: dict[str, float], resamples: int) -> Table:
     if resamples * len(predictions.ids) > SLOW_RESAMPLING_IMAGES:
         console.print(f"Resampling {len(predictions.ids):,} images {resamples:,} times; --resamples 0 skips this.")
     values, intervals = resampled_figures(predictions, resamples)
     values |= metrics
-    intervals |= Contributions.from_predictions(predictions, threshold).intervals()
+    intervals |= Contributions.from_predictions(predictions).intervals()
 
-    table = _table("Images", "Metric", "Value", "95% interval")
+    table = plain_table("Images", "Metric", "Value", "95% interval")
     rows_by_tier = {KNOWN_TIER: predictions.known_rows()} | predictions.unknown_rows()
     headings = {tier: f"{tier_title(tier)} ({len(rows):,})" for tier, rows in rows_by_tier.items()}
     headings |= {family: f"{family} (mean)" for family in tier_families(predictions.tiers)}
@@ -118,7 +148,7 @@ def _figures_table(
 
 
 def _tests_table(tests: Mapping[str, Comparison]) -> Table:
-    table = _table("Images", "Metric", "Gap", "95% interval", "p (Holm)", "Verdict")
+    table = plain_table("Images", "Metric", "Gap", "95% interval", "p (Holm)", "Result")
     for key, test in tests.items():
         name, _, tier = key.partition("/")
         table.add_row(
@@ -127,10 +157,6 @@ def _tests_table(tests: Mapping[str, Comparison]) -> Table:
             f"{test.difference:+.3f}",
             interval_text(test.interval, signed=True),
             p_value_text(test.p_value),
-            verdict(test),
+            significance(test),
         )
     return table
-
-
-def _table(*headings: str) -> Table:
-    return Table(*headings, box=box.HORIZONTALS, show_edge=False, pad_edge=False)

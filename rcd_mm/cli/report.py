@@ -3,14 +3,25 @@
 import argparse
 from pathlib import Path
 
-from rcd_mm.evaluation.results import find_runs
+from rcd_mm.store.results import find_runs
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="folders that hold results, at any depth")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html", help="the file to write")
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        metavar="DIR",
+        help="folders that hold, at any depth, results from `rcd evaluate --out`, `train`, `test` or `bench`",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="FILE.html",
+        help="the page to write; it holds its own pictures, and needs no other file",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

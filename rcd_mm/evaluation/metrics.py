@@ -1,8 +1,6 @@
 """The open-set metrics as MMEngine evaluators. Together they log the keys of `metrics.json`, behind `osr/`."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,32 +11,6 @@ from rcd_mm.compat import gather_in_memory
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import summarise
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN
-
-
-@dataclass(frozen=True)  # MMEngine would turn a named tuple into a plain one.
-class Answer:
-    tier: str
-    label: int
-    closest: int
-    score: float
-    threshold: float | None
-    num_classes: int
-
-    @classmethod
-    def from_sample(cls, sample: dict) -> "Answer":
-        """Read the answer from a data sample.
-
-        A stock classifier sets no score, threshold or tier; its score is then its largest probability.
-        """
-        label, score, threshold = int(sample["gt_label"]), sample.get("known_score"), sample.get("threshold")
-        return cls(
-            tier=(sample.get("tier") or ALL_TIERS) if label == UNKNOWN else KNOWN_TIER,
-            label=label,
-            closest=int(sample["pred_label"]),
-            score=float(sample["pred_score"].max() if score is None else score),
-            threshold=float(threshold) if threshold is not None and math.isfinite(threshold) else None,
-            num_classes=len(sample["pred_score"]),
-        )
 
 
 class SummaryMetric(BaseMetric):
@@ -54,20 +26,22 @@ class SummaryMetric(BaseMetric):
         gather_in_memory(self)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
-        # One entry a sample lets MMEngine drop the samples with which it pads the ranks.
-        self.results.extend(map(Answer.from_sample, data_samples))
+        for sample in data_samples:
+            label, score = int(sample["gt_label"]), sample.get("known_score")
+            tier = (sample.get("tier") or ALL_TIERS) if label == UNKNOWN else KNOWN_TIER
+            # A stock classifier sets no score, so its largest probability is used.
+            score = float(sample["pred_score"].max() if score is None else score)
+            answer = str(int(sample["pred_label"])), score, sample.get("verdict")
+            # One entry a sample lets MMEngine drop the samples with which it pads the ranks.
+            self.results.append((tier, str(label), *answer, len(sample["pred_score"])))
 
-    def compute_metrics(self, results: list[Answer]) -> dict[str, float]:
-        predictions = Predictions(
-            ids=[str(row) for row in range(len(results))],
-            tiers=[answer.tier for answer in results],
-            labels=[str(answer.label) for answer in results],
-            closest=[str(answer.closest) for answer in results],
-            scores=np.array([answer.score for answer in results]),
-        )
-        threshold = results[0].threshold if self.threshold is None else self.threshold
-        classes = [str(label) for label in range(results[0].num_classes)]
-        metrics = summarise(predictions, threshold, classes, self.fpr95)
+    def compute_metrics(self, results: list[tuple]) -> dict[str, float]:
+        tiers, labels, closest, scores, verdicts, widths = map(list, zip(*results, strict=True))
+        ids = list(map(str, range(len(results))))
+        predictions = Predictions(ids, tiers, labels, closest, np.array(scores), verdicts if all(verdicts) else None)
+        if self.threshold is not None:
+            predictions = predictions.at_threshold(self.threshold)
+        metrics = summarise(predictions, list(map(str, range(widths[0]))), self.fpr95)
         return {key: value for key, value in metrics.items() if key.partition("/")[0] in self.figures}
 
 
@@ -115,7 +89,7 @@ class OpenSetMacroF1(SummaryMetric):
         kwargs: `collect_device`, `prefix` and `collect_dir`, as in `OSRMetric`.
     """
 
-    figures = ("macro_f1", "accept_rate", "reject_rate")
+    figures = ("macro_f1", "accept_rate", "reject_rate", "unsure_rate")
 
     def __init__(self, threshold: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -3,14 +3,17 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rcd_runtime.data.names import portable, spelling_key
+from rcd_runtime.prediction import VERDICTS, verdict_names, verdicts_at
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 from rcd_runtime.utils.tabular import Row, read_numbers, read_table, write_csv
 
 COLUMNS = ("id", "tier", "label", "closest", "score")
@@ -20,10 +23,15 @@ GRADED_TIERS = ("easy", "medium", "hard")
 
 @dataclass
 class Predictions:
-    """A test set's answers beside its true labels, as columns from which the metrics are computed.
+    """A test set's answers beside its true labels: the columns of `predictions.csv`, with one entry an image.
 
-    `rcd_runtime.prediction.Prediction`, in contrast, is a model's answer for one image, and has no true label. Each
-    column has one entry an image. A tier is "known", a tier's name, or "all" for an unknown image without one.
+    Args:
+        ids: The images' names, by which two runs are paired.
+        tiers: "known", or for an unknown image its tier, which is "all" if it has none.
+        labels: The true classes.
+        closest: The best known classes, before any rejection.
+        scores: Higher for known images.
+        verdicts: "known", "unsure" or "unknown", as the model gave them. None without a threshold.
     """
 
     ids: list[str]
@@ -31,12 +39,21 @@ class Predictions:
     labels: list[str]
     closest: list[str]
     scores: np.ndarray
+    verdicts: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.scores = np.asarray(self.scores, dtype=np.float64)
-        lengths = [len(column) for column in (self.ids, self.tiers, self.labels, self.closest, self.scores)]
-        if len(set(lengths)) > 1:
-            raise RCDError(f"The columns {', '.join(COLUMNS)} must be equally long; got {lengths}.")
+        lengths = {name: len(column) for name, column in vars(self).items() if column is not None}
+        if len(set(lengths.values())) > 1:
+            raise RCDError(f"The columns must be equally long; got {lengths}.")
+
+    def at_threshold(self, threshold: float) -> "Predictions":
+        """With the verdicts of a model that has this threshold and no cap on errors."""
+        return replace(self, verdicts=verdict_names(verdicts_at(self.scores, threshold)))
+
+    def have_verdict(self, verdict: str) -> np.ndarray:
+        """Whether each image has this verdict. Without a threshold, all are "known"."""
+        return np.array(self.verdicts or ["known"] * len(self.ids)) == verdict
 
     def known_rows(self) -> np.ndarray:
         return np.flatnonzero([tier == KNOWN_TIER for tier in self.tiers])
@@ -44,6 +61,21 @@ class Predictions:
     def correct(self) -> np.ndarray:
         """Whether the closest class is right, for each of `known_rows`."""
         return np.array([self.labels[row] == self.closest[row] for row in self.known_rows().tolist()], dtype=bool)
+
+    def mistakes(self) -> dict[str, np.ndarray]:
+        """The rows of each kind of mistake, the worst first, under the keys of the examples in `run.json`.
+
+        These are the unknown images that get a class, the known ones that are rejected, and those that get a wrong
+        class. Without a threshold, the second kind is every known image.
+        """
+        falling, known = np.argsort(-self.scores, kind="stable"), np.array(self.tiers) == KNOWN_TIER
+        answered, wrong = self.have_verdict("known"), np.array(self.labels) != np.array(self.closest)
+        rising, rejected = np.argsort(self.scores, kind="stable"), self.have_verdict("unknown") | (not self.verdicts)
+        return {
+            "highest_unknown": falling[(~known & answered)[falling]],
+            "lowest_known": rising[(known & rejected)[rising]],
+            "highest_wrong": falling[(known & answered & wrong)[falling]],
+        }
 
     def unknown_rows(self) -> dict[str, np.ndarray]:
         """The rows of each tier, of medium and hard together, and of all unknown images, in the order to show them."""
@@ -56,14 +88,17 @@ class Predictions:
             members[ALL_TIERS] = present
         return {name: np.flatnonzero([tier in tiers for tier in self.tiers]) for name, tiers in members.items()}
 
+    def separate_tiers(self) -> dict[str, np.ndarray]:
+        """`unknown_rows` without the unions of tiers, though `all` stays when some images have no other tier."""
+        present = set(self.tiers)
+        return {tier: rows for tier, rows in self.unknown_rows().items() if tier in present}
+
     def sorted_by_id(self) -> "Predictions":
         """The same images in an order that two runs on one test set share."""
         images = list(zip(self.ids, self.tiers, self.labels, strict=True))
         order = sorted(range(len(images)), key=images.__getitem__)
-        ids, tiers, labels, closest = (
-            [column[row] for row in order] for column in (self.ids, self.tiers, self.labels, self.closest)
-        )
-        return Predictions(ids, tiers, labels, closest, self.scores[order])
+        columns: list[Any] = [each if each is None else [each[row] for row in order] for each in vars(self).values()]
+        return Predictions(*columns)
 
     def fingerprint(self) -> str:
         """A digest of the test set, equal for two runs on the same images with the same tiers and labels."""
@@ -72,12 +107,16 @@ class Predictions:
 
 
 def write_predictions(path: str | Path, predictions: Predictions) -> None:
-    columns = predictions.ids, predictions.tiers, predictions.labels, predictions.closest, predictions.scores.tolist()
-    write_csv(path, COLUMNS, zip(*columns, strict=True))
+    """Write the file. Without verdicts it has no such column."""
+    ids, tiers, labels, closest, scores, verdicts = vars(predictions).values()
+    columns = dict(zip(COLUMNS, (ids, tiers, labels, closest, scores.tolist()), strict=True))
+    columns |= {"verdict": verdicts} if verdicts else {}
+    write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
 def read_predictions(path: str | Path) -> Predictions:
-    rows = read_table(path, COLUMNS)
+    """Read a predictions file from any program. Its column `verdict` is optional."""
+    rows = read_table(path, COLUMNS, ["verdict"])
     if not rows:
         raise RCDError(f"{path} has a header and no predictions.")
     ids, labels, closest = ([clean_name(row[column]) for row in rows] for column in ("id", "label", "closest"))
@@ -95,7 +134,18 @@ def read_predictions(path: str | Path) -> Predictions:
                 "Give each image one row and an id of its own."
             )
     scores = read_numbers(((f"{path}, line {row.line}", row["score"]) for row in rows), "score")
-    return Predictions(ids, tiers, labels, closest, np.array(scores))
+    return Predictions(ids, tiers, labels, closest, np.array(scores), _verdicts(path, rows))
+
+
+def _verdicts(path: str | Path, rows: Sequence[Row]) -> list[str] | None:
+    verdicts = [row["verdict"].casefold() for row in rows]
+    odd = next((row for row, verdict in zip(rows, verdicts, strict=True) if verdict not in VERDICTS), None)
+    if odd and any(verdicts):
+        log.warning(
+            f"{path}, line {odd.line}: the verdict {odd['verdict']!r} is none of {', '.join(VERDICTS)}, so that "
+            "column is not used."
+        )
+    return None if odd else verdicts
 
 
 def clean_name(name: str) -> str:

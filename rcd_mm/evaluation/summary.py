@@ -1,8 +1,9 @@
-"""Every metric of a test set as one flat dictionary, and that dictionary as a table."""
+"""A test set's metrics, intervals and paired tests under the keys of `metrics.json`, and their words and tables."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from rich import box
@@ -10,10 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from rcd_mm.evaluation.predictions import MERGED_TIER, Predictions
-from rcd_mm.osr.intervals import SIGNIFICANCE, Comparison, Interval
-from rcd_mm.osr.metrics import Curves, as_scores, macro_f1, threshold_free_metrics
-from rcd_runtime.utils.constants import UNKNOWN
+from rcd_mm.osr import intervals
+from rcd_mm.osr.intervals import SIGNIFICANCE, Comparison, Components, Interval, delong_components
+from rcd_mm.osr.metrics import Curves, as_scores, macro_f1
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import track
 
 TITLES = {
     "acc": "ACC",
@@ -29,6 +32,7 @@ TITLES = {
     "ccr10": "CCR@FPR=10%",
     "macro_f1": "Macro-F1",
     "reject_rate": "Rejected",
+    "unsure_rate": "Unsure",
 }
 LOWER_IS_BETTER = ("fpr95", "fpr95_out", "aurc")
 POSITIVE_CLASS_NOTE = (
@@ -37,70 +41,72 @@ POSITIVE_CLASS_NOTE = (
 FPR95_CONVENTIONS = ("known", "openood")
 TIER_FAMILIES = ("near", "far")
 """As in OpenOOD, the figures of `near` are the plain means of those of the tiers `near_...`."""
+CCR_AT_PERCENT_FPR = (1, 10)
+FEWEST_TAIL_IMAGES = 10
+"""The bootstrap's interval is too narrow for a CCR whose FPR stands for fewer unknown images."""
 
 
-class Decisions(NamedTuple):
-    """Labels and answers at one threshold as class numbers, with UNKNOWN for an unknown label or a rejection."""
+def summarise(predictions: Predictions, classes: Sequence[str] = (), fpr95: str = "known") -> dict[str, float]:
+    """Compute the contents of `metrics.json`.
 
-    labels: np.ndarray
-    answers: np.ndarray
-    num_classes: int
+    An unsure image counts as accepted, and macro-F1 counts it as "unknown", since it gets no class.
 
-    def take(self, known_rows: np.ndarray, unknown_rows: np.ndarray) -> "Decisions":
-        rows = np.concatenate([known_rows, unknown_rows])
-        return Decisions(self.labels[rows], self.answers[rows], self.num_classes)
+    Args:
+        predictions: The answers and the true labels.
+        classes: Macro-F1 averages over these and every other known class that the predictions name.
+        fpr95: "openood" adds OpenOOD's convention as `fpr95_out`, and so do near or far tiers.
 
-
-def decide(predictions: Predictions, threshold: float | None, classes: Sequence[str] | None = None) -> Decisions | None:
-    """The answers at `threshold`. None without one, or if a file leaves the closest class of some images blank."""
-    if threshold is None or not all(predictions.closest):
-        return None
-    known_rows = predictions.known_rows()
-    known_labels = [predictions.labels[row] for row in known_rows.tolist()]
-    names = sorted({*(classes or ()), *known_labels, *predictions.closest})
-    numbers = {name: number for number, name in enumerate(names)}
-    labels = np.full(len(predictions.ids), UNKNOWN)
-    labels[known_rows] = [numbers[name] for name in known_labels]
-    answers = np.where(predictions.scores >= threshold, [numbers[name] for name in predictions.closest], UNKNOWN)
-    return Decisions(labels, answers, len(names))
-
-
-def summarise(
-    predictions: Predictions,
-    threshold: float | None = None,
-    classes: Sequence[str] | None = None,
-    fpr95: str = "known",
-) -> dict[str, float]:
-    """The contents of `metrics.json`. A figure is left out when the images or the threshold that it needs are absent.
-
-    Macro-F1 averages over `classes` and every other known class that the predictions name. `fpr95="openood"` adds
-    OpenOOD's convention as `fpr95_out`, and so do near or far tiers.
+    Returns:
+        The figures by their keys. One is left out when the images or the verdicts that it needs are absent, and
+        `unsure_rate` when no image is unsure.
     """
     if fpr95 not in FPR95_CONVENTIONS:
         raise RCDError(f"fpr95 must be one of {', '.join(FPR95_CONVENTIONS)}; got {fpr95!r}.")
-    families = tier_families(predictions.tiers)
-    scores = as_scores(predictions.scores, "test")
-    known_rows, correct = predictions.known_rows(), predictions.correct()
-    decisions = decide(predictions, threshold, classes)
-    metrics = {}
-    if len(known_rows):
-        metrics["acc"] = float(correct.mean())
-        if threshold is not None:
-            metrics["accept_rate"] = float(np.mean(scores[known_rows] >= threshold))
+    families, scores = tier_families(predictions.tiers), as_scores(predictions.scores, "test")
+    known, correct = predictions.known_rows(), predictions.correct()
+    shares, f1_inputs = _shares(predictions), _f1_inputs(predictions, classes)
+    if not predictions.have_verdict("unsure").any():
+        shares = {key: hits for key, hits in shares.items() if not key.startswith("unsure_rate")}
+    metrics = {key: float(hits.mean()) for key, hits in shares.items() if "/" not in key}
     for tier, rows in predictions.unknown_rows().items():
-        if len(known_rows):
-            figures = threshold_free_metrics(scores[known_rows], correct, scores[rows])
+        if len(known):
+            curves = Curves.from_scores(scores[known], correct, scores[rows])
+            metrics |= {f"{name}/{tier}": value for name, value in curves.metrics().items() if name != "acc"}
             if families or fpr95 == "openood":
-                figures["fpr95_out"] = Curves.from_scores(scores[known_rows], correct, scores[rows]).fpr95_out()
-            metrics |= {f"{name}/{tier}": value for name, value in figures.items() if name != "acc"}
-            if decisions is not None:
-                metrics[f"macro_f1/{tier}"] = macro_f1(*decisions.take(known_rows, rows))
-        if threshold is not None:
-            metrics[f"reject_rate/{tier}"] = float(np.mean(scores[rows] < threshold))
+                metrics[f"fpr95_out/{tier}"] = curves.fpr95_out()
+        if tier in f1_inputs:
+            metrics[f"macro_f1/{tier}"] = macro_f1(*f1_inputs[tier])
+        metrics |= {key: float(hits.mean()) for key, hits in shares.items() if key.partition("/")[2] == tier}
     for family, tiers in families.items():
         for name in (name for name in TITLES if f"{name}/{tiers[0]}" in metrics):
             metrics[f"{name}/{family}"] = float(np.mean([metrics[f"{name}/{tier}"] for tier in tiers]))
     return metrics
+
+
+def _shares(predictions: Predictions) -> dict[str, np.ndarray]:
+    """Each figure that is a share of images, as a flag for each of them."""
+    known = predictions.known_rows()
+    shares = {"acc": predictions.correct()}
+    if predictions.verdicts:
+        rejected, unsure = predictions.have_verdict("unknown"), predictions.have_verdict("unsure")
+        shares |= {"accept_rate": ~rejected[known], "unsure_rate": unsure[known]}
+        for tier, rows in predictions.unknown_rows().items():
+            shares |= {f"reject_rate/{tier}": rejected[rows], f"unsure_rate/{tier}": unsure[rows]}
+    return {key: hits for key, hits in shares.items() if len(hits)}
+
+
+def _f1_inputs(predictions: Predictions, classes: Sequence[str]) -> dict[str, tuple[np.ndarray, np.ndarray, int]]:
+    """The arguments of `macro_f1` by tier. There are none if a file leaves the closest class of some images blank."""
+    known = predictions.known_rows()
+    if not (len(known) and predictions.verdicts and all(predictions.closest)):
+        return {}
+    known_labels = [predictions.labels[row] for row in known.tolist()]
+    numbers = {name: number for number, name in enumerate(sorted({*classes, *known_labels, *predictions.closest}))}
+    labels = np.full(len(predictions.ids), UNKNOWN)
+    labels[known] = [numbers[name] for name in known_labels]
+    answers = np.where(predictions.have_verdict("known"), [numbers[name] for name in predictions.closest], UNKNOWN)
+    tiers = {tier: np.concatenate([known, rows]) for tier, rows in predictions.unknown_rows().items()}
+    return {tier: (labels[rows], answers[rows], len(numbers)) for tier, rows in tiers.items()}
 
 
 def tier_families(tiers: Iterable[str]) -> dict[str, list[str]]:
@@ -112,6 +118,95 @@ def tier_families(tiers: Iterable[str]) -> dict[str, list[str]]:
     present = set(tiers)
     members = {family: sorted(tier for tier in present if tier.startswith(f"{family}_")) for family in TIER_FAMILIES}
     return {family: own for family, own in members.items() if own and family not in present}
+
+
+@dataclass(frozen=True)
+class Contributions:
+    """Each image's part in the figures whose interval has a formula, in the order of the images' ids."""
+
+    shares: dict[str, np.ndarray]
+    components: dict[str, Components]
+
+    @classmethod
+    def from_predictions(cls, predictions: Predictions, classes: Sequence[str] = ()) -> "Contributions":
+        predictions = predictions.sorted_by_id()
+        scores, known, correct = predictions.scores, predictions.known_rows(), predictions.correct()
+        components = {}
+        for tier, rows in predictions.unknown_rows().items() if len(known) else ():
+            components[f"auroc/{tier}"] = delong_components(scores[known], scores[rows])
+            components[f"oscr/{tier}"] = delong_components(scores[known], scores[rows], correct)
+        for tier, inputs in _f1_inputs(predictions, classes).items():
+            components[f"macro_f1/{tier}"] = intervals.macro_f1_components(*inputs)
+        return cls(_shares(predictions), components)
+
+    @classmethod
+    def mean(cls, runs: Sequence["Contributions"]) -> "Contributions":
+        """The contributions to the mean figures of runs that differ only in their seed."""
+        return cls(
+            {key: np.mean([run.shares[key] for run in runs], axis=0) for key in runs[0].shares},
+            {key: intervals.mean_components([run.components[key] for run in runs]) for key in runs[0].components},
+        )
+
+    def intervals(self) -> dict[str, Interval]:
+        shares = {key: intervals.share_interval(hits) for key, hits in self.shares.items()}
+        return shares | {key: intervals.delong_interval(components) for key, components in self.components.items()}
+
+
+def resampled_figures(predictions: Predictions, resamples: int) -> tuple[dict[str, float], dict[str, Interval]]:
+    """The figures whose interval has no formula, and their bootstrap intervals unless `resamples` is 0."""
+    predictions = predictions.sorted_by_id()
+    known, correct = predictions.scores[predictions.known_rows()], predictions.correct()
+
+    def figures(tier: str, unknown: np.ndarray, known_draw: np.ndarray, unknown_draw: np.ndarray) -> dict[str, float]:
+        curves = Curves.from_scores(known[known_draw], correct[known_draw], unknown[unknown_draw])
+        found = {name: getattr(curves, name)() for name in ("fpr95", "aupr_in", "aupr_out", "aurc")}
+        resolved = [percent for percent in CCR_AT_PERCENT_FPR if percent * len(unknown) >= 100]
+        found |= {f"ccr{percent}": curves.ccr_at_fpr(percent / 100) for percent in resolved}
+        return {f"{name}/{tier}": value for name, value in found.items()}
+
+    values: dict[str, float] = {}
+    bounds: dict[str, Interval] = {}
+    for tier, rows in track(predictions.unknown_rows().items() if len(known) else (), "Resampling"):
+        statistic = partial(figures, tier, predictions.scores[rows])
+        values |= statistic(np.arange(len(known)), np.arange(len(rows)))
+        bounds |= intervals.bootstrap(statistic, len(known), len(rows), resamples) if resamples else {}
+        for percent in CCR_AT_PERCENT_FPR:
+            if percent * len(rows) < 100 * FEWEST_TAIL_IMAGES:
+                bounds.pop(f"ccr{percent}/{tier}", None)
+    return values, bounds
+
+
+def paired_tests(first: Predictions, second: Predictions) -> dict[str, Comparison]:
+    """Test first minus second in ACC, and in each tier's AUROC and OSCR. Holm's correction covers all the tests."""
+    _require_same_images(first, second)
+    ours, theirs = (Contributions.from_predictions(replace(each, verdicts=None)) for each in (first, second))
+    if "acc" not in ours.shares:
+        raise RCDError("A paired test needs known images, and no row has the tier 'known'.")
+    tests = {"acc": intervals.mcnemar(ours.shares["acc"], theirs.shares["acc"])}
+    tests |= {key: intervals.paired_delong(each, theirs.components[key]) for key, each in ours.components.items()}
+    corrected = intervals.holm([test.p_value for test in tests.values()])
+    return {key: test._replace(p_value=p_value) for (key, test), p_value in zip(tests.items(), corrected, strict=True)}
+
+
+def _require_same_images(first: Predictions, second: Predictions) -> None:
+    """Refuse two sets of predictions that are not of the same images.
+
+    Two programs may label an unknown image differently, so only its id and tier must agree.
+    """
+
+    def images_of(side: Predictions) -> list[tuple[str, str, str]]:
+        rows = zip(side.ids, side.tiers, side.labels, strict=True)
+        return sorted((image, tier, label if tier == KNOWN_TIER else "") for image, tier, label in rows)
+
+    ours, theirs = images_of(first), images_of(second)
+    if ours != theirs:
+        unmatched = sorted(set(ours) ^ set(theirs))
+        example = (
+            f" The image {unmatched[0][0]!r} is missing from one, or has another tier or label." if unmatched else ""
+        )
+        raise RCDError(
+            f"A paired test needs the same images in both files; got {len(ours)} and {len(theirs)} rows.{example}"
+        )
 
 
 def tier_title(tier: str) -> str:
@@ -130,13 +225,34 @@ def p_value_text(p_value: float) -> str:
     return "< 0.001" if p_value < 0.001 else f"{p_value:.3f}"
 
 
-def verdict(test: Comparison) -> str:
+def significance(test: Comparison) -> str:
     """A paired test in plain words."""
     if math.isnan(test.p_value):
         return "cannot be tested"
     if test.p_value >= SIGNIFICANCE:
         return "within noise"
     return "better" if test.difference > 0 else "worse"
+
+
+def verdict_counts(predictions: Predictions) -> str:
+    """How many known and unknown images get each kind of answer, in a sentence for each."""
+    answered, unsure, rejected = map(predictions.have_verdict, ("known", "unsure", "unknown"))
+    known, correct = predictions.known_rows(), predictions.correct()
+    unknown = predictions.unknown_rows().get(ALL_TIERS, known[:0])
+    sentences = []
+    for kind, rows, answers in (
+        ("known", known, {"right class": answered[known] & correct, "wrong class": answered[known] & ~correct}),
+        ("unknown", unknown, {"given a class": answered[unknown]}),
+    ):
+        answers |= ({"unsure": unsure[rows]} if unsure.any() else {}) | {"rejected": rejected[rows]}
+        counts = ", ".join(f"{flags.sum():,} {words}" for words, flags in answers.items())
+        sentences += [f"{kind.capitalize()} images ({len(rows):,}): {counts}."] if len(rows) else []
+    return " ".join(sentences)
+
+
+def plain_table(*headings: str, caption: str | None = None) -> Table:
+    """An empty table for the terminal."""
+    return Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, caption=caption, caption_justify="left")
 
 
 def metrics_table(metrics: Mapping[str, float]) -> Table:
@@ -149,7 +265,7 @@ def metrics_table(metrics: Mapping[str, float]) -> Table:
     names = [name for name in TITLES if any(name in figures for figures in by_tier.values())]
     if "fpr95_out" in names:  # Both would not fit.
         names.remove("fpr95")
-    known = ", ".join(f"{TITLES[name]} {metrics[name]:.3f}" for name in ("acc", "accept_rate") if name in metrics)
+    known = ", ".join(f"{TITLES[name]} {metrics[name]:.3f}" for name in TITLES if name in metrics)
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, title_justify="left", caption_justify="left")
     if not by_tier:

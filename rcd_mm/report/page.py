@@ -2,18 +2,20 @@
 
 import base64
 import io
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
 from matplotlib.figure import Figure
 
-from rcd_mm.evaluation.results import Example, Run
+from rcd_mm.evaluation.predictions import Predictions
+from rcd_mm.evaluation.summary import tier_title, verdict_counts
 from rcd_mm.osr.thresholds import accept_range
 from rcd_mm.report import plots
-from rcd_mm.report.confusions import ConfusionMatrix, Mistake, confusion_matrix, wrongly_accepted
 from rcd_mm.report.grids import find_grids
 from rcd_mm.report.ranking import RANKED_BY, Ranking, Row, counted, protocol, rank_runs
 from rcd_mm.report.sheets import (
@@ -25,8 +27,10 @@ from rcd_mm.report.sheets import (
     notes,
     sheets,
 )
+from rcd_mm.store.results import Example, Run
 from rcd_runtime.data.names import portable
 from rcd_runtime.images.decoding import load_image
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_text
 from rcd_runtime.utils.progress import log, track
@@ -38,6 +42,28 @@ RANKING_PLOT_ROWS = 30
 CURVES_COMPARED = 6
 THUMBNAIL_SIDE = 128
 LISTED_MISTAKES = 100
+MOST_CLASSES = 60
+"""In a confusion matrix. With more, those in the most mistakes are shown, and the others are added up."""
+GALLERY_TITLES = {  # With a threshold, and without one.
+    "highest_unknown": ("Unknown images that get a class", "Unknown images with the highest scores"),
+    "lowest_known": ("Known images that are rejected", "Known images with the lowest scores"),
+    "highest_wrong": ("Known images that get a wrong class", "Known images that get a wrong class"),
+}
+
+
+class MatrixRow(NamedTuple):
+    title: str
+    counts: list[int]
+    right_column: int | None
+
+
+class ConfusionMatrix(NamedTuple):
+    answers: list[str]
+    """The titles of the columns: classes, and then any "unsure" and "rejected"."""
+    rows: list[MatrixRow]
+    """The known classes that have test images, and then each tier of unknown ones."""
+    hidden_classes: int
+    unsure_column: int | None
 
 
 class Gallery(NamedTuple):
@@ -57,7 +83,8 @@ class Detail:
     features_plot: str | None
     galleries: list[Gallery]
     confusions: ConfusionMatrix
-    mistakes: list[Mistake]
+    mistakes: list[int]
+    """The rows of the known images that get a wrong class."""
 
 
 @dataclass(frozen=True)
@@ -153,29 +180,50 @@ def _rows_to_detail(rows: Sequence[Row], limit: int) -> list[Row]:
 
 def _detail(row: Row, thumbnails: Thumbnails) -> Detail:
     run = row.runs[0]
-    if run.threshold is None:
-        examples = {
-            "Unknown images with the highest scores": run.highest_unknown,
-            "Known images with the lowest scores": run.lowest_known,
-            "Known images of the wrong class with the highest scores": run.highest_wrong,
-        }
-    else:
-        value = run.threshold.value
-        examples = {
-            "Unknown images accepted with most confidence": [one for one in run.highest_unknown if one.score >= value],
-            "Known images rejected with most confidence": [one for one in run.lowest_known if one.score < value],
-            "Known images accepted as the wrong class": [one for one in run.highest_wrong if one.score >= value],
-        }
+    mistakes, galleries = run.predictions.mistakes(), []
+    for kind, (title, without_threshold) in GALLERY_TITLES.items():
+        if shown := run.examples[kind]:
+            title += f": the worst {len(shown)} of {len(mistakes[kind]):,}"
+            galleries.append(thumbnails.gallery(title if run.threshold else without_threshold, shown))
     return Detail(
         row=row,
         facts=_facts(row),
         scores_plot=_picture(plots.scores_plot(run)),
         losses_plot=_picture(plots.losses_plot(run.losses)),
         features_plot=_picture(plots.features_plot(run.predictions, run.read_embeddings())),
-        galleries=[thumbnails.gallery(title, shown) for title, shown in examples.items() if shown],
-        confusions=confusion_matrix(run.predictions, run.classes, run.threshold_value),
-        mistakes=wrongly_accepted(run.predictions, run.threshold_value),
+        galleries=galleries,
+        confusions=confusion_matrix(run.predictions, run.classes),
+        mistakes=mistakes["highest_wrong"].tolist(),
     )
+
+
+def confusion_matrix(predictions: Predictions, classes: Sequence[str]) -> ConfusionMatrix:
+    """Count the answers by true class. An unsure or rejected image counts as that, whatever its closest class."""
+    labels, closest, classes = predictions.labels, predictions.closest, list(dict.fromkeys(classes))
+    trouble = Counter(name for row in predictions.mistakes()["highest_wrong"] for name in (labels[row], closest[row]))
+    chosen = set(sorted(classes, key=lambda name: -trouble[name])[:MOST_CLASSES])
+    answers = [name for name in classes if name in chosen]
+    place, others = {name: column for column, name in enumerate(answers)}, len(answers)
+    answers += ["another class"] if {*classes, *closest} - chosen else []
+    verdicts, without_class = predictions.verdicts or [], {}
+    for verdict, title, is_shown in (("unsure", "unsure", "unsure" in verdicts), ("unknown", "rejected", verdicts)):
+        if is_shown:
+            without_class[verdict] = len(answers)
+            answers.append(title)
+
+    known: dict[int, MatrixRow] = {}
+    unknown = {}
+    for tier in predictions.separate_tiers():
+        title = "unknown" if tier == ALL_TIERS else f"unknown: {tier_title(tier)}"
+        unknown[tier] = MatrixRow(title, [0] * len(answers), without_class.get("unknown"))
+    for tier, label, answer, verdict in zip_longest(predictions.tiers, labels, closest, verdicts):
+        at = place.get(label, others)
+        if tier == KNOWN_TIER and at not in known:
+            known[at] = MatrixRow(label if label in place else "other classes", [0] * len(answers), place.get(label))
+        row = known[at] if tier == KNOWN_TIER else unknown[tier]
+        row.counts[without_class.get(verdict, place.get(answer, others))] += 1
+    rows = [*(known[at] for at in sorted(known)), *unknown.values()]
+    return ConfusionMatrix(answers, rows, len(classes) - len(place), without_class.get("unsure"))
 
 
 def file_name(example: Example) -> str:
@@ -193,6 +241,9 @@ def _facts(row: Row) -> dict[str, str]:
         "Approximations": "; ".join(run.record.get("approximations", [])),
         "Training": ", ".join([*training, "weights of the last epoch"]),
         "Threshold": _threshold_text(run),
+        "Cap on errors": run.error_cap
+        and f"{run.error_cap.max_error:g}: unsure below a confidence of {run.error_cap.value:.4f}.",
+        "Answers": run.threshold and verdict_counts(run.predictions),
         "Versions": ", ".join(f"{name} {version}" for name, version in run.record.get("versions", {}).items()),
     }
     return {name: str(text) for name, text in facts.items() if text}

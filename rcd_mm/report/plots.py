@@ -15,11 +15,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rcd_mm.evaluation.predictions import Predictions
-from rcd_mm.evaluation.results import Run
-from rcd_mm.evaluation.summary import tier_title, verdict
+from rcd_mm.evaluation.summary import significance, tier_title
 from rcd_mm.osr.metrics import Curves
 from rcd_mm.report.grids import Grid
 from rcd_mm.report.ranking import RANKED_BY, Row
+from rcd_mm.store.results import Run
 from rcd_runtime.utils.constants import ALL_TIERS
 
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
@@ -70,7 +70,7 @@ def ranking_plot(rows: Sequence[Row]) -> Figure:
     """Each row's OSCR with its interval, and a tick for each seed."""
     figure, (axes,) = _panels(1, height=0.8 + 0.24 * len(rows))
     for place, row in enumerate(rows):
-        colour = GREY if row.test and verdict(row.test) == "worse" else BLUE
+        colour = GREY if row.test and significance(row.test) == "worse" else BLUE
         if row.method.get("extra_data"):
             colour = ORANGE
         axes.plot(row.intervals[RANKED_BY], [place, place], color=colour, linewidth=5, alpha=0.35)
@@ -94,7 +94,7 @@ def best_curves_plot(rows: Sequence[Row]) -> Figure:
 def scores_plot(run: Run) -> Figure:
     """Histograms of the score with the threshold, and the ROC and OSCR curves of each tier."""
     predictions = run.predictions
-    known_rows, tiers = predictions.known_rows(), _separate_tiers(predictions)
+    known_rows, tiers = predictions.known_rows(), predictions.separate_tiers()
     figure, (histogram, *curve_axes) = _panels(3 if len(known_rows) and tiers else 1, height=3.2)
     groups = [("known", known_rows, BLUE)] if len(known_rows) else []
     colours = TIER_COLOURS if len(tiers) > 1 else (ORANGE,)
@@ -194,7 +194,7 @@ def features_plot(predictions: Predictions, embeddings: Mapping[str, np.ndarray]
 
 def heat_map(grid: Grid) -> Figure:
     """OSCR over the values of two options, with a panel for each tier. Lighter is better."""
-    tiers = _separate_tiers(next(iter(grid.rows.values())).runs[0].predictions)
+    tiers = next(iter(grid.rows.values())).runs[0].predictions.separate_tiers()
     down, across = grid.values
     figure, panels = _panels(len(tiers), height=1.1 + 0.4 * len(down), columns=min(max(len(tiers), 2), 3))
     for axes, tier in zip(panels, tiers, strict=True):
@@ -237,12 +237,6 @@ def _draw_curves(roc: Axes, oscr: Axes, curves: Sequence[Curves], colours: Seque
     oscr.set(title="OSCR", ylabel="known accepted and correct (CCR)")
     for axes in (roc, oscr):
         axes.set(xlabel="unknown accepted (FPR)", xlim=(-0.01, 1), ylim=(0, 1.01))
-
-
-def _separate_tiers(predictions: Predictions) -> dict[str, np.ndarray]:
-    """The tiers without their unions, though `all` stays when it is the only home of some images."""
-    present = set(predictions.tiers)
-    return {tier: rows for tier, rows in predictions.unknown_rows().items() if tier in present}
 
 
 def _tier_label(tier: str) -> str:

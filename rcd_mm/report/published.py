@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rcd_mm.evaluation.results import Run
+from rcd_mm.store.results import Run
 from rcd_runtime.utils.tabular import read_table
 
 CREDIT = "Sun, Wang and Dong, Recursive Counterfactual Deconfounding for Object Recognition"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import combinations, zip_longest
 from typing import Any
 
-from rcd_mm.evaluation.results import Run
-from rcd_mm.evaluation.uncertainty import Contributions
+from rcd_mm.evaluation.summary import Contributions
 from rcd_mm.osr.intervals import Comparison, Components, Interval, Spread, holm, paired_delong, spread
 from rcd_mm.report.published import SCORE_OPTION, SPEED, comparable_figures
+from rcd_mm.store.results import Run
 
 RANKED_BY = "oscr/all"
 _NAMED_SETTINGS = 4
@@ -36,12 +36,11 @@ class Row:
     @classmethod
     def from_runs(cls, runs: Sequence[Run]) -> "Row":
         runs = sorted(runs, key=lambda run: run.record.get("seed") or 0)
-        figures = {key: spread([run.metrics[key] for run in runs]) for key in runs[0].metrics}
+        # Only `unsure_rate` can be absent from some seeds: those in which no image is unsure.
+        figures = {key: spread([each.metrics.get(key, 0) for each in runs]) for run in runs for key in run.metrics}
         if speeds := [run.record[SPEED] for run in runs if run.record.get(SPEED)]:
             figures[SPEED] = spread(speeds)
-        mean = Contributions.mean(
-            [Contributions.from_predictions(run.predictions, run.threshold_value, run.classes) for run in runs]
-        )
+        mean = Contributions.mean([Contributions.from_predictions(run.predictions, run.classes) for run in runs])
         return cls(runs, figures, mean.intervals(), comparable_figures(runs[0]), mean)
 
     @property
@@ -105,13 +104,14 @@ def protocol(run: Run) -> dict[str, str]:
     epochs, size = record.get("epochs"), record.get("image_size")
     weights = record.get("pretraining")
     pretraining = "pretrained" if weights == record.get("backbone") else f"pretraining: {weights}"
+    cap = f" with errors capped at {run.error_cap.max_error:g}" if run.error_cap else ""
     return {
         "backbone": str(record.get("backbone") or ""),
         "pretraining": pretraining if weights else "",
         "frozen": {True: "frozen", False: "backbone trained", None: ""}[record.get("frozen")],
         "image_size": f"{size} px" if size else "",
         "epochs": counted(epochs, "epoch") if epochs else "",
-        "threshold": f"{threshold.rule} threshold at {threshold.level:g}" if threshold else "no threshold",
+        "threshold": f"{threshold.rule} threshold at {threshold.level:g}{cap}" if threshold else "no threshold",
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rcd_mm.evaluation.predictions import MERGED_TIER
-from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, tier_families, tier_title, verdict
+from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, significance, tier_families, tier_title
 from rcd_mm.report.published import CREDIT, SPEED
 from rcd_mm.report.ranking import RANKED_BY, Ranking, Row, counted, option_name
 from rcd_runtime.utils.constants import ALL_TIERS
@@ -56,6 +56,10 @@ def sheets(ranking: Ranking) -> list[Sheet]:
     if len(tiers) == 1:
         rates[f"reject_rate/{ALL_TIERS}"] = "unknown rejected"
     found.append(_figure_sheet(ranking, "Known images accepted and unknown images rejected", rates))
+    unsure = {"unsure_rate": "known"} | {
+        f"unsure_rate/{tier}": tier_title(tier) if len(tiers) > 1 else "unknown" for tier in tiers
+    }
+    found.append(_figure_sheet(ranking, "Images that are accepted but unsure, and so get no class", unsure))
     return [sheet for sheet in found if sheet]
 
 
@@ -79,17 +83,17 @@ def finding(ranking: Ranking) -> str:
     best, *others = ranking.rows or ranking.extra_data_rows
     if len(ranking.all_rows) == 1:
         return _lone_finding(best)
-    verdicts = {row: verdict(row.test) for row in others if row.test}
-    if not verdicts:
+    results = {row: significance(row.test) for row in others if row.test}
+    if not results:
         return ""
     scope = " without extra data" if ranking.rows and ranking.extra_data_rows else ""
     lead = f"{best.name} has the highest OSCR{scope}, {best.figures[RANKED_BY].mean:.3f}."
-    close = [row.name for row, word in verdicts.items() if word == "within noise"]
+    close = [row.name for row, word in results.items() if word == "within noise"]
     if close:
         names = "; ".join(close)
         listed = names if len(names) <= LISTED_NAMES_LENGTH else f"{len(close)} of the {len(others)} other rows"
         return f"{lead} Within noise of it: {listed}."
-    if set(verdicts.values()) == {"worse"}:
+    if set(results.values()) == {"worse"}:
         return f"{lead} Every other row is worse by more than the noise of these test images."
     return f"{lead} There are too few images to test every gap."
 
@@ -136,10 +140,11 @@ def _lone_finding(row: Row) -> str:
     if not all(key in row.figures for key in keys):
         return ""
     right, accepted, rejected = (row.figures[key].mean for key in keys)
+    unsure = [row.figures[key].mean for key in ("unsure_rate", f"unsure_rate/{ALL_TIERS}") if key in row.figures]
     return (
         f"{row.name} finds the right class for {right:.1%} of known images. At its threshold it accepts "
         f"{accepted:.1%} of known images and rejects {rejected:.1%} of unknown ones."
-    )
+    ) + (" It is unsure of {:.1%} of known images and {:.1%} of unknown ones.".format(*unsure) if unsure else "")
 
 
 def _main_sheet(ranking: Ranking) -> Sheet:
@@ -201,7 +206,7 @@ def _test_cell(row: Row) -> Cell:
         return Cell("")
     p_value = p_value_text(row.test.p_value)
     relation = "" if not p_value else ", p " if p_value.startswith("<") else ", p = "
-    return Cell(verdict(row.test), (f"{row.test.difference:+.3f}{relation}{p_value}",))
+    return Cell(significance(row.test), (f"{row.test.difference:+.3f}{relation}{p_value}",))
 
 
 def _approximations(ranking: Ranking) -> dict[str, int]:

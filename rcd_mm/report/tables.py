@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from rcd_mm.evaluation.results import Run
-from rcd_mm.evaluation.summary import verdict
+from rcd_mm.evaluation.summary import significance
 from rcd_mm.report.escaping import escape_latex, escape_markdown
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, overview
 from rcd_mm.report.overview_text import overview_latex, overview_markdown
@@ -23,6 +22,7 @@ from rcd_mm.report.sheets import (
     sheets,
 )
 from rcd_mm.store.ownership import claim
+from rcd_mm.store.results import Run
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_text
 from rcd_runtime.utils.tabular import markdown_table, write_csv
@@ -137,7 +137,7 @@ def _csv_line(row: Row) -> dict[str, object]:
         "seeds": len(row.runs),
         "gap_to_best": row.test.difference if row.test else None,
         "p_holm": row.test.p_value if row.test else None,
-        "verdict": verdict(row.test) if row.test else None,
+        "verdict": significance(row.test) if row.test else None,
     }
     for key, figure in row.figures.items():
         line |= {key: figure.mean, f"{key}:sd": figure.deviation}

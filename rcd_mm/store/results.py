@@ -1,37 +1,118 @@
-"""Writing what a test found into a folder, beside whatever else is there."""
+"""The files that one test of one model leaves in a folder, from which every table and plot is made."""
 
-from collections.abc import Sequence
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 
-from rcd_mm.evaluation.predictions import Predictions
-from rcd_mm.evaluation.results import (
-    EMBEDDINGS_FILE,
-    METRICS_FILE,
-    PER_CLASS_FILE,
-    PREDICTIONS_FILE,
-    RUN_FILE,
-    write_results,
-)
+from rcd_mm.evaluation.predictions import Predictions, clean_name, read_predictions, write_predictions
+from rcd_mm.evaluation.summary import summarise
 from rcd_mm.osr.decision import Decision
+from rcd_mm.osr.error_cap import ErrorCap
+from rcd_mm.osr.thresholds import Threshold
 from rcd_mm.store.ownership import claim
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.prediction import verdict_names
+from rcd_runtime.utils.constants import KNOWN_TIER
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_bytes, write_json
+from rcd_runtime.utils.tabular import write_csv
 
+FORMAT_VERSION = 1
+METRICS_FILE = "metrics.json"
+RUN_FILE = "run.json"
+PREDICTIONS_FILE = "predictions.csv"
+PER_CLASS_FILE = "per_class.csv"
+EMBEDDINGS_FILE = "embeddings.safetensors"
 RESULT_FILES = (METRICS_FILE, RUN_FILE, PREDICTIONS_FILE, PER_CLASS_FILE, EMBEDDINGS_FILE)
+PER_CLASS_COLUMNS = ("class", "tier", "images", "accuracy", "accept_rate", "confused_with", "confusions", "unsure_rate")
+EXAMPLES_OF_A_KIND = 8
 _PLOTTED_IMAGES = 600
 
 
-def predictions_of(classes: Sequence[str], samples: Sequence[Sample], closest: Any, scores: Any) -> Predictions:
+@dataclass(frozen=True)
+class Example:
+    """An image that the report shows."""
+
+    path: str
+    tier: str
+    label: str
+    closest: str
+    score: float
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """The results of one test, as `read_run` gives them."""
+
+    folder: Path
+    record: dict
+    classes: list[str]
+    threshold: Threshold | None
+    error_cap: ErrorCap | None
+    losses: list[dict]
+    examples: dict[str, list[Example]]
+    """The first few images of each kind in `Predictions.mistakes`."""
+    predictions: Predictions
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Taken afresh, so that a run whose predictions were edited is not paired with the others."""
+        return self.predictions.fingerprint()
+
+    @property
+    def data_title(self) -> str:
+        """What its plan called the data, or else the data's own name."""
+        return str(self.record.get("data_title") or self.record["data"])
+
+    @property
+    def settings(self) -> dict[str, str] | None:
+        """All that shaped it, other than its seed, as flat text. The first release recorded none."""
+        if "settings" not in self.record:
+            return None
+        holdout = json.dumps(self.record.get("holdout", {}).get("holdout"))
+        score = {f"score.{key}": json.dumps(value) for key, value in self.record.get("score_options", {}).items()}
+        return self.record["settings"] | score | {"holdout": holdout}
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        return summarise(self.predictions, self.classes)
+
+    def read_embeddings(self) -> dict[str, np.ndarray]:
+        """The sample of features that `write_test` was given, or nothing."""
+        path = self.folder / EMBEDDINGS_FILE
+        try:
+            return safetensors.numpy.load_file(path) if path.exists() else {}
+        except safetensors.SafetensorError as error:
+            raise RCDError(f"{path} is damaged ({error}). Delete it, or test the model again.") from error
+
+
+def predictions_of(
+    classes: Sequence[str], samples: Sequence[Sample], closest: Any, scores: Any, verdicts: list[str] | None = None
+) -> Predictions:
+    """The samples beside their answers. `closest` holds indices into `classes`."""
     return Predictions(
         ids=[sample.id for sample in samples],
         tiers=[sample.tier for sample in samples],
         labels=[sample.label_name for sample in samples],
         closest=[classes[index] for index in closest],
-        scores=np.asarray(scores, dtype=np.float64),
+        scores=scores,
+        verdicts=verdicts,
     )
+
+
+def verdicts_of(decision: Decision, scores: torch.Tensor, logits: torch.Tensor) -> list[str] | None:
+    """The verdicts for `predictions_of`. Results hold none for a model without a threshold."""
+    return verdict_names(decision.apply(scores, logits).verdicts) if decision.threshold else None
 
 
 def plotted_rows(images: int) -> list[int]:
@@ -47,22 +128,132 @@ def write_test(
     predictions: Predictions,
     features: torch.Tensor,
     record: dict[str, Any],
-    losses: list[dict] | None = None,
+    losses: Sequence[dict] = (),
 ) -> dict[str, float]:
-    """Write the result files and return the metrics.
+    """Write the `RESULT_FILES`. `metrics.json` comes last, so it marks a finished run.
 
-    `features` holds, for each of the `plotted_rows`, the causal feature and then any counterfactual ones.
+    Args:
+        folder: Where to write, beside whatever else is there.
+        classes: The model's classes.
+        decision: The score and the cut-offs that made the verdicts.
+        samples: The test images.
+        predictions: The answers for them.
+        features: For each of the `plotted_rows`, the causal feature and then any counterfactual ones.
+        record: Plain data that says how the model was made.
+        losses: One dictionary an epoch.
+
+    Returns:
+        The metrics.
     """
-    claim(Path(folder), RESULT_FILES)
+    if decision.threshold and not predictions.verdicts:
+        raise ValueError("The predictions of a model with a threshold need the verdicts of `Decision.apply`.")
+    folder, metrics = Path(folder), summarise(predictions, classes)
+    description = {
+        "format_version": FORMAT_VERSION,
+        "record": {**record, "score": decision.score.name, "score_options": decision.score.spec()},
+        "classes": list(classes),
+        "threshold": decision.threshold and asdict(decision.threshold),
+        "error_cap": decision.error_cap and asdict(decision.error_cap),
+        "fingerprint": predictions.fingerprint(),
+        "losses": list(map(_finite_entries, losses)),
+        **{kind: list(_examples(predictions, samples, rows)) for kind, rows in predictions.mistakes().items()},
+    }
     names = ["causal", *(f"counterfactual_{step}" for step in range(1, features.shape[1]))]
-    embeddings = dict(zip(names, features.numpy().swapaxes(0, 1), strict=True))
-    return write_results(
-        folder,
-        predictions,
-        classes=classes,
-        threshold=decision.threshold,
-        record={**record, "score": decision.score.name, "score_options": decision.score.spec()},
-        image_paths=[sample.path for sample in samples],
-        embeddings={"rows": np.array(plotted_rows(len(samples))), **embeddings},
-        losses=losses,
+    embeddings = dict(zip(names, np.ascontiguousarray(features.numpy().swapaxes(0, 1)), strict=True))
+    embeddings["rows"] = np.array(plotted_rows(len(samples)))
+
+    claim(folder, RESULT_FILES)
+    (folder / METRICS_FILE).unlink(missing_ok=True)
+    write_predictions(folder / PREDICTIONS_FILE, predictions)
+    write_csv(folder / PER_CLASS_FILE, PER_CLASS_COLUMNS, _per_class_rows(predictions, classes))
+    write_json(folder / RUN_FILE, description)
+    write_bytes(folder / EMBEDDINGS_FILE, safetensors.numpy.save(embeddings))
+    write_json(folder / METRICS_FILE, metrics)
+    return metrics
+
+
+def read_run(folder: str | Path) -> Run:
+    """Read the results in a folder. Those that were stored without verdicts get them here, from their threshold."""
+    folder = Path(folder)
+    path = folder / RUN_FILE
+    if not (path.is_file() and (folder / METRICS_FILE).is_file()):
+        raise RCDError(f"{folder} is not a finished run: it needs {RUN_FILE} and {METRICS_FILE}.")
+    predictions = read_predictions(folder / PREDICTIONS_FILE)
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] == FORMAT_VERSION:
+            threshold = stored["threshold"] and Threshold(**stored["threshold"])
+            if threshold and not predictions.verdicts:
+                predictions = predictions.at_threshold(threshold.value)
+            # Earlier releases stored the images with the most extreme scores, whatever their verdicts.
+            examples = {
+                kind: [Example(**each) for each in stored.get(kind, []) if each["score"] in predictions.scores[rows]]
+                for kind, rows in predictions.mistakes().items()
+            }
+            return Run(
+                folder=folder,
+                record=_with_method(stored["record"]),
+                classes=[clean_name(str(name)) for name in stored["classes"]],
+                threshold=threshold,
+                error_cap=stored.get("error_cap") and ErrorCap(**stored["error_cap"]),
+                losses=stored["losses"],
+                examples=examples,
+                predictions=predictions,
+            )
+    except (ValueError, KeyError, TypeError) as error:
+        raise RCDError(f"{path} is damaged or was not written by rcd ({error!r}). Test the model again.") from error
+    raise RCDError(
+        f"{path} has format {stored['format_version']}, and this version reads {FORMAT_VERSION}. Upgrade rcd_mm."
     )
+
+
+def find_runs(folders: Iterable[str | Path]) -> list[Run]:
+    """The finished runs in and below `folders`, each once."""
+    found: dict[Path, Path] = {}
+    for folder in map(Path, folders):
+        if not folder.is_dir():
+            raise RCDError(f"{folder} is not a folder. Name a folder that holds results, at any depth.")
+        for marker in sorted(folder.rglob(METRICS_FILE)):
+            if marker.with_name(RUN_FILE).is_file():
+                found.setdefault(marker.parent.resolve(), marker.parent)
+    return [read_run(folder) for folder in found.values()]
+
+
+def _with_method(record: dict) -> dict:
+    """The record with a name and a title for its method, which a table needs and a user's config may lack."""
+    method = dict(record).get("method") or {}
+    name = method.get("name") or method.get("title") or "unnamed"
+    return record | {"method": {"name": name, "title": name} | method}
+
+
+def _per_class_rows(predictions: Predictions, classes: Sequence[str]) -> Iterator[tuple]:
+    """A row for each known class in the model's order, then for each unknown class.
+
+    For an unknown class, every closest class counts as a confusion.
+    """
+    members: dict[tuple[str, str], list[int]] = {(KNOWN_TIER, name): [] for name in classes}
+    for tier, label, row in sorted(
+        zip(predictions.tiers, predictions.labels, range(len(predictions.ids)), strict=True)
+    ):
+        members.setdefault((tier, label), []).append(row)
+    accepted, unsure = ~predictions.have_verdict("unknown"), predictions.have_verdict("unsure")
+    for (tier, label), rows in members.items():
+        mistakes = Counter(sorted(predictions.closest[row] for row in rows))
+        accuracy = mistakes.pop(label, 0) / len(rows) if rows and tier == KNOWN_TIER else None
+        accept_rate, unsure_rate = (
+            float(flags[rows].mean()) if rows and predictions.verdicts else None for flags in (accepted, unsure)
+        )
+        confused_with, confusions = mistakes.most_common(1)[0] if mistakes else (None, 0)
+        yield label, tier, len(rows), accuracy, accept_rate, confused_with, confusions, unsure_rate
+
+
+def _examples(predictions: Predictions, samples: Sequence[Sample], rows: np.ndarray) -> Iterator[dict]:
+    for row in rows[:EXAMPLES_OF_A_KIND].tolist():
+        if path := samples[row].path:  # An image in memory cannot be shown later.
+            names = predictions.tiers[row], predictions.labels[row], predictions.closest[row]
+            yield asdict(Example(os.path.abspath(path), *names, float(predictions.scores[row])))
+
+
+def _finite_entries(epoch: dict) -> dict:
+    """The epoch's entries without NaN and infinity, which JSON cannot hold."""
+    return {name: value for name, value in epoch.items() if not isinstance(value, float) or math.isfinite(value)}

@@ -47,7 +47,7 @@ def test_the_table_of_levels_foretells_what_calibrating_does(fitted, photos, tmp
         metrics = metrics_of(tmp_path / level, photos)
         assert float(threshold) == pytest.approx(moved.threshold.value, rel=1e-6)
         assert [accepted, rejected] == [f"{metrics[key]:.3f}" for key in ("accept_rate", "reject_rate/all")]
-        answers = moved.predict(path for name in KNOWN for path in (photos / "test" / name).iterdir())
+        answers = moved.predict(path for path in photos.glob("test/*/*"))
         assert wrong == f"{np.mean([each.closest not in each.path for each in answers if each.known]):.3f}"
 
 
@@ -99,6 +99,13 @@ def test_known_or_unknown_photos_alone_give_the_figures_that_they_can(name, keys
     assert set(metrics) == keys
     table = rcd("evaluate", fitted, tmp_path / "data").out
     assert all(f"{value:.3f}" in table for value in metrics.values())
+
+
+def test_a_loaded_model_is_tested_as_its_folder_is_and_keeps_its_threshold(fitted, photos):
+    model = rcd_mm.load(fitted)
+    with pytest.raises(rcd_mm.RCDError, match=r"rcd_mm\.calibrate"):
+        model.threshold = 0.9
+    assert rcd_mm.evaluate(model, photos)["max_logit"].metrics == metrics_of(fitted, photos)
 
 
 def test_a_model_without_a_threshold_gets_no_figure_that_needs_one(uncalibrated, photos):

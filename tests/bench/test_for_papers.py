@@ -18,10 +18,10 @@ from rcd_mm.apis.runs import train
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.evaluation.predictions import Predictions
-from rcd_mm.evaluation.results import read_run
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.report.sheets import fairness_notes
 from rcd_mm.report.tables import write_tables
+from rcd_mm.store.results import read_run
 from tests.apis.commands import csv_rows, rcd, refusal
 from tests.tiny import photo, tiny_config
 

@@ -6,7 +6,7 @@ import pytest
 
 from rcd_mm.cli import main
 from rcd_mm.evaluation.predictions import write_predictions
-from tests.evaluation.simulated import shuffled, worked_example
+from tests.evaluation.simulated import shuffled, with_unsure, worked_example
 
 EXPECTED = {
     "acc": 0.75,
@@ -104,6 +104,21 @@ def test_columns_that_seem_to_mean_something_else_get_a_notice(rcd_metrics, colu
     status, _, err = rcd_metrics("--json", "--threshold", 0, **columns)
     assert status == 0
     assert notice in err
+
+
+def test_the_verdicts_of_a_file_count_unless_a_threshold_replaces_them(rcd_metrics):
+    verdicts = with_unsure(worked_example(), 5, {0, 8}).verdicts
+    metrics = json.loads(rcd_metrics("--json", verdicts=verdicts, edit=str.upper)[1])
+    assert [metrics[key] for key in ("accept_rate", "unsure_rate", "unsure_rate/all")] == [5 / 8, 1 / 8, 1 / 5]
+    _, out, err = rcd_metrics("--json", "--threshold", -0.5, verdicts=verdicts)
+    assert json.loads(out) == pytest.approx(EXPECTED)
+    assert "no image counts as unsure" in err
+
+
+def test_a_column_of_other_verdicts_is_not_used(rcd_metrics):
+    status, out, err = rcd_metrics("--json", verdicts=["known", "correct"] * 6 + ["known"])
+    assert (status, "accept_rate" in json.loads(out)) == (0, False)
+    assert "line 3: the verdict 'correct'" in err
 
 
 @pytest.mark.parametrize("options", [("--threshold", "nan"), ("--resamples", -1)])

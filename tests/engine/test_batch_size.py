@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from rcd_mm.apis import runs
 from rcd_mm.engine.batch_size import plan_batch
 from rcd_mm.engine.hooks import checkpoints
-from rcd_mm.evaluation.results import read_run
+from rcd_mm.store.results import read_run
 from rcd_runtime.utils.errors import RCDError
 from tests.engine import forked
 from tests.tiny import tiny_config

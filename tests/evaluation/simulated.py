@@ -1,10 +1,15 @@
 """Predictions and finished runs with known properties."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
+import torch
 
 from rcd_mm.evaluation.predictions import Predictions
-from rcd_mm.evaluation.results import read_run, write_results
+from rcd_mm.osr.decision import Decision
 from rcd_mm.osr.thresholds import fit_threshold
+from rcd_mm.store.results import plotted_rows, read_run, write_test
 
 CLASSES = ("gull", "tern", "wren")
 TIER_MEANS = {"easy": -1.0, "medium": -0.3, "hard": 0.4}
@@ -45,7 +50,7 @@ def simulate(skill=1.5, seed=0, known=60, each_tier=20, classes=CLASSES, tiers=T
 
 def shuffled(predictions):
     order = np.random.default_rng(0).permutation(len(predictions.ids))
-    return Predictions(*([column[row] for row in order] for column in vars(predictions).values()))
+    return Predictions(*(each if each is None else [each[row] for row in order] for each in vars(predictions).values()))
 
 
 def make_record(method="rcd", extra_data=False, **changes):
@@ -69,18 +74,20 @@ def make_record(method="rcd", extra_data=False, **changes):
     return record | changes
 
 
-def make_run(
-    folder, predictions, *, classes=CLASSES, rule="conformal", image_paths=None, embeddings=None, losses=None, **record
-):
+def make_run(folder, predictions, *, classes=CLASSES, rule="conformal", image_paths=None, features=None, **record):
+    """`record` may also hold `losses`, a `threshold` and an `error_cap`."""
     known = predictions.scores[predictions.known_rows()]
-    write_results(
-        folder,
-        predictions,
-        classes=classes,
-        threshold=fit_threshold(known, 0.9, rule) if len(known) >= 9 else None,
-        record=make_record(**record),
-        image_paths=image_paths or predictions.ids,
-        embeddings=embeddings,
-        losses=losses,
-    )
+    threshold = record.pop("threshold", fit_threshold(known, 0.9, rule) if len(known) >= 9 else None)
+    if threshold and not predictions.verdicts:
+        predictions = predictions.at_threshold(threshold.value)
+    score = SimpleNamespace(name=record.get("score", "max_logit"), spec=dict)
+    decision, losses = Decision(score, threshold, error_cap=record.pop("error_cap", None)), record.pop("losses", ())
+    samples = [SimpleNamespace(path=path) for path in image_paths or predictions.ids]
+    features = torch.zeros(len(plotted_rows(len(samples))), 1, 2) if features is None else torch.tensor(features)
+    write_test(folder, classes, decision, samples, predictions, features, make_record(**record), losses)
     return read_run(folder)
+
+
+def with_unsure(predictions, threshold, rows):
+    verdicts = predictions.at_threshold(threshold).verdicts
+    return replace(predictions, verdicts=["unsure" if row in rows else each for row, each in enumerate(verdicts)])

@@ -1,3 +1,5 @@
+from itertools import zip_longest
+
 import pytest
 import torch
 from mmengine.evaluator import Evaluator
@@ -5,17 +7,16 @@ from mmengine.registry import DefaultScope
 from mmpretrain.structures import DataSample
 
 from rcd_mm.evaluation.summary import summarise
-from tests.evaluation.simulated import CLASSES, simulate, worked_example
+from tests.evaluation.simulated import CLASSES, simulate, with_unsure, worked_example
 
 ALL_METRICS = [{"type": name} for name in ("OSRMetric", "OSCRMetric", "OpenSetMacroF1")]
 
 
-def samples_of(predictions, **fields):
+def samples_of(predictions):
     samples = []
-    for tier, label, closest, score in zip(
-        predictions.tiers, predictions.labels, predictions.closest, predictions.scores, strict=True
-    ):
-        sample = DataSample(metainfo={"tier": tier}, known_score=score, **fields)
+    columns = predictions.tiers, predictions.labels, predictions.closest, predictions.scores, predictions.verdicts or ()
+    for tier, label, closest, score, verdict in zip_longest(*columns):
+        sample = DataSample(metainfo={"tier": tier}, known_score=score, **({"verdict": verdict} if verdict else {}))
         sample.set_gt_label(CLASSES.index(label) if tier == "known" else -1)
         samples.append(sample.set_pred_label(CLASSES.index(closest)).set_pred_score(torch.full((3,), 1 / 3)))
     return samples
@@ -46,20 +47,19 @@ def evaluate(metrics, samples, size=None):
     ids=["OSRMetric", "OSCRMetric", "the model's threshold", "a given threshold"],
 )
 def test_worked_example(metric, expected):
-    logged = evaluate([metric], samples_of(worked_example(), threshold=4.0))
+    logged = evaluate([metric], samples_of(worked_example().at_threshold(4)))
     assert logged == pytest.approx({f"osr/{key}": value for key, value in expected.items()})
 
 
 def test_the_log_has_the_keys_of_the_result_file_in_any_order_and_without_padding():
-    predictions = simulate()
-    samples = samples_of(predictions, threshold=0.5)[::-1]
+    predictions = with_unsure(simulate(), 0.5, {0, 1, 119})
+    samples = samples_of(predictions)[::-1]
     logged = evaluate(ALL_METRICS, samples + samples[:3], size=len(samples))
-    assert logged == {f"osr/{key}": value for key, value in summarise(predictions, 0.5).items()}
+    assert logged == {f"osr/{key}": value for key, value in summarise(predictions).items()}
 
 
-@pytest.mark.parametrize("fields", [{}, {"threshold": float("nan")}])
-def test_no_threshold_leaves_its_figures_out(fields):
-    logged = evaluate(ALL_METRICS, samples_of(worked_example(), **fields))
+def test_no_threshold_leaves_its_figures_out():
+    logged = evaluate(ALL_METRICS, samples_of(worked_example()))
     assert logged.keys() == {f"osr/{key}" for key in summarise(worked_example())}
 
 

@@ -13,8 +13,8 @@ from PIL import Image
 from scipy.integrate import trapezoid
 
 from rcd_mm.cli import main
-from rcd_mm.report import confusions, plots
 from rcd_mm.report import page as report
+from rcd_mm.report import plots
 from rcd_mm.report.grids import find_grids
 from rcd_mm.report.ranking import rank_runs
 from tests.evaluation.simulated import CLASSES, make_run, simulate, worked_example
@@ -67,17 +67,18 @@ def bench(tmp_path_factory):
     for row, path in enumerate(paths):
         Image.new("L", (8, 8), 2 * row).save(path)
     classes, tiers = (SCRIPT, "tern", "wren"), {SCRIPT: 1.5, "medium": 0, "hard": 0.5}
-    features = np.random.default_rng(0).normal(size=(2, 12, 4))
+    features = np.random.default_rng(0).normal(size=(120, 2, 4))
     best, *_ = grid_runs(
         folder,
         lambda down, across: simulate(down + across / 10, classes=classes, tiers=tiers),
         classes=classes,
         image_paths=paths,
-        embeddings={"rows": np.arange(0, 120, 10), "causal": features[0], "counterfactual_1": features[1]},
+        features=features,
         losses=[{"epoch": epoch, "stage": STAGES[epoch > 1], "loss_ce": 1 / epoch} for epoch in (1, 2, 3)],
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(report, "DETAILED_ROWS", 1)
+        patch.setattr(plots, "TSNE_IMAGES", 12)
         assert main(["report", str(folder), "--out", str(folder / "report.html")]) == 0
     return best, Page(folder / "report.html")
 
@@ -121,18 +122,19 @@ def test_the_confusion_matrix_is_scikit_learns(threshold):
     truth = [label if label in CLASSES else "unknown" for label in predictions.labels]
     answers = np.where(predictions.scores < (threshold or -np.inf), "unknown", predictions.closest)
     wanted = sklearn.metrics.confusion_matrix(truth, answers, labels=[*CLASSES, "unknown"])
-    matrix = confusions.confusion_matrix(predictions, CLASSES, threshold)
-    assert [line.title for line in matrix.lines] == [*CLASSES, "unknown"]
+    predictions = predictions.at_threshold(threshold) if threshold else predictions
+    matrix = report.confusion_matrix(predictions, CLASSES)
+    assert [line.title for line in matrix.rows] == [*CLASSES, "unknown"]
     assert matrix.answers == [*CLASSES, "rejected"][: 4 if threshold else 3]
-    assert [line.counts for line in matrix.lines] == wanted[:, : len(matrix.answers)].tolist()
-    assert len(confusions.wrongly_accepted(predictions, threshold)) == wanted[:3, :3].sum() - wanted[:3, :3].trace()
+    assert [line.counts for line in matrix.rows] == wanted[:, : len(matrix.answers)].tolist()
+    assert len(predictions.mistakes()["highest_wrong"]) == wanted[:3, :3].sum() - wanted[:3, :3].trace()
 
 
 def test_a_large_confusion_matrix_keeps_the_classes_that_are_confused(monkeypatch):
-    monkeypatch.setattr(confusions, "MOST_CLASSES", 2)
-    matrix = confusions.confusion_matrix(worked_example(), ("wren", "gull", "tern"), threshold=5)
+    monkeypatch.setattr(report, "MOST_CLASSES", 2)
+    matrix = report.confusion_matrix(worked_example().at_threshold(5), ("wren", "gull", "tern"))
     assert matrix.answers == ["gull", "tern", "another class", "rejected"]
-    assert matrix.lines == [
+    assert matrix.rows == [
         ("gull", [1, 1, 0, 1], 0),
         ("tern", [0, 2, 0, 1], 1),
         ("other classes", [0, 0, 1, 1], None),
@@ -142,10 +144,10 @@ def test_a_large_confusion_matrix_keeps_the_classes_that_are_confused(monkeypatc
 
 def test_the_page_shows_every_count_of_the_matrix(bench):
     run, page = bench
-    matrix = confusions.confusion_matrix(run.predictions, run.classes, run.threshold.value)
+    matrix = report.confusion_matrix(run.predictions, run.classes)
     titles = [cell["title"] for tag, cell in page.tags if tag == "td" and "title" in cell]
     assert sum(int(re.search(r": (\d+) of", title)[1]) for title in titles) == 120
-    assert titles[0] == f"{SCRIPT}: {matrix.lines[0].counts[0]} of 20, {SCRIPT}"
+    assert titles[0] == f"{SCRIPT}: {matrix.rows[0].counts[0]} of 20, {SCRIPT}"
 
 
 def test_the_report_needs_no_other_file(bench):

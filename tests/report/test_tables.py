@@ -3,19 +3,19 @@ import html
 import json
 import re
 import statistics
-from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
 
-from rcd_mm.evaluation.results import read_run
+from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.intervals import delong_components, holm, paired_delong
 from rcd_mm.osr.thresholds import Threshold
 from rcd_mm.report.ranking import rank_runs
 from rcd_mm.report.sheets import SEPARATE_TEST_SETS, finding
 from rcd_mm.report.tables import escape_latex, escape_markdown, write_tables
+from rcd_mm.store.results import read_run
 from rcd_runtime.utils.errors import RCDError
-from tests.evaluation.simulated import make_run, simulate, worked_example
+from tests.evaluation.simulated import make_run, simulate, with_unsure, worked_example
 
 FORMATS = ("table.md", "table.tex", "table.csv")
 AWKWARD_NAMES = ["<script>alert(1)</script>", "a|b", "*a* _b_ `c` ~~d~~", "![a](b) &lt; R&D", "a\\", "$5 # 50%"]
@@ -67,6 +67,7 @@ def test_seeds_share_a_row_with_their_mean_and_deviation(tmp_path):
         ({"pretraining": "none"}, "pretraining: none"),
         ({"rule": "paper"}, "paper threshold"),
         ({"options": {"model.neck.num_steps": 3}}, "neck.num_steps=3"),
+        ({"error_cap": ErrorCap(0.7, 0.05, 45, True)}, "errors capped at 0.05"),
         ({"seed": 0}, "second"),
     ],
 )
@@ -74,6 +75,14 @@ def test_only_new_seeds_of_one_setting_are_averaged(tmp_path, changes, shown):
     first = make_run(tmp_path / "first", simulate(skill=3))
     (ranking,) = rank_runs([first, make_run(tmp_path / "second", simulate(), **{"seed": 1} | changes)])
     assert [shown in row.name for row in ranking.rows] == [False, True]
+
+
+def test_a_seed_without_an_unsure_image_counts_in_the_mean(tmp_path):
+    seeds = enumerate(with_unsure(simulate(), 0.5, range(unsure)) for unsure in (0, 6))
+    runs = [make_run(tmp_path / str(seed), predictions, seed=seed) for seed, predictions in seeds]
+    (row,) = csv_rows(runs, tmp_path)
+    assert float(row["unsure_rate"]) == pytest.approx((0 + 6 / 60) / 2)
+    assert "It is unsure of 5.0% of known images and 0.0% of unknown ones." in finding(*rank_runs(runs))
 
 
 def test_different_test_sets_are_never_ranked_together(tmp_path):
@@ -121,7 +130,7 @@ def test_the_finding_sums_up_the_tests(tmp_path, skills, words):
 
 
 def test_the_finding_of_one_row_gives_its_rates(tmp_path):
-    run = replace(make_run(tmp_path, worked_example()), threshold=Threshold(4, "paper", 0.8, 8))
+    run = make_run(tmp_path, worked_example(), threshold=Threshold(4, "paper", 0.8, 8))
     assert re.search(r"right class for 75\.0%.*accepts 87\.5%.*rejects 40\.0%", finding(*rank_runs([run])))
 
 

@@ -20,12 +20,12 @@ from rcd_mm.engine.record import pretraining
 from rcd_mm.engine.run_state import bare_model, bound_model, state_of
 from rcd_mm.engine.settings import training_settings
 from rcd_mm.engine.staged_loop import StagedTrainLoop
-from rcd_mm.evaluation.results import METRICS_FILE
 from rcd_mm.features.cache import FeatureCache
 from rcd_mm.features.predictor import keys_of, over_ranks
 from rcd_mm.fitting.origin import first_change
 from rcd_mm.store.checkpoints import check_weights_fit, own_checkpoints
 from rcd_mm.store.ownership import POINTER_FILE, claim, latest_checkpoint, refuse_foreign, remove
+from rcd_mm.store.results import METRICS_FILE
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.errors import RCDError

@@ -21,10 +21,13 @@ from rcd_mm.store.results import plotted_rows, predictions_of, write_test
 
 @HOOKS.register_module()
 class ResultsHook(Hook):
-    """Writes `metrics.json`, `predictions.csv` and the rest of a test's files into the work directory."""
+    """Writes `metrics.json`, `predictions.csv` and the rest of a test's files into the work directory.
+
+    It takes no arguments, and works under MMPretrain's `tools/test.py` too.
+    """
 
     def before_test_epoch(self, runner: Runner) -> None:
-        self._rows: list[tuple[int, int, float, torch.Tensor | None]] = []
+        self._rows: list[tuple[int, int, float, str | None, torch.Tensor | None]] = []
         self._plotted = set(plotted_rows(len(runner.test_dataloader.dataset)))
         self._started = time.perf_counter()
 
@@ -35,7 +38,8 @@ class ResultsHook(Hook):
             features = None
             if sample.sample_idx in self._plotted:
                 features = torch.stack([sample.features, *sample.get("counterfactuals", ())]).cpu()
-            self._rows.append((sample.sample_idx, int(sample.pred_label), sample.known_score, features))
+            answer = int(sample.pred_label), sample.known_score, sample.get("verdict")
+            self._rows.append((sample.sample_idx, *answer, features))
 
     def after_test_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
         seconds, dataset = time.perf_counter() - self._started, runner.test_dataloader.dataset
@@ -45,12 +49,12 @@ class ResultsHook(Hook):
         recipe = training_recipe(runner.cfg, state.data.partition, state.batch)
         if not is_main_process():
             return
-        _, closest, scores, features = zip(*sorted(rows, key=lambda row: row[0]), strict=True)
+        _, closest, scores, verdicts, features = zip(*sorted(rows, key=lambda row: row[0]), strict=True)
         record = training_record(runner.cfg, model, state.started_from, state.batch) | {"dataset": dataset.describe()}
         record["settings"] = result_settings(recipe, model)
         if not isinstance(dataset, CachedFeatures):
             record["images_per_second"] = len(dataset) / seconds / runner.world_size
-        predictions = predictions_of(model.classes, samples, closest, scores)
+        predictions = predictions_of(model.classes, samples, closest, scores, list(verdicts) if all(verdicts) else None)
         plotted = torch.stack([each for each in features if each is not None])
         state.metrics = write_test(
             runner.work_dir, model.classes, model.decision, samples, predictions, plotted, record, state.history
