@@ -22,8 +22,8 @@ from playwright.sync_api import Page
 
 import rcd_mm
 from benchmarks.review_browser import chromium
-from rcd_mm.apis.embedding import embed
 from rcd_mm.features.cache import FeatureCache, _key
+from rcd_mm.inspection.inspector import ModelInspector
 from rcd_runtime.data.samples import Sample
 
 WINDOW = {"width": 1400, "height": 860}
@@ -33,7 +33,7 @@ COMMAND = "import rcd_mm.cli.review, sys; print(flush=True); sys.exit(rcd_mm.cli
 SCREEN_IS_FULL = """async () => {
   const inSight = (tile) => (box => box.bottom > 0 && box.top < innerHeight)(tile.getBoundingClientRect());
   for (;;) {
-    await new CalibrationTargets(requestAnimationFrame);
+    await new Promise(requestAnimationFrame);
     const tiles = [...document.querySelectorAll(".tile")].filter(inSight);
     if (tiles.length >= 12 && tiles.every((tile) => tile.classList.contains("loaded"))) return;
   }
@@ -42,7 +42,7 @@ FRAME_TIMES = """async (pixels) => {
   const times = [];
   while (times.length < 180) {
     document.querySelector("#grid").scrollTop += pixels;
-    times.push(await new CalibrationTargets(requestAnimationFrame));
+    times.push(await new Promise(requestAnimationFrame));
   }
   return times.slice(1).map((time, at) => time - times[at]);
 }"""
@@ -51,7 +51,8 @@ FRAME_TIMES = """async (pixels) => {
 def write_cached_copies(model: Path, photos: Path, count: int, work: Path) -> None:
     """Fill `work/photos`, and a feature cache in `work` that the rest of this run uses."""
     loaded, originals = rcd_mm.load(model), sorted(photos.rglob("*.jpg"))[:count]
-    pipeline, vectors, stored = loaded.classifier.pipeline, embed(loaded, originals).vectors.numpy(), {}
+    vectors = [each.vector.numpy() for each in ModelInspector(loaded).embed(originals)]
+    pipeline, stored = loaded.classifier.pipeline, {}
     for number, (original, vector) in enumerate(islice(cycle(zip(originals, vectors, strict=True)), count)):
         copy = work / "photos" / f"{number // 1000}" / f"{number}.jpg"
         copy.parent.mkdir(parents=True, exist_ok=True)

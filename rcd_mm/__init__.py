@@ -26,7 +26,7 @@ with warnings.catch_warnings():
     from rcd_mm.apis.model import Model, load
     from rcd_mm.apis.update import update
     from rcd_mm.interop.inferencer import OpenSetInferencer
-    from rcd_mm.reviewing.running import review
+    from rcd_mm.reviewing.review import review
     from rcd_runtime.data.catalogue import Catalogue
     from rcd_runtime.prediction import Prediction
     from rcd_runtime.utils.errors import RCDError

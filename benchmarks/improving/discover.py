@@ -17,8 +17,8 @@ from sklearn.metrics import adjusted_rand_score
 
 import rcd_mm
 from benchmarks.kernel.features import known_samples, selection_of
-from rcd_mm.apis.discover import Grouper
 from rcd_mm.features.predictor import Predictor, labels_of
+from rcd_mm.inspection.inspector import ModelInspector
 from rcd_mm.osr.clustering import Cluster, Clustering
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.tabular import markdown_table
@@ -45,14 +45,14 @@ def hdbscan(features: np.ndarray, **settings: int | None) -> np.ndarray:
 def measure(root: Path) -> dict[str, str]:
     with TemporaryDirectory() as work:
         model = rcd_mm.fit(root, work, split=root / "split.json")
-        grouper = Grouper(model)
+        clustering = ModelInspector(model).clustering
     selection, predictor = selection_of(root), Predictor(model.classifier)
     training = known_samples(selection, "train")
     unknown = [entry for entry in selection.test() if selection.label(entry) == UNKNOWN]
     known, vectors = predictor.vectors(training).numpy(), predictor.vectors([*map(selection.sample, unknown)])
     best = max(HDBSCAN_SETTINGS, key=lambda each: adjusted_rand_score(labels_of(training), hdbscan(known, **each)))
     found = {
-        "`rcd discover`": numbers_of(grouper.groups(vectors)),
+        "`rcd discover`": numbers_of(clustering.clusters(vectors.numpy())),
         "The same without known classes": numbers_of(Clustering().clusters(vectors.numpy())),
         "HDBSCAN as it comes": hdbscan(vectors.numpy()),
         "HDBSCAN, tuned on the known classes": hdbscan(vectors.numpy(), **best),

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 import rcd_mm
-from rcd_mm.apis.explain import find_regions
+from rcd_mm.inspection.inspector import ModelInspector
 from rcd_runtime.scan import find_images
 
 HIDDEN = 0.2
@@ -26,7 +26,7 @@ def main() -> None:
     args = parser.parse_args()
     model, rng, kept = rcd_mm.load(args.model), np.random.default_rng(0), []
     for path in rng.choice(find_images(args.photos), args.count, replace=False):
-        regions = find_regions(model, str(path))
+        regions = ModelInspector(model).regions(model.prepare(str(path)))
         seen = np.asarray(regions.seen)
         weights = np.asarray(Image.fromarray(regions.weights).resize(regions.seen.size, Image.Resampling.BICUBIC))
         counted = weights > np.quantile(weights, 1 - HIDDEN)

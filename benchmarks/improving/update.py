@@ -17,7 +17,7 @@ import numpy as np
 
 import rcd_mm
 from benchmarks.kernel.features import known_samples, selection_of
-from rcd_mm.apis.embedding import embed
+from rcd_mm.inspection.inspector import ModelInspector
 from rcd_runtime.data.samples import Sample
 
 NEW_CLASSES = 10
@@ -62,7 +62,8 @@ def main() -> None:
         imports, call, cpu = np.median(np.array(runs, float), axis=0)
 
         updated, tests = rcd_mm.load(work / "new"), [entry.path for entry in selection.test()]
-        pairs = list(zip(*(embed(model, tests).predictions for model in (updated, whole)), strict=True))
+        answers = ([each.prediction for each in ModelInspector(model).embed(tests)] for model in (updated, whole))
+        pairs = list(zip(*answers, strict=True))
     print(f"{len(selection.classes) - NEW_CLASSES} + {NEW_CLASSES} classes, {len(pairs):,} test photos")
     print(f"Largest difference of a score: {max(abs(ours.score - theirs.score) for ours, theirs in pairs):.1e}")
     print(f"Difference of the thresholds: {abs(updated.threshold_value - whole.threshold_value):.1e}")

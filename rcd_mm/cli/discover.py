@@ -1,4 +1,4 @@
-"""Group the photos that a model rejects into candidate classes, in a CSV for you to label."""
+"""Cluster the photos that a model rejects into candidate classes, in a CSV for you to label."""
 
 import argparse
 from pathlib import Path
@@ -6,8 +6,9 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from rcd_mm.apis.discover import Candidate, discover
+from rcd_mm.apis.discover import discover
 from rcd_mm.cli.common import add_model
+from rcd_mm.inspection.candidates import Candidate
 from rcd_runtime.cli.common import add_columns, results_console, shell_word
 
 _SHOWN = 20
@@ -16,12 +17,12 @@ _SHOWN = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model(parser)
-    add("photos", nargs="+", metavar="PHOTOS", help="images, or folders of them")
-    add("--out", default="groups.csv", metavar="FILE", help="the CSV to write (default: %(default)s)")
-    add("--all", dest="all_photos", action="store_true", help="group the accepted photos too")
-    add("--train", metavar="DATA", help="the training photos, for a model that stores no features")
+    add("photos", nargs="+", metavar="PHOTOS", help="the images to search for new classes, or folders of them")
+    add("--out", default="groups.csv", metavar="FILE", help="the CSV of path, group, label (default: %(default)s)")
+    add("--all", dest="all_photos", action="store_true", help="cluster every photo, not only those that are rejected")
+    add("--train", metavar="DATA", help="the training photos, to tune the clustering if no features are stored")
     add_columns(parser)
-    add("--overwrite", action="store_true", help="replace a file of groups even if labels were typed into it")
+    add("--overwrite", action="store_true", help="replace an earlier --out file even if labels were typed into it")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     if not found.tuned:
         print("\nKnown classes could not set how wide a group is, so these photos did. That is less reliable.")
     model, out = shell_word(args.model), shell_word(args.out)
-    print(f'\nWrote {args.out}. Type a class, or "unknown" for junk, in the label of each row that you want. Then:')
+    print(f'\nWrote {args.out}. Type a class, or "unknown" for no class, in the label of each row you want. Then:')
     print(f"  rcd update {model} {out} --out NEW")
     return 1 if found.unreadable else 0
 

@@ -3,7 +3,7 @@
 import argparse
 import textwrap
 
-from rcd_mm.apis.explain import NEIGHBOURS, explain
+from rcd_mm.apis.explain import MOST_NEIGHBOURS, NEIGHBOURS, explain
 from rcd_mm.cli.common import add_model
 from rcd_mm.features.table import key_text
 from rcd_mm.fitting.saving import LINE_WIDTH
@@ -14,11 +14,12 @@ from rcd_runtime.prediction import score_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model(parser)
-    add("photo", metavar="PHOTO", help="one image")
-    add("--train", metavar="DATA", help="the training photos, to name and show the nearest ones")
+    add("photo", metavar="PHOTO", help="the one image whose answer to explain")
+    add("--train", metavar="DATA", help="the model's training photos, to name and show the nearest ones")
     add_columns(parser)
-    add("--neighbours", type=int, default=NEIGHBOURS, metavar="N", help="how many of them (default: %(default)s)")
-    add("--out", default="explanation.png", metavar="FILE", help="the picture to write (default: %(default)s)")
+    nearest = f"how many of the nearest training photos to list, at most {MOST_NEIGHBOURS} (default: %(default)s)"
+    add("--neighbours", type=int, default=NEIGHBOURS, metavar="N", help=nearest)
+    add("--out", default="explanation.png", metavar="FILE", help="the PNG file to draw (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -3,20 +3,21 @@
 import argparse
 
 from rcd_mm.cli.common import add_model
-from rcd_mm.reviewing.running import review
+from rcd_mm.reviewing.review import review
 from rcd_runtime.cli.common import add_columns, shell_word
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add_model(parser)
-    parser.add_argument("photos", nargs="+", metavar="PHOTOS", help="images, or folders of them")
-    parser.add_argument("--train", metavar="DATA", help="the model's training photos, to show suspects and neighbours")
+    add("photos", nargs="+", metavar="PHOTOS", help="the new images to review, or folders of them")
+    add("--train", metavar="DATA", help="the model's training photos, to show the audit's suspects and nearest photos")
     add_columns(parser)
-    parser.add_argument("--decisions", metavar="FILE", help="the CSV of decisions (default: MODEL-decisions.csv)")
-    parser.add_argument("--out", metavar="NEW", help="where to write the updated model (default: MODEL-2, MODEL-3...)")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is in --out")
-    parser.add_argument("--port", type=int, default=0, metavar="N", help="default: any free one")
-    parser.add_argument("--no-browser", action="store_true", help="only print the page's address")
+    add("--decisions", metavar="FILE", help="the CSV that saves and resumes your work (default: MODEL-decisions.csv)")
+    add("--out", metavar="NEW", help="the updated model's folder (default: the first free one of MODEL-2, MODEL-3...)")
+    add("--overwrite", action="store_true", help="let the updated model replace a model that is in --out already")
+    add("--port", type=int, default=0, metavar="N", help="the page's port on 127.0.0.1 (default: any free one)")
+    add("--no-browser", action="store_true", help="print the page's address without opening a browser")
 
 
 def run(args: argparse.Namespace) -> int:

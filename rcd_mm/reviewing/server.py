@@ -1,4 +1,4 @@
-"""The page's files and its requests, behind a guard that admits only the page itself."""
+"""The page's files and its requests, which only the page itself may make."""
 
 import json
 import secrets
@@ -12,8 +12,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rcd_mm.reviewing.desk import Change, Desk
-from rcd_mm.reviewing.turns import message_of
+from rcd_mm.reviewing.answers import message_of
+from rcd_mm.reviewing.session import Change, ReviewSession
 from rcd_runtime.server.listening import is_loopback
 from rcd_runtime.utils.errors import RCDError
 
@@ -38,7 +38,7 @@ def as_picture(jpeg: bytes) -> Response:
     return Response(jpeg, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600, immutable"})
 
 
-class Guard:
+class LocalOnlyMiddleware:
     """Admits requests below /SECRET/ that come from the page, and passes them on without that part of the path.
 
     Other sites' pages can reach loopback through the user's browser, and so can the machine's other users.
@@ -80,12 +80,12 @@ class Guard:
         return None
 
 
-def create_app(desk: Desk, secret: str) -> ASGIApp:
+def create_app(session: ReviewSession, secret: str) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     files = {path.name: path for path in PAGE.iterdir() if path.suffix in _MEDIA_TYPES}
 
     async def given_photo(photo: int) -> int:
-        if desk.album.key_of(photo) is None:
+        if not session.photos.is_readable(photo):
             raise HTTPException(404)
         return photo
 
@@ -107,55 +107,55 @@ def create_app(desk: Desk, secret: str) -> ASGIApp:
 
     @app.get("/api/status")
     def status() -> Response:
-        return as_json(desk.status())
+        return as_json(session.status())
 
     @app.get("/api/model")
     def model() -> Response:
-        return as_json(desk.model())
+        return as_json(session.model())
 
     @app.get("/api/answers")
     def answers(start: Annotated[int, Query(ge=0)] = 0) -> Response:
-        return as_json(desk.reading.answers(start))
+        return as_json(session.answers.rows(start))
 
     @app.get("/api/training")
     def training() -> Response:
-        return as_json(desk.reading.training_side())
+        return as_json(session.training())
 
     @app.get("/api/groups")
-    def groups(level: float | None = None) -> Response:
-        return as_json(desk.reading.groups(level))
+    def groups(level: int) -> Response:
+        return as_json(session.answers.clusters(level))
 
     @app.get("/api/decisions")
     def decisions() -> Response:
-        return as_json(desk.decisions())
+        return as_json(session.decisions())
 
     @app.post("/api/decisions")
     def decide(changes: Annotated[list[Change], Body(embed=True)]) -> Response:
-        return as_json(desk.decide(changes))
+        return as_json(session.decide(changes))
 
     @app.get("/api/update")
     def outcome() -> Response:
-        return as_json(desk.outcome)
+        return as_json(session.outcome)
 
     @app.post("/api/update")
     def update(level: Annotated[float | None, Body(embed=True, gt=0, lt=1)] = None) -> Response:
-        return as_json({"number": desk.start_update(level)})
+        return as_json({"number": session.start_update(level)})
 
     @app.get("/api/photos/{photo}/thumbnail")
     def thumbnail(photo: Photo) -> Response:
-        return as_picture(desk.album.thumbnail(photo))
+        return as_picture(session.photos.thumbnail(photo))
 
     @app.get("/api/photos/{photo}/large")
     def large(photo: Photo) -> Response:
-        return as_picture(desk.album.large(photo))
+        return as_picture(session.photos.large(photo))
 
     @app.get("/api/photos/{photo}/regions")
     def regions(photo: Photo) -> Response:
-        return as_picture(desk.reading.regions(photo))
+        return as_picture(session.answers.regions(photo))
 
     @app.get("/api/photos/{photo}/explanation")
     def explanation(photo: Photo) -> Response:
-        return as_json(desk.reading.explanation(photo))
+        return as_json(session.answers.explanation(photo))
 
     @app.get("/")
     @app.get("/{name}")
@@ -164,4 +164,4 @@ def create_app(desk: Desk, secret: str) -> ASGIApp:
             raise HTTPException(404)
         return Response(files[name].read_bytes(), media_type=_MEDIA_TYPES[files[name].suffix])
 
-    return Guard(app, secret)
+    return LocalOnlyMiddleware(app, secret)

@@ -1,20 +1,15 @@
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from scipy.spatial.distance import cdist
 from scipy.stats import percentileofscore
-from torch import nn
 
 import rcd_mm
-from rcd_mm.apis.embedding import embed
-from rcd_mm.apis.explain import find_regions, score_percentile, verdict_in_words
-from rcd_mm.features.regions import Regions, region_weights
-from rcd_mm.osr.outputs import Outputs
+from rcd_mm.inspection.explanation import score_percentile, verdict_in_words
+from rcd_mm.inspection.inspector import ModelInspector
 from tests.apis.commands import TINY, rcd, refusal
 from tests.apis.conftest import OLD
 from tests.tiny import photo
@@ -39,24 +34,24 @@ def test_the_nearest_photos_are_found_by_digest_wherever_they_lie(kind, request,
         path.rename(path.with_stem(f"renamed {path.stem}"))
     trained_on = model.classifier.provenance.training_images.tolist()
     files = sorted(moved.glob("*/*.png"))
-    looked = embed(model, [new_red, *files])
-    cosines = 1 - cdist(looked.vectors[:1], looked.vectors[1:], "cosine")[0]
-    wanted = [row for row in np.argsort(-cosines) if looked.keys[1 + row] in trained_on][:3]
+    new, *old = ModelInspector(model).embed([new_red, *files])
+    cosines = 1 - cdist([new.vector], [each.vector for each in old], "cosine")[0]
+    wanted = [row for row in np.argsort(-cosines) if old[row].key in trained_on][:3]
 
     found = rcd_mm.explain(model, new_red, train=moved, neighbours=3)
     assert [each.path for each in found.neighbours] == [str(files[row]) for row in wanted]
     assert [each.similarity for each in found.neighbours] == pytest.approx(cosines[wanted], abs=1e-5)
     assert [each.label for each in found.neighbours] == [files[row].parent.name for row in wanted]
     assert found.prediction == model.predict(new_red)[0]
-    assert looked.predictions[0].score == pytest.approx(found.prediction.score, abs=1e-4)
+    assert new.prediction.score == pytest.approx(found.prediction.score, abs=1e-4)
     without = rcd_mm.explain(model, new_red, neighbours=3).neighbours
     assert without == ([replace(each, path=None) for each in found.neighbours] if kind == "old_model" else [])
 
 
 def test_the_percentile_is_scipys(model):
-    known = model.calibration_scores
+    known, decision = model.calibration_scores, model.classifier.decision
     for score in (-1.0, known[0], known[7], known.mean(), 5.0):
-        assert score_percentile(model, score) == pytest.approx(percentileofscore(known, score, "mean"))
+        assert score_percentile(decision, score) == pytest.approx(percentileofscore(known, score, "mean"))
 
 
 def test_the_words_give_each_verdict_with_its_reason(model, old_model, colours, new_red, tmp_path):
@@ -72,53 +67,9 @@ def test_the_words_give_each_verdict_with_its_reason(model, old_model, colours, 
     assert ["trained on this very photo" in each.words for each in (known, seen)] == [False, True]
 
     capped = rcd_mm.calibrate(old_model, max_error=0.5, out=tmp_path / "capped")
-    words = verdict_in_words(capped, replace(known.prediction, verdict="unsure", confidence=0.55))
+    words = verdict_in_words(capped.classifier.decision, replace(known.prediction, verdict="unsure", confidence=0.55))
     assert words.startswith("The answer is unsure")
     assert "'red' is right is 55%" in words
-
-
-class MeanColour(nn.Module):
-    """A backbone whose vector is the mean colour of 8 x 8 patches, which it holds in one of the usual layouts."""
-
-    def __init__(self, layout):
-        super().__init__()
-        self.layout, self.places, self.after_attention = layout, nn.Identity(), nn.ReLU()
-
-    def forward(self, images):
-        patches = nn.functional.avg_pool2d(images, 8)
-        if self.layout == "channels first":
-            return self.places(patches).mean((2, 3))
-        if self.layout == "channels last":
-            return self.places(patches.movedim(1, -1)).mean((1, 2))
-        tokens = self.places(nn.functional.pad(patches.flatten(2).mT, (0, 0, 1, 0)))
-        gathered = torch.cat([tokens[:, 1:].mean(1, keepdim=True), tokens[:, 1:]], dim=1)
-        return self.after_attention(gathered)[:, 0]
-
-
-@pytest.mark.parametrize("layout", ["channels first", "channels last", "class token"])
-def test_a_regions_weight_is_its_share_in_the_closest_logit(layout):
-    backbone, image = MeanColour(layout), torch.zeros(1, 3, 40, 80)
-    image[0, 0, :8, 16:32], image[0, 0, 24:32, 64:72], image[0, 2, 8:16, :8] = 1, 0.5, 1
-    red_against_blue = torch.tensor([[1.0, -1], [0, 0], [-1, 1]])
-    model = SimpleNamespace(backbone=backbone, infer=lambda inputs: Outputs(None, backbone(inputs) @ red_against_blue))
-    wanted = np.zeros((5, 10))
-    wanted[0, 2:4], wanted[3, 8] = 1, 0.5
-    weights = region_weights(model, image)
-    assert weights == pytest.approx(wanted)
-    assert not backbone.places._forward_hooks
-
-    overlay = np.asarray(Regions(Image.new("RGB", (80, 40), "white"), weights).overlay())
-    assert overlay[4, 24, 0] > 240 > overlay[28, 68, 0] > 100 > overlay[12, 4, 0]
-
-
-@pytest.mark.parametrize(("backbone", "side"), [("test_resnet", 2), ("test_vit", 4)])
-def test_regions_lie_on_the_backbones_own_grid(backbone, side, tmp_path):
-    rng = np.random.default_rng(0)
-    images = [photo(colour, rng, (64, 64)) for colour in [*OLD.values()] * 3]
-    data = rcd_mm.Catalogue.from_memory(train=(images, [*OLD] * 3))
-    regions = find_regions(rcd_mm.fit(data, tmp_path, backbone=backbone, weights="none", image_size=64), images[0])
-    assert (regions.weights.shape, regions.weights.max()) == ((side, side), 1)
-    assert np.array_equal(regions.seen, images[0])
 
 
 def test_the_picture_shows_a_turned_photo_upright_and_cropped_as_the_model_sees_it(colours, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 import rcd_mm
-from tests.apis.commands import rcd
+from tests.apis.commands import TINY, rcd
 from tests.reviewing.scene import (
     ARABIC,
     KNOWN,
@@ -99,7 +99,7 @@ def test_the_mouse_selects_many_and_confirms_them(start, visit, scene, answers):
     tile(page, names[0]).click()
     tile(page, names[3]).click(modifiers=["Shift"])
     tile(page, names[1]).click(modifiers=["ControlOrMeta"])
-    page.click("[data-do=junk]")
+    page.click("[data-do=negative]")
     expect_saved(review, inbox, {names[at]: "unknown" for at in (0, 2, 3)})
     page.click("[data-do=undo]")
     tile(page, names[1]).drag_to(tile(page, names[2]))
@@ -166,6 +166,39 @@ def test_the_slider_shows_what_calibrate_would_do_and_an_update_keeps_it(start, 
     page.click("[data-do=update]")
     expect(page.locator("#panel-title")).to_have_text("Before and after")
     assert rcd_mm.load(tmp_path / "new").threshold_value == pytest.approx(strict.threshold_value, abs=1e-4)
+
+
+@without_lookalikes()
+def test_under_a_cap_on_errors_every_tile_has_the_verdict_of_predict(start, visit, tmp_path):
+    rng, colours = np.random.default_rng(0), {"red": (200, 50, 40), "rust": (185, 70, 40), "blue": (40, 60, 200)}
+    for name, colour in (colours | NEW).items():
+        write_class(tmp_path / "inbox" / name, colour, 12 if name in colours else 2, rng)
+    for name, colour in colours.items():
+        write_class(tmp_path / "train" / name, colour, 60, rng)
+    rcd("fit", tmp_path / "train", "--out", tmp_path / "capped", "--max-error", 0.1, *TINY)
+    strict = rcd_mm.calibrate(tmp_path / "capped", accept=0.5, out=tmp_path / "strict")
+    page = visit(start(tmp_path / "capped", tmp_path / "inbox", train=None)[0].url + "#photos/doubtful")
+    page.set_viewport_size({"width": 1400, "height": 2000})
+
+    def expect_verdicts_of(model):
+        predictions = model.predict(inbox_of(tmp_path))
+        assert {each.verdict for each in predictions} == {"known", "unsure", "unknown"}
+        expect(page.locator(".tile")).to_have_count(len(predictions))
+        tiles = "tiles => tiles.map(t => [t.title, t.dataset.tone, t.querySelector('b').textContent.toLowerCase()])"
+        on_page = {tmp_path / "inbox" / name: rest for name, *rest in page.eval_on_selector_all(".tile", tiles)}
+        assert on_page == {Path(each.path): [each.verdict, each.prediction or each.verdict] for each in predictions}
+
+    expect_verdicts_of(rcd_mm.load(tmp_path / "capped"))
+    page.click("[data-tab=overview]")
+    page.press("#level", "Home")
+    accepted = {each.name: each.accepted for each in strict.assessment.classes}
+    for name, share in accepted.items():
+        expect(
+            page.locator(".classes tr", has=page.locator(f"td:first-child :text-is('{name}')")).locator("td").nth(3)
+        ).to_have_text(f"{share:.0%}")
+    page.click("[data-tab=photos]")
+    expect(page.locator("#notices")).to_contain_text("Level 50%")
+    expect_verdicts_of(strict)
 
 
 def test_names_with_markup_stay_text_in_every_view(start, visit, scene):

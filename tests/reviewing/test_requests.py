@@ -152,7 +152,7 @@ def test_a_trained_network_is_reviewed_and_says_that_it_cannot_be_updated(start,
     expected = rcd_mm.load(tmp_path / "network").predict([scene / "inbox" / name for name in photos["name"]])
     assert photos["score"] == pytest.approx([each.score for each in expected], abs=1e-4)
     assert client.get("api/photos/0/explanation").json()["neighbours"]
-    assert client.get("api/groups").is_success
+    assert client.get("api/groups?level=0").is_success
     assert client.get("api/training").is_success
 
 

@@ -6,7 +6,7 @@ import { reveal, rowsInWindow } from "./grid.js";
 import { toggleRegions } from "./inspector.js";
 import { pickLabel } from "./picker.js";
 import { goTo, indexOf, move, select, selectSection, selectedPhotos } from "./selection.js";
-import { JUNK, changed, isDone, state } from "./state.js";
+import { NEGATIVE, changed, isDone, state } from "./state.js";
 import { updateModel } from "./update.js";
 
 const TABS = ["photos", "groups", "suspects", "overview"];
@@ -66,7 +66,7 @@ export const commands = {
   confirm: () => decideAndGoOn(selectedPhotos(), answerFor),
   relabel: () => askForLabel(selectedPhotos(), false),
   create: () => askForLabel(selectedPhotos(), true),
-  junk: () => decideAndGoOn(selectedPhotos(), () => JUNK),
+  negative: () => decideAndGoOn(selectedPhotos(), () => NEGATIVE),
   withdraw: () => decide(selectedPhotos(), () => null),
   /** Give the selected photos the class that the inspector lists at this place. */
   choose(place) {
@@ -100,11 +100,11 @@ const HELP = {
     ["Esc", "Select nothing"],
   ],
   Decide: [
-    ["Enter", "Confirm the answer. A confirmed unknown is junk"],
+    ["Enter", "Confirm the answer. A confirmed unknown is a negative"],
     ["1 2 3", "Give one of the classes that the side panel lists"],
     ["L", "Relabel"],
     ["N", "Make a new class"],
-    ["X", "Mark as junk"],
+    ["X", "Mark as a negative: a photo of no class, which the next model learns to reject"],
     ["Backspace", "Withdraw the decision"],
     ["Z", "Undo. With Shift, redo"],
   ],
@@ -136,7 +136,7 @@ const GRID_KEYS = {
   enter: commands.confirm,
   l: commands.relabel,
   n: commands.create,
-  x: commands.junk,
+  x: commands.negative,
   backspace: commands.withdraw,
   delete: commands.withdraw,
   1: () => commands.choose(0),

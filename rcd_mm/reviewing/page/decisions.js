@@ -2,7 +2,7 @@
 
 import { counted, isolated, toast } from "./dom.js";
 import { forgetDecisions, save } from "./server.js";
-import { JUNK, changed, state } from "./state.js";
+import { NEGATIVE, changed, state } from "./state.js";
 
 /** Lists of steps. A step's `changes` are what the server did, each as {photo, label, was}. */
 export const history = { done: [], undone: [] };
@@ -77,11 +77,11 @@ function summary(changes) {
   const [label] = labels;
   const photos = counted(changes.length, "photo");
   if (labels.size > 1) {
-    const junk = changes.filter((change) => change.label === JUNK).length;
-    return `Confirmed ${photos}${junk ? `, ${junk} of them as junk` : ""}.`;
+    const negatives = changes.filter((change) => change.label === NEGATIVE).length;
+    return `Confirmed ${photos}${negatives ? `, ${negatives} of them as negative` : ""}.`;
   }
   if (label === null) return `Withdrew the decision on ${photos}.`;
-  return label === JUNK ? `Marked ${photos} as junk.` : `Labelled ${photos} as ${isolated(label)}.`;
+  return label === NEGATIVE ? `Marked ${photos} as negative.` : `Labelled ${photos} as ${isolated(label)}.`;
 }
 
 addEventListener("beforeunload", (event) => state.unsaved && event.preventDefault());

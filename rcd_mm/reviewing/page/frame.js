@@ -9,7 +9,7 @@ const LINKS_WORTH_A_FILTER = 14;
 
 function drawTop() {
   const { model, route, training, groups, status } = state;
-  const counts = { photos: status.total, groups: groups?.answer?.groups?.length, suspects: training?.suspects.length };
+  const counts = { photos: status.total, groups: groups?.answer?.groups?.length, suspects: training?.suspects?.length };
   for (const tab of $("#tabs").children) {
     const isCurrent = tab.dataset.tab === (route.tab.startsWith("matrix-") ? "overview" : route.tab);
     tab.ariaCurrent = isCurrent ? "page" : null;

@@ -2,7 +2,7 @@
 
 import { $, clamp, counted, el, fill, icon, isolated, named } from "./dom.js";
 import { pictureOf } from "./server.js";
-import { JUNK, className, isDone, labelText, state } from "./state.js";
+import { NEGATIVE, className, isDone, labelText, state } from "./state.js";
 
 const GAP = 10;
 const MARGIN = 16;
@@ -158,7 +158,7 @@ function paint(tile, index) {
   const words = JSON.stringify([title, note, tone]);
   if (tile.words === words) return;
   tile.words = words;
-  const sign = { confirmed: "check", relabelled: "tag", junk: "junk" }[tone];
+  const sign = { confirmed: "check", relabelled: "tag", negative: "negative" }[tone];
   fill(tile.caption, el("b", sign ? icon(sign) : el("i.dot"), named(title)), el("small", note));
 }
 
@@ -166,7 +166,7 @@ function captionOf(photo) {
   const { title, note, tone, answer } = state.view.describe(photo);
   const label = state.decisions.get(photo.id) ?? (photo.learnt == null ? null : className(photo.learnt));
   if (label === null) return [title, note, tone];
-  const kind = label === JUNK ? "junk" : label === answer ? "confirmed" : "relabelled";
+  const kind = label === NEGATIVE ? "negative" : label === answer ? "confirmed" : "relabelled";
   const isLearnt = photo.learnt != null && className(photo.learnt) === label;
   return [labelText(label), isLearnt ? "learnt" : label === answer ? "confirmed" : `was ${isolated(title)}`, kind];
 }

@@ -2,7 +2,7 @@
 
 import { $, el, emptyState, fill, icon, levelText, meter, named } from "./dom.js";
 import { ask, pictureOf } from "./server.js";
-import { JUNK, className, labelText, on, ownLevel, state } from "./state.js";
+import { NEGATIVE, className, labelText, on, ownLevel, state } from "./state.js";
 
 /** A photo that the cursor only passes over costs no request. */
 const PAUSE_MS = 90;
@@ -62,7 +62,7 @@ function drawSummary(photo) {
     el("h2", { "data-tone": tone }, el("i.dot"), named(title)),
     el("p.note", note),
     el("p.file", named(photo.name)),
-    decided && el("p.decided", icon(decided === JUNK ? "junk" : "check"), "Your decision: ", named(labelText(decided))),
+    decided && el("p.decided", icon(decided === NEGATIVE ? "negative" : "check"), "Your decision: ", named(labelText(decided))),
     !decided && photo.learnt != null && el("p.decided", icon("check"), "The model has learnt it as ", named(labelText(className(photo.learnt)))),
     el("h3", `Choose${many}`),
     choices.map(choice),

@@ -1,10 +1,14 @@
-// The overview: the model's figures, the slider for the level, and each class. All of it follows the slider.
+// The overview: the model's figures, the slider for the level, each class and the confusion matrix. All of it follows the slider.
 
-import { $, byName, counted, el, emptyState, fill, groupedBy, levelText, meter, named, number, percent } from "./dom.js";
-import { histogram } from "./histogram.js";
-import { confusions } from "./matrix.js";
-import { UNKNOWN, UNSURE, answerOf, chosenLevel, on, ownLevel, setLevel, state } from "./state.js";
-import { movedByLevel } from "./views.js";
+import { $, byName, clamp, counted, el, emptyState, fill, groupedBy, icon, isolated, levelText, meter, named, number, percent } from "./dom.js";
+import { UNKNOWN, UNSURE, answerOf, chosenLevel, className, on, ownLevel, setLevel, state } from "./state.js";
+import { answerText, movedByLevel } from "./views.js";
+
+const BINS = 60;
+/** This share at either end joins the outermost bars, so that one far score does not squeeze the rest. */
+const TAIL = 0.002;
+const MOST_CLASSES = 60;
+const LISTED_PAIRS = 6;
 
 const page = $("#overview");
 const parts = { verdict: el("header"), level: el("div"), effect: el(".effect"), classes: el("section.card"), matrix: el("section.card") };
@@ -16,11 +20,11 @@ let order = { column: "accuracy", sign: 1 };
 export const figure = (value, name, note) => el(".figure", el("small", name), el("b", value), note && el("span", note));
 
 function drawVerdict() {
-  const { assessment: { verdict, accuracy, accuracy_low: low, accuracy_high: high, photos }, name, classes, headline } = state.model;
+  const { assessment: { accuracy, accuracy_low: low, accuracy_high: high, photos }, name, classes, headline } = state.model;
   const level = chosenLevel();
   fill(
     parts.verdict,
-    el("h1", named(name), el("span.chip", { "data-verdict": verdict }, verdict)),
+    el("h1", named(name), el("span.chip", { "data-verdict": level.verdict }, level.verdict)),
     el("p.note", `${counted(classes.length, "class", "classes")}. `, photos ? `Its figures come from ${counted(photos, "photo")} of those classes, each answered as if the model had not seen it.` : headline),
     el(".figures",
       figure(percent(accuracy), "Right class", accuracy !== null && `95% interval ${percent(low)} to ${percent(high)}`),
@@ -29,6 +33,29 @@ function drawVerdict() {
       figure(percent(level.unknown_rejected), "Unknown classes rejected", level.unknown_rejected == null ? "not measured" : "an estimate, from leaving out each class"),
     ),
   );
+}
+
+/** The scores of known photos above an axis and those of the new photos below it, cut by the threshold. */
+function histogram() {
+  const [known, fresh] = [state.model.known_scores, state.photos.map((photo) => photo.score)];
+  const all = Float64Array.from([...known, ...fresh]).sort();
+  const thresholds = state.model.levels.map((level) => level.threshold);
+  const low = Math.min(all[Math.floor(TAIL * all.length)] ?? Infinity, ...thresholds);
+  const span = Math.max(all.at(-1 - Math.floor(TAIL * all.length)) ?? -Infinity, ...thresholds) - low || 1;
+  const cut = (chosenLevel().threshold - low) / span;
+
+  function bars(side, scores, name) {
+    const counts = new Array(BINS).fill(0);
+    for (const score of scores) counts[clamp(Math.floor((BINS * (score - low)) / span), 0, BINS - 1)] += 1;
+    const most = Math.max(...counts);
+    const bar = (count, bin) =>
+      el("i", { style: { height: count ? `max(2px, ${(100 * count) / most}%)` : "0", "--cut": `${100 * clamp(cut * BINS - bin, 0, 1)}%` } });
+    return el(`.bars.${side}`, counts.map(bar), el("small", name));
+  }
+
+  const line = el(cut < 0.2 ? ".cut.at-left" : ".cut", { style: { left: `${100 * cut}%` } }, el("small", `threshold ${chosenLevel().threshold.toPrecision(3)}`));
+  const name = "The scores of known photos and of the new photos. Those left of the threshold are rejected.";
+  return el(".histogram", { role: "img", "aria-label": name }, bars("above", known, "Known photos, by score"), bars("below", fresh, "New photos"), line);
 }
 
 function drawLevel() {
@@ -56,14 +83,9 @@ function drawLevel() {
 }
 
 function drawClasses() {
-  const figures = new Map(state.model.assessment.classes.map((each) => [each.name, each]));
-  const evidence = groupedBy(state.training?.evidence ?? [], (row) => row.label);
+  const figures = new Map(state.model.assessment.classes.map((each, at) => [each.name, { ...each, accepted: chosenLevel().accepted_by_class[at] }]));
   const answered = groupedBy(state.photos, (photo) => answerOf(photo));
-  const rows = state.model.classes.map((name, index) => {
-    const own = evidence.get(index);
-    const accepted = own && own.filter((row) => answerOf(row) !== UNKNOWN).length / own.length;
-    return { photos: 0, ...figures.get(name), name, index, accepted, answered: answered.get(index)?.length ?? 0 };
-  });
+  const rows = state.model.classes.map((name, index) => ({ photos: 0, ...figures.get(name), name, index, answered: answered.get(index)?.length ?? 0 }));
   const compare = (a, b) => (typeof a === "string" ? byName(a, b) : (a ?? -1) - (b ?? -1));
   rows.sort((a, b) => order.sign * compare(a[order.column], b[order.column]));
   const heading = ([column, text]) => {
@@ -83,6 +105,53 @@ function drawClasses() {
   const table = el(".scrolls", el("table.classes", el("thead", el("tr", Object.entries(columns).map(heading))), el("tbody", rows.map(line))));
   fill(parts.classes, el("h2", "Classes"), table);
   if (scrolled) table.scrollTop = scrolled;
+}
+
+function countCells() {
+  return [...groupedBy(state.training.heldOut, (row) => row.label)].flatMap(([label, rows]) =>
+    [...groupedBy(rows, (row) => answerOf(row))].map(([answer, { length: count }]) => ({ label, answer, count, share: count / rows.length })),
+  );
+}
+
+/** Every class, or of too many those in the largest confusions. */
+function classesToShow(mistakes) {
+  const every = state.model.classes.keys();
+  const wanted = new Set([...mistakes.flatMap(({ label, answer }) => [label, answer]), ...every]);
+  return [...wanted].slice(0, MOST_CLASSES).sort((a, b) => byName(className(a), className(b)));
+}
+
+const linkTo = ({ label, answer }) => `#matrix-${label}/${answer}`;
+
+/** The confusion matrix. Only its cells that hold photos are elements, and each is a link to those photos. */
+function confusions() {
+  const cells = countCells();
+  if (!cells.length) return el("p.note", "This model kept no answers for labelled photos. Run rcd calibrate on photos of its classes.");
+  const mistakes = cells.filter(({ label, answer }) => answer >= 0 && answer !== label).sort((a, b) => b.count - a.count);
+  const labels = classesToShow(mistakes);
+  const answers = [...labels, UNKNOWN, ...(cells.some(({ answer }) => answer === UNSURE) ? [UNSURE] : [])];
+  const [rowOf, columnOf] = [labels, answers].map((list) => new Map(list.map((each, place) => [each, place + 2])));
+  const at = (row, column) => ({ "grid-area": `${row} / ${column}` });
+
+  const cell = ({ label, answer, count, share }) => {
+    const words = `${counted(count, "photo")} of ${isolated(className(label))} answered as ${isolated(answerText(answer))}`;
+    const tone = answer === label ? "known" : answer < 0 ? "unknown" : "suspect";
+    const style = { ...at(rowOf.get(label), columnOf.get(answer)), "--strength": `${Math.round(22 + 38 * Math.sqrt(share))}%` };
+    return el("a.cell", { href: linkTo({ label, answer }), title: words, "aria-label": words, "data-tone": tone, style }, count < 1000 ? count : `${Math.round(count / 1000)}k`);
+  };
+  const matrix = el(".matrix", { style: { "--rows": labels.length, "--columns": answers.length } },
+    el(".lines"),
+    labels.map((label) => el("a.row-name", { href: `#matrix-${label}`, style: at(rowOf.get(label), 1) }, named(className(label)))),
+    answers.map((answer) => el(".column-name", { style: at(1, columnOf.get(answer)) }, named(answerText(answer)))),
+    cells.filter(({ label, answer }) => rowOf.has(label) && columnOf.has(answer)).map(cell),
+  );
+  const pair = (each) => el("a.chip", { href: linkTo(each) }, named(className(each.label)), icon("next"), named(className(each.answer)), el("b", number(each.count)));
+  const isCut = labels.length < state.model.classes.length;
+  return [
+    el("p.note", "A row is a true class, and a column is the answer at the chosen level. Click a cell to see its photos.",
+      isCut && ` Of ${number(state.model.classes.length)} classes, the ${labels.length} most confused are shown.`),
+    el(".pairs", mistakes.slice(0, LISTED_PAIRS).map(pair)),
+    el(".scrolls.sideways", matrix),
+  ];
 }
 
 function draw() {

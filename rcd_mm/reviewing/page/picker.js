@@ -1,7 +1,7 @@
 // Choosing a class by typing part of its name, or naming a new one.
 
 import { $, clamp, counted, el, fill, holdsText, icon, named } from "./dom.js";
-import { JUNK, labelText, state } from "./state.js";
+import { NEGATIVE, labelText, state } from "./state.js";
 
 const MOST_LISTED = 100;
 
@@ -29,15 +29,15 @@ function listOptions() {
   const isExact = (label) => simplified(label) === simplified(typed);
   const noteOf = (label) => (request.suggested.includes(label) ? "suggested" : known.has(label) ? "" : "new class");
   options = all
-    .filter((label) => label !== JUNK && (typed || !request.isNew) && words.every((word) => holdsText(label, word)))
+    .filter((label) => label !== NEGATIVE && (typed || !request.isNew) && words.every((word) => holdsText(label, word)))
     .sort((a, b) => isExact(b) - isExact(a))
     .slice(0, MOST_LISTED)
     .map((label) => ({ label, sign: "tag", note: noteOf(label) }));
   // A class named "junk" is most likely a slip, but it is the user's to make.
-  if (typed && !all.some(isExact) && !isExact(JUNK)) {
+  if (typed && !all.some(isExact) && !isExact(NEGATIVE)) {
     options.splice(request.isNew ? 0 : options.length, 0, { label: typed, sign: "plus", note: "make this class" });
   }
-  if (isExact(JUNK) || (isExact("junk") && !all.some(isExact))) options.unshift({ label: JUNK, sign: "junk", note: "photos of no class" });
+  if (isExact(NEGATIVE) || (isExact("junk") && !all.some(isExact))) options.unshift({ label: NEGATIVE, sign: "negative", note: "photos of no class" });
   const rows = options.map(({ label, sign, note }, index) =>
     el(".option", { id: `option-${index}`, role: "option", onclick: () => choose(index), onpointermove: () => highlight(index) },
       icon(sign), named(labelText(label)), el("small", note)),

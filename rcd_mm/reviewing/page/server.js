@@ -1,7 +1,7 @@
 // Talking to `rcd review`, and following what changes there: the reading of photos, and other tabs' decisions.
 
 import { $ } from "./dom.js";
-import { changed, chosenLevel, state } from "./state.js";
+import { changed, state } from "./state.js";
 
 const BUSY_POLL_MS = 150;
 const IDLE_POLL_MS = 1000;
@@ -88,7 +88,7 @@ async function catchUp(status) {
   }
   if (training) {
     seen.training = status.model;
-    state.training = { ...training, evidence: rowsOf(training.evidence) };
+    state.training = { suspects: training.suspects, heldOut: rowsOf(training.held_out) };
   }
   // A decision of this tab's that was made meanwhile is newer than this answer.
   if (decisions && !state.unsaved && decisions.revision >= seen.decisions) {
@@ -117,7 +117,7 @@ export function currentGroups() {
   if (state.status.task || state.status.error) return null;
   if (state.groups?.level !== level) {
     const groups = (state.groups = { level });
-    ask(level === model.own_level ? "groups" : `groups?level=${chosenLevel().level}`)
+    ask(`groups?level=${level}`)
       .catch((error) => ({ error: error.message }))
       .then((answer) => {
         if (state.model !== model) return;

@@ -1,9 +1,11 @@
 // All that the page knows, and who is told when it changes.
 
-export const JUNK = "unknown";
+export const NEGATIVE = "unknown";
 /** In the place of a class's index. */
 export const UNKNOWN = -1;
 export const UNSURE = -2;
+/** The server sends a photo's verdicts as one digit a level. The page works none out from a threshold. */
+const NO_CLASS = { 0: UNKNOWN, 1: UNSURE };
 
 export const state = {
   status: null,
@@ -16,7 +18,7 @@ export const state = {
   photos: [],
   waiting: [],
   unreadable: [],
-  /** The training photos that were found, the audit's suspects and the evidence; null until they are matched. */
+  /** The audit's suspects and the answers for held-out photos; null until the training photos are matched. */
   training: null,
   groups: null,
   /** By a photo's id, the label that the user gave it. */
@@ -46,8 +48,9 @@ export function changed(...topics) {
 
 export const chosenLevel = () => state.model.levels[state.level];
 export const ownLevel = () => state.model.levels[state.model.own_level];
-export const className = (index) => (index === UNKNOWN ? JUNK : state.model.classes[index]);
-export const labelText = (label) => (label === JUNK ? "Junk" : label);
+export const className = (index) => (index === UNKNOWN ? NEGATIVE : state.model.classes[index]);
+/** "Negative" alone could be one of the user's classes. */
+export const labelText = (label) => (label === NEGATIVE ? "Negative (no class)" : label);
 export const isDone = (photo) => state.decisions.has(photo.id) || photo.learnt != null;
 
 export function setLevel(place) {
@@ -56,7 +59,4 @@ export function setLevel(place) {
 }
 
 /** The index of the class that the model answers at this level, or UNKNOWN or UNSURE. */
-export function answerOf(photo, { threshold, least_confidence } = chosenLevel()) {
-  if (threshold !== null && photo.score < threshold) return UNKNOWN;
-  return least_confidence !== null && photo.confidence < least_confidence ? UNSURE : photo.best[0];
-}
+export const answerOf = (photo, level = state.level) => NO_CLASS[photo.verdicts[level]] ?? photo.best[0];

@@ -44,7 +44,7 @@ function change(before, after, text, moreIsBetter = null) {
   return [el("s", text(before)), " → ", el(`span${isJudged ? (after > before === moreIsBetter ? ".better" : ".worse") : ""}`, text(after))];
 }
 
-function showResult({ folder, before, after, classes, added, relabelled, unchanged, left_out: leftOut, junk_before, junk_after, notes, level, level_before }) {
+function showResult({ folder, before, after, classes, added, relabelled, unchanged, left_out: leftOut, junk_before: negativesBefore, junk_after: negativesAfter, notes, level, level_before }) {
   const compared = (name, key, moreIsBetter) => figure(change(before[key], after[key], percent, moreIsBetter), name);
   const sizes = ["photos_before", "photos_after"].map((key) => classes.filter((each) => each[key]).length);
   const moved = (each) => Math.abs(each.photos_after - each.photos_before) + Math.abs((each.after?.accuracy ?? 0) - (each.before?.accuracy ?? 0));
@@ -61,7 +61,7 @@ function showResult({ folder, before, after, classes, added, relabelled, unchang
     notes.map((note) => el("p.remark", icon("warning"), el("span", note))),
     el(".figures",
       figure(change(...sizes, number), "Classes"),
-      figure(change(junk_before, junk_after, number), "Junk photos learnt"),
+      figure(change(negativesBefore, negativesAfter, number), "Negatives learnt"),
       figure(change(level_before, level, (each) => (each === null ? "none" : levelText(each))), "Level"),
       compared("Right class", "accuracy", true),
       compared("Wrong among accepted", "wrong_among_accepted", false),

@@ -5,12 +5,12 @@
 
 import { byName, counted, groupedBy, isolated, levelText, percent } from "./dom.js";
 import { currentGroups } from "./server.js";
-import { JUNK, UNKNOWN, UNSURE, answerOf, chosenLevel, className, labelText, on, ownLevel, state } from "./state.js";
+import { NEGATIVE, UNKNOWN, UNSURE, answerOf, chosenLevel, className, labelText, on, ownLevel, state } from "./state.js";
 
 const NEEDS_TRAINING = "A model keeps no pictures. Start the review again with the photos that it was fitted on:";
 const TRAINING_COMMAND = "rcd review MODEL PHOTOS --train DATA";
 const FINDINGS = new Map([
-  ["stray", { title: "Strays", note: "They resemble no class" }],
+  ["stray", { title: "Outliers", note: "They resemble no class" }],
   ["wrong_label", { title: "Wrong labels", note: "They look like another class" }],
   ["near_duplicate", { title: "Near-duplicates", note: "Each repeats another photo" }],
 ]);
@@ -34,7 +34,7 @@ function mostDoubtfulFirst() {
 function describeAnswer(photo) {
   const answer = answerOf(photo);
   const choices = photo.best.map(className);
-  if (answer === UNKNOWN) return { title: "Unknown", note: `near ${isolated(choices[0])}`, tone: "unknown", answer: JUNK, choices };
+  if (answer === UNKNOWN) return { title: "Unknown", note: `near ${isolated(choices[0])}`, tone: "unknown", answer: NEGATIVE, choices };
   if (answer === UNSURE) return { title: "Unsure", note: `perhaps ${isolated(choices[0])}`, tone: "unsure", answer: choices[0], choices };
   const note = photo.confidence === null ? `score ${photo.score.toFixed(2)}` : `${percent(photo.confidence)} sure`;
   return { title: choices[0], note, tone: "known", answer: choices[0], choices };
@@ -76,16 +76,16 @@ function photosView() {
   return listed("By answer", sections, { describe: describeAnswer, empty: whileReading() || nothing, heading: "Answers" }, extra);
 }
 
-export const movedByLevel = (photos) => photos.filter((photo) => answerOf(photo) !== answerOf(photo, ownLevel()));
+export const movedByLevel = (photos) => photos.filter((photo) => answerOf(photo) !== answerOf(photo, state.model.own_level));
 
 function decidedView(newPhotos) {
   const photos = newPhotos.filter((photo) => state.decisions.has(photo.id));
   const byLabel = groupedBy(photos, (photo) => state.decisions.get(photo.id));
   const sections = [...byLabel.keys()].sort().map((label) => {
-    const isNew = label !== JUNK && !state.model.classes.includes(label);
+    const isNew = label !== NEGATIVE && !state.model.classes.includes(label);
     return { title: labelText(label), note: isNew && "A new class", photos: byLabel.get(label) };
   });
-  const text = "Select photos, and confirm them, relabel them, make a new class of them or mark them as junk.";
+  const text = "Select photos, and confirm them, relabel them, make a new class of them or mark them as negatives.";
   return { part: "decided", title: "Decided", photos, sections, showsDone: true, empty: { sign: "tag", title: "No decisions yet", text } };
 }
 
@@ -98,22 +98,19 @@ function groupsView() {
   const answer = currentGroups();
   const byId = new Map(state.photos.map((photo) => [photo.id, photo]));
   const photosOf = (ids) => ids.map((id) => byId.get(id)).filter(Boolean);
-  const sections = (answer?.groups ?? []).map((ids, index) => {
-    const photos = photosOf(ids);
+  const sections = (answer?.groups ?? []).map(({ ids, resembles }, index) => {
     const labels = new Set(ids.map((id) => state.decisions.get(id)));
     const [label] = labels;
     const title = `Group ${index + 1}${labels.size === 1 && label ? `: ${isolated(labelText(label))}` : ""}`;
-    const [nearest] = [...groupedBy(photos, (photo) => photo.best[0])].sort((a, b) => b[1].length - a[1].length);
-    const note = nearest && `Nearest to ${isolated(className(nearest[0]))}`;
-    return { part: `${index + 1}`, title, note, photos, cover: ids[0], offers: "name" };
+    return { part: `${index + 1}`, title, note: `Nearest to ${isolated(resembles)}`, photos: photosOf(ids), cover: ids[0], offers: "name" };
   });
   if (answer?.alone?.length) {
     sections.push({ part: "alone", title: "In no group", note: "Too few others resemble them", photos: photosOf(answer.alone) });
   }
-  let empty = { sign: "check", title: "No photo was rejected", text: "Rejected photos that resemble each other would be grouped here, for you to name." };
+  let empty = { sign: "check", title: "No photo was rejected", text: "Rejected photos that resemble each other would be clustered here, for you to name." };
   if (state.status.task) empty = { title: "Waiting for the photos", text: "The groups are made once every photo has been read." };
-  else if (!answer) empty = whileReading() || { title: "Grouping the rejected photos" };
-  else if (answer.error) empty = { sign: "warning", title: "The photos could not be grouped", text: answer.error };
+  else if (!answer) empty = whileReading() || { title: "Clustering the rejected photos" };
+  else if (answer.error) empty = { sign: "warning", title: "The photos could not be clustered", text: answer.error };
   return listed("All groups", sections, { describe: describeAnswer, empty, heading: "Largest and tightest first" });
 }
 
@@ -127,8 +124,8 @@ function withoutTraining(title) {
 
 function describeSuspect({ kind, label, suggested, left_out: isLeftOut }) {
   const hint = kind === "near_duplicate" ? "repeats a photo" : isLeftOut ? "left out of the model" : "like no class";
-  const note = suggested === null || suggested === JUNK ? hint : `looks like ${isolated(suggested)}`;
-  const choices = [...new Set([suggested ?? (kind === "stray" ? JUNK : label), label])];
+  const note = suggested === null || suggested === NEGATIVE ? hint : `looks like ${isolated(suggested)}`;
+  const choices = [...new Set([suggested ?? (kind === "stray" ? NEGATIVE : label), label])];
   return { title: labelText(label), note, tone: "suspect", answer: label, choices };
 }
 
@@ -138,15 +135,15 @@ function suspectsView() {
   const sections = [...FINDINGS].filter(([kind]) => byKind.has(kind)).map(([kind, words]) => ({ part: kind, ...words, photos: byKind.get(kind) }));
   let empty = withoutTraining(`The audit has ${counted(suspects.length, "suspect")}, but not their pictures`);
   if (state.training && !suspects.length) {
-    empty = state.training.has_audit
-      ? { sign: "check", title: "No suspects", text: "The audit found no stray, wrong label or near-duplicate among the training photos." }
+    empty = state.training.suspects
+      ? { sign: "check", title: "No suspects", text: "The audit found no outlier, wrong label or near-duplicate among the training photos." }
       : { sign: "photo", title: "This model has no audit", text: "The audit is made by rcd fit, and kept in the model's folder as audit.csv." };
   }
   const missing = sections.length && suspects.filter((each) => each.id === null).length;
   return listed("All suspects", sections, { describe: describeSuspect, empty, heading: "Findings", missing });
 }
 
-function describeEvidence(photo) {
+function describeHeldOut(photo) {
   const [answer, label] = [answerOf(photo), className(photo.label)];
   const note = answer === UNKNOWN ? "rejected" : answer === UNSURE ? "unsure" : answer === photo.label ? "answered rightly" : `taken for ${isolated(className(answer))}`;
   return { title: label, note, tone: answer === photo.label ? "known" : "suspect", answer: label, choices: photo.best.map(className) };
@@ -157,7 +154,7 @@ export const answerText = (answer) => (answer === UNKNOWN ? "Unknown" : answer =
 /** One row of the confusion matrix. The route is "matrix-LABEL/ANSWER", or "matrix-LABEL" for the whole row. */
 function matrixView() {
   const label = Number(state.route.tab.split("-")[1]);
-  const rows = (state.training?.evidence ?? []).filter((row) => row.label === label).sort((a, b) => a.score - b.score);
+  const rows = (state.training?.heldOut ?? []).filter((row) => row.label === label).sort((a, b) => a.score - b.score);
   const sections = [...groupedBy(rows, (row) => answerOf(row))]
     .sort((a, b) => (a[0] === label) - (b[0] === label) || b[1].length - a[1].length)
     .map(([answer, all]) => ({
@@ -168,10 +165,10 @@ function matrixView() {
       photos: all.filter((row) => row.id !== null),
       count: all.length,
     }));
-  const view = listed(className(label) ?? "", sections, { describe: describeEvidence, heading: "Answered as", back: "#overview" });
+  const view = listed(className(label) ?? "", sections, { describe: describeHeldOut, heading: "Answered as", back: "#overview" });
   const missing = view.sections.reduce((sum, each) => sum + each.count - each.photos.length, 0);
   view.links[0].count = rows.length;
-  const nothing = state.training && !missing && { sign: "photo", title: "No photo of this class gave evidence" };
+  const nothing = state.training && !missing && { sign: "photo", title: "No photo of this class was held out" };
   return { ...view, missing, empty: nothing || withoutTraining(`${counted(missing, "photo")} cannot be shown`) };
 }
 

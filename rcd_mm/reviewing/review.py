@@ -7,15 +7,14 @@ import sys
 import threading
 import time
 import webbrowser
-from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from rcd_mm.apis.embedding import as_model
 from rcd_mm.apis.model import Model
-from rcd_mm.reviewing.album import Album
+from rcd_mm.inspection.inspector import Photos
 from rcd_mm.reviewing.decisions import DecisionsFile
-from rcd_mm.reviewing.desk import Desk
+from rcd_mm.reviewing.photos import ReviewPhotos
+from rcd_mm.reviewing.session import ReviewSession
 from rcd_mm.store.model_files import writing_model
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
@@ -30,18 +29,18 @@ _SECONDS_FOR_LAST_REQUESTS = 5
 class Review:
     """A review page that is being served, until `close` or the end of a `with` block."""
 
-    def __init__(self, desk: Desk, listener: socket.socket) -> None:
+    def __init__(self, session: ReviewSession, listener: socket.socket) -> None:
         import uvicorn
 
         from rcd_mm.reviewing.server import create_app
 
         secret = secrets.token_urlsafe(16)
         self.url = f"{address_of(listener)}/{secret}/"
-        self.decisions_file = desk.file.path
-        self._desk = desk
+        self.decisions_file = session.file.path
+        self._session = session
         # Without a log config, uvicorn leaves the host's logging as it is.
         config = uvicorn.Config(
-            create_app(desk, secret),
+            create_app(session, secret),
             timeout_graceful_shutdown=_SECONDS_FOR_LAST_REQUESTS,
             lifespan="off",
             ws="none",
@@ -64,13 +63,13 @@ class Review:
 
     @property
     def decisions(self) -> dict[str, str]:
-        """By a photo's absolute path, the class that it was given, or "unknown" for junk."""
-        return dict(self._desk.file.labels())
+        """By a photo's absolute path, the class that it was given, or "unknown" for a negative."""
+        return dict(self._session.file.labels())
 
     @property
     def updated_model(self) -> Path | None:
         """The folder of the latest model that the page wrote."""
-        return self._desk.written[-1] if self._desk.written else None
+        return self._session.written[-1] if self._session.written else None
 
     def wait(self) -> None:
         """Serve the page until Ctrl-C, and then close."""
@@ -81,13 +80,13 @@ class Review:
     def close(self) -> None:
         """Stop serving. A model that is being written is finished first."""
         self._server.should_exit = True
-        self._desk.close()
+        self._session.close()
         self._thread.join()
 
 
 def review(
     model: Model | str | Path,
-    photos: str | Path | Iterable[str | Path],
+    photos: Photos,
     *,
     train: Data | None = None,
     columns: Columns = None,
@@ -99,25 +98,37 @@ def review(
     wait: bool = True,
     device: str | None = None,
 ) -> Review:
-    """Serve a local page on which to go through the model's answers for `photos`, which are files or folders.
+    """Serve a local page on which to go through a model's answers for new photos, correct them and update the model.
 
-    The arguments are the options of `rcd review`. It returns after Ctrl-C, or at once if `wait` is false.
+    Args:
+        model: A `Model`, or its folder. It is never changed.
+        photos: An image file or a folder of them, or several of either.
+        train: The model's training photos, to show the audit's suspects and each photo's nearest neighbours.
+        columns: How to read `train` if it is a label file, as in "path=file,label=species".
+        decisions: The CSV file that saves each decision at once, and that a later review goes on with. By default
+            `MODEL-decisions.csv`, beside the model's folder.
+        out: The folder for the updated model. By default the first free one of `MODEL-2`, `MODEL-3` and so on.
+        overwrite: Whether to replace a model that is in `out` already.
+        port: The port on 127.0.0.1. 0 takes any free one.
+        open_browser: Whether to open the page in the default browser.
+        wait: Whether to serve until Ctrl-C. Otherwise the call returns at once, and the page is served until `close`.
+        device: Where a model that is given as a folder runs, such as "cpu". By default a GPU if there is one.
+
+    Returns:
+        A `Review`, with the page's `url`, the `decisions`, their `decisions_file`, and the `updated_model` if any.
     """
     require_server_packages()
     with ExitStack() as on_failure:
         listener = on_failure.enter_context(listen(LOOPBACK, port))
-        model = as_model(model, device)
+        model = model if isinstance(model, Model) else Model(model, device)
         source = Path(os.path.abspath(model.folder))
-        target = (
-            None if out is None else _checked_target(Path(os.path.abspath(Path(out).expanduser())), source, overwrite)
-        )
-        places = [Path(each).expanduser() for each in ([photos] if isinstance(photos, str | Path) else photos)]
-        album = Album(places, model.classifier.pipeline)
+        target = None if out is None else _checked_target(out, source, overwrite)
+        listed = ReviewPhotos(photos, model.classifier.pipeline)
         catalogue = None if train is None else read_data(train, columns)
         file = DecisionsFile(Path(decisions or f"{source}-decisions.csv").expanduser())
-        desk = Desk(model, album, catalogue, file, target, overwrite)
-        on_failure.callback(desk.close)
-        started = Review(desk, listener)
+        session = ReviewSession(model, listed, catalogue, file, target, overwrite)
+        on_failure.callback(session.close)
+        started = Review(session, listener)
         on_failure.pop_all()
     if open_browser and _has_screen():
         # Some browsers keep the call waiting until they are closed.
@@ -128,7 +139,8 @@ def review(
     return started
 
 
-def _checked_target(out: Path, source: Path, overwrite: bool) -> Path:
+def _checked_target(given: str | Path, source: Path, overwrite: bool) -> Path:
+    out = Path(os.path.abspath(Path(given).expanduser()))
     if out.resolve() == source.resolve():
         raise RCDError("A review leaves its model as it is. Name another folder with --out.")
     if out.exists():

@@ -4,19 +4,17 @@ import os
 import re
 import threading
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.update import Update, update, why_not_updatable
 from rcd_mm.fitting.additions import class_called
-from rcd_mm.reviewing.album import Album
+from rcd_mm.reviewing.answers import FairLock, ModelAnswers, message_of
 from rcd_mm.reviewing.decisions import DecisionsFile, Labels, clean_label
-from rcd_mm.reviewing.figures import Json
-from rcd_mm.reviewing.reading import Reading
-from rcd_mm.reviewing.turns import Turns, message_of
+from rcd_mm.reviewing.figures import Json, suspects_of
+from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.names import loose_key, portable
 from rcd_runtime.utils.constants import UNKNOWN_NAME
@@ -39,22 +37,22 @@ def next_free_folder(model: Path) -> Path:
     return next(folder for folder in folders if not os.path.lexists(folder))
 
 
-class Desk:
+class ReviewSession:
     def __init__(
         self,
         model: Model,
-        album: Album,
+        photos: ReviewPhotos,
         train: Catalogue | None,
         file: DecisionsFile,
         out: Path | None,
         overwrite: bool,
     ) -> None:
-        self.album, self.file, self._train = album, file, train
+        self.photos, self.file, self._train = photos, file, train
         self._source, self._out, self._overwrite = Path(os.path.abspath(model.folder)), out, overwrite
         self._device = str(model.classifier.data_preprocessor.device)
         self._level = model.threshold and model.threshold.level
-        self._turns, self._lock = Turns(), threading.RLock()
-        self.reading = Reading(1, model, album, train, self._turns)
+        self._model_lock, self._lock = FairLock(), threading.RLock()
+        self.answers = ModelAnswers(1, model, photos, train, self._model_lock)
         self._revision, self._shown = 0, (Labels(), 0, 0)
         self._accept: float | None = None
         self._updating: threading.Thread | None = None
@@ -64,54 +62,57 @@ class Desk:
         self.written: list[Path] = []
 
     def close(self) -> None:
-        self._turns.close()
+        self._model_lock.shutdown(cancel_futures=True)  # Work that has begun, such as writing a model, is finished.
         if self._updating:
             self._updating.join()
-        self.reading.is_abandoned = True
-        for thread in self.reading.threads:
+        self.answers.is_abandoned = True
+        for thread in self.answers.threads:
             thread.join()
 
     def status(self) -> Json:
         """The counters from which a tab sees what it must fetch again."""
-        reading, fault = self.reading, None
+        answers, fault = self.answers, None
         try:
             self._labels()
         except RCDError as error:
             fault = f"No decision can be saved until this is mended: {portable(str(error))}"
         is_updating = self._updating is not None and self._updating.is_alive()
         return {
-            "model": reading.number,
-            "task": reading.task(),  # Before "read", so that a finished reading is never sent with too few rows.
-            "read": len(reading.rows),
-            "total": self.album.new_photos,
-            "has_matched": reading.has_matched,
-            "error": reading.error,
+            "model": answers.number,
+            "task": answers.task(),  # Before "read", so that a finished reading is never sent with too few rows.
+            "read": len(answers.read),
+            "total": self.photos.new_photos,
+            "has_matched": answers.has_matched,
+            "error": answers.error,
             "decisions": self._revision,
             "decisions_error": fault,
             "update": {"number": self._updates, "state": "running" if is_updating else "over"},
         }
 
     def model(self) -> Json:
-        reading = self.reading
-        folder, obstacle = os.path.abspath(reading.model.folder), why_not_updatable(reading.model)
+        answers = self.answers
+        folder = os.path.abspath(answers.model.folder)
         texts = {
             "name": os.path.basename(folder),
             "folder": folder,
             "train": self._train and self._train.source,
             "decisions_file": str(self.file.path),
-            "cannot_update": obstacle,
+            "cannot_update": why_not_updatable(answers.model),
         }
-        return {
-            "model": reading.number,
-            **reading.figures,
-            **{key: text and portable(text) for key, text in texts.items()},
-        }
+        texts = {key: text and portable(text) for key, text in texts.items()}
+        return {"model": answers.number, **answers.levels.figures, **texts}
+
+    def training(self) -> Json:
+        """The audit's suspects, or None without an audit, and the answers for the photos that set the threshold."""
+        answers = self.answers
+        suspects = suspects_of(answers.model, self.photos)
+        return {"model": answers.number, "suspects": suspects, "held_out": answers.levels.held_out(self.photos)}
 
     def _labels(self) -> Labels:
         """The file's labels. The revision rises whenever they, or the photos and classes that they refer to, change."""
         with self._lock:
             labels, (shown, *shown_with) = self.file.labels(), self._shown
-            now = len(self.album.paths), self.reading.number
+            now = len(self.photos.paths), self.answers.number
             if labels is not shown or tuple(shown_with) != now:
                 self._spelled(list(labels.values()))  # It refuses a label that could mean two classes.
                 self._revision, self._shown = self._revision + 1, (labels, *now)
@@ -121,13 +122,13 @@ class Desk:
         """Each label as the model spells that class, or else as the first of these labels that is like it."""
         first_spelling = {loose_key(UNKNOWN_NAME): UNKNOWN_NAME}
         return {
-            label: class_called(label, self.reading.model.classes) or first_spelling.setdefault(loose_key(label), label)
+            label: class_called(label, self.answers.model.classes) or first_spelling.setdefault(loose_key(label), label)
             for label in dict.fromkeys(labels)
         }
 
     def decisions(self) -> Json:
         with self._lock:
-            labels, id_at = self._labels(), self.album.id_at
+            labels, id_at = self._labels(), self.photos.id_at
             spelled = self._spelled(list(labels.values()))
             pairs = [(id_at[place], spelled[label]) for place, label in labels.items() if place in id_at]
             return {"revision": self._revision, "labels": pairs, "elsewhere": len(labels) - len(pairs)}
@@ -140,10 +141,10 @@ class Desk:
                 spelled, made = self._spelled([*labels.values(), *cleaned.values()]), []
                 for change in changes:
                     label = None if change.label is None else spelled[cleaned[change.label]]
-                    copies = self.album.copies_of(change.photo)
+                    copies = self.photos.copies_of(change.photo)
                     # An undo lists each copy itself, with the label that it had.
                     for photo in copies if change.only_if is None else [change.photo]:
-                        place = self.album.paths[photo]
+                        place = self.photos.paths[photo]
                         was = spelled[labels[place]] if place in labels else None
                         if place not in to_write and (change.only_if is None or was in change.only_if):
                             to_write[place] = label
@@ -168,29 +169,20 @@ class Desk:
         options = {"accept": accept, "overwrite": self._overwrite or out in self.written, "device": self._device}
         try:
             data, elsewhere = self.file.path if has_decisions else None, self.decisions()["elsewhere"]
-            done = self._turns.run(update, self._source, data, out=out, keep_all=True, **options)
+            done = self._model_lock.run(update, self._source, data, out=out, keep_all=True, **options)
         except Exception as error:
             self.outcome = {"error": message_of(error)}
             return
         self.outcome, self._accept = _outcome_of(done, elsewhere) | {"level_before": self._level}, accept
         self.written.append(out)
-        self.reading.is_abandoned = True
-        self.reading = Reading(self.reading.number + 1, done.model, self.album, self._train, self._turns)
+        self.answers.is_abandoned = True
+        self.answers = ModelAnswers(self.answers.number + 1, done.model, self.photos, self._train, self._model_lock)
 
 
 def _outcome_of(done: Update, elsewhere: int) -> Json:
-    def plain(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(plain, value))
-        return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
-
-    outcome = {each.name: plain(getattr(done, each.name)) for each in fields(done) if each.name != "model"}
-    notes = (
-        [f"The file's decisions on photos outside this review were taught too ({elsewhere:,})."] if elsewhere else []
-    )
-    threshold = done.model.threshold
-    return outcome | {
+    note = f"The file's decisions on photos outside this review were taught too ({elsewhere:,})."
+    return asdict(replace(done, model=None)) | {  # type: ignore[arg-type]
         "folder": portable(str(done.model.folder)),
-        "level": threshold and threshold.level,
-        "notes": [portable(note) for note in (*done.notes, *notes)],
+        "level": done.model.threshold and done.model.threshold.level,
+        "notes": [*map(portable, done.notes), *([note] if elsewhere else [])],
     }

@@ -1,21 +1,19 @@
 """The photos that a review was given. The page knows each by a number, so it can ask for no other file."""
 
 import io
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from rcd_mm.inspection.inspector import Photos, find_photos
 from rcd_mm.reviewing.decisions import locator
 from rcd_runtime.data.names import portable
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.images.decoding import load_image
-from rcd_runtime.scan import find_images
 from rcd_runtime.utils.errors import RCDError
 
 _THUMBNAIL_SHORT_SIDE, _THUMBNAIL_SIDE = 256, 384
@@ -24,10 +22,10 @@ _KEPT_THUMBNAILS = 4096
 _JPEG_QUALITY = 85
 
 
-class Album:
+class ReviewPhotos:
     """The new photos, and after them those training photos that have been found."""
 
-    def __init__(self, places: Sequence[Path], pipeline: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, photos: Photos, pipeline: Sequence[Mapping[str, Any]]) -> None:
         self.paths: list[str] = []
         self.names: list[str] = []
         self.id_at: dict[str, int] = {}
@@ -37,12 +35,8 @@ class Album:
         # A deep or transparent image must look here as it does to the model.
         self._rule = rule_of(pipeline)
         self.thumbnail = lru_cache(_KEPT_THUMBNAILS)(self._thumbnail)
-        for place in places:
-            top = os.path.join(place, "") if len(places) == 1 else ""
-            for path in find_images([place]):
-                self.add(path, path.removeprefix(top))
-        if not self.paths:
-            raise RCDError(f"There are no images in {', '.join(map(str, places)) or 'the empty list'}.")
+        for path, name in find_photos(photos).items():
+            self.add(path, name)
         self.new_photos = len(self.paths)
 
     def add(self, path: str, name: str) -> int:
@@ -66,8 +60,8 @@ class Album:
         copies = self._ids_by_key.get(key) if key is not None else None
         return copies[0] if copies else None
 
-    def key_of(self, photo: int) -> int | None:
-        return self._keys.get(photo)
+    def is_readable(self, photo: int) -> bool:
+        return photo in self._keys
 
     def copies_of(self, photo: int) -> list[int]:
         """All photos with this one's contents, itself included. It must have been read."""

@@ -1,0 +1,209 @@
+"""One model's answers for a review's photos. They are worked out in the background, and shown as they come."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+import torch
+
+from rcd_mm.apis.model import Model
+from rcd_mm.features.batches import BATCH_SIZE
+from rcd_mm.inspection.candidates import find_candidates
+from rcd_mm.inspection.explanation import score_percentile, verdict_in_words
+from rcd_mm.inspection.inspector import Embedded, HashedOnce, ModelInspector
+from rcd_mm.reviewing.decisions import fits_in_a_row
+from rcd_mm.reviewing.figures import Json, Levels
+from rcd_mm.reviewing.photos import ReviewPhotos, as_jpeg
+from rcd_runtime.data.catalogue import Catalogue
+from rcd_runtime.data.names import portable
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.prediction import VERDICTS
+from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.threads import batched
+
+NEIGHBOURS = 6
+_FIRST_CHUNK, _LARGEST_CHUNK = 64, 2048
+_KEPT_PICTURES = 64
+_REJECTED = str(VERDICTS.index("unknown"))
+
+Result = TypeVar("Result")
+
+
+class FairLock(ThreadPoolExecutor):
+    """Runs work on the model in the order of asking. A plain lock would let the busy reader keep all requests out."""
+
+    def __init__(self) -> None:
+        super().__init__(1, "rcd-review")
+
+    def run(self, work: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+        try:
+            future = self.submit(work, *arguments, **options)
+        except RuntimeError as error:  # It has been shut down, or Python is ending.
+            raise CancelledError from error
+        return future.result()
+
+
+def message_of(error: Exception) -> str:
+    """What the page says of a failure. One that is no user's mistake also goes to the log, with its traceback."""
+    if isinstance(error, RCDError | OSError):
+        return portable(str(error))
+    log.error(f"The review met a fault: {cause_of(error)}", exc_info=error)
+    return f"This is a fault of rcd: {portable(cause_of(error))}"
+
+
+class ModelAnswers:
+    """`number` tells the page which of a review's models this is."""
+
+    def __init__(
+        self, number: int, model: Model, photos: ReviewPhotos, train: Catalogue | None, lock: FairLock
+    ) -> None:
+        self.number, self.model, self.levels = number, model, Levels(model)
+        self._photos, self._train, self._lock, self._inspector = photos, train, lock, ModelInspector(model, train)
+        self.read: list[int] = []
+        """The photos in the order in which they were read."""
+        self._embedded: dict[int, Embedded] = {}
+        self._verdicts: dict[int, str] = {}
+        self._faults: dict[int, str] = {}
+        self.error: str | None = None
+        self.is_finished = self.has_matched = self.is_abandoned = False
+        self._slow_start: tuple[float, int] | None = None
+        self._clustering, self._clusters = threading.Lock(), lru_cache(8)(self._cluster)
+        self.regions = lru_cache(_KEPT_PICTURES)(self._regions)
+        self.threads = [
+            threading.Thread(target=self._noting_faults, args=[work], daemon=True) for work in (self._read, self._match)
+        ]
+        for thread in self.threads:
+            thread.start()
+
+    def _noting_faults(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except CancelledError:
+            pass
+        except Exception as error:
+            self.error = message_of(error)
+
+    def _read(self) -> None:
+        """Answer for the photos whose features are cached, and then, a batch at a time, for the others."""
+        start, size, slow = 0, _FIRST_CHUNK, list[tuple[int, HashedOnce]]()
+        while start < self._photos.new_photos and not self.is_abandoned:
+            stop = min(start + size, self._photos.new_photos)
+            samples, quick = list(map(HashedOnce, self._photos.paths[start:stop])), list[tuple[int, HashedOnce]]()
+            cached = self._lock.run(self._inspector.is_cached, samples)
+            for photo, is_cached in zip(enumerate(samples, start), cached, strict=True):
+                (quick if is_cached else slow).append(photo)
+            self._answer(quick)
+            if not self.read:  # Something to look at, while the rest are hashed.
+                self._answer(slow[:BATCH_SIZE])
+                del slow[:BATCH_SIZE]
+            start, size = stop, min(4 * size, _LARGEST_CHUNK)
+        self._slow_start = time.monotonic(), len(self.read)
+        for batch in batched(slow, BATCH_SIZE):
+            self._answer(batch)
+        self.is_finished = True
+
+    def _answer(self, batch: Sequence[tuple[int, HashedOnce]]) -> None:
+        if not batch or self.is_abandoned:
+            return
+        (photos, samples), embedded = zip(*batch, strict=True), {}
+        for photo, outcome in zip(photos, self._lock.run(self._inspector.embed, samples), strict=True):
+            if isinstance(outcome, RCDError):
+                self._faults[photo] = portable(str(outcome))
+            elif not fits_in_a_row(path := self._photos.paths[photo]):
+                self._faults[photo] = portable(f"A CSV file cannot hold the name {path!r}. Rename the file.")
+            else:
+                self._photos.identify(photo, outcome.key)
+                embedded[photo] = outcome
+        self._embedded |= embedded
+        if embedded:
+            scores = torch.tensor([each.prediction.score for each in embedded.values()], dtype=torch.float64)
+            logits = torch.stack([each.best_logits for each in embedded.values()])
+            self._verdicts.update(zip(embedded, self.levels.verdicts(scores, logits), strict=True))
+        self.read += photos
+
+    def _match(self) -> None:
+        top = os.path.join(self._train.source, "") if self._train else ""
+        for key, path in self._inspector.training_paths.items():
+            # A box has a key of its own, and a decision could name only its whole file.
+            if not self.is_abandoned and fits_in_a_row(path) and Sample(path).key() == key:
+                self._photos.identify(self._photos.add(path, path.removeprefix(top)), key)
+        self.has_matched = True
+
+    def task(self) -> Json | None:
+        """How far the reading has come, or None once it is over."""
+        if self.is_finished or self.error:
+            return None
+        done, total, seconds_left = len(self.read), self._photos.new_photos, 0.0
+        if self._slow_start and done > self._slow_start[1]:
+            seconds_left = (time.monotonic() - self._slow_start[0]) / (done - self._slow_start[1]) * (total - done)
+        return {"text": "Reading the photos", "done": done, "total": total, "seconds_left": seconds_left}
+
+    @cached_property
+    def _learnt(self) -> dict[int, int]:
+        """By its key, the label of each photo whose features the model stores."""
+        table = self._inspector.stored_table
+        return {} if table is None else dict(zip(table.keys.tolist(), table.labels.tolist(), strict=True))
+
+    def rows(self, start: int) -> Json:
+        """The photos that were read, from `start` on. The readable ones come as columns."""
+        read, index = self.read[start:], {name: at for at, name in enumerate(self.model.classes)}
+        ids = [photo for photo in read if photo in self._embedded]
+        predictions = [self._embedded[photo].prediction for photo in ids]
+        columns = {
+            "id": ids,
+            "name": [self._photos.names[photo] for photo in ids],
+            "verdicts": [self._verdicts[photo] for photo in ids],
+            "best": [[index[name] for name in each.candidates] for each in predictions],
+            "score": [each.score for each in predictions],
+            "confidence": [each.confidence for each in predictions],
+            "learnt": [self._learnt.get(self._embedded[photo].key) for photo in ids],
+        }
+        unreadable = [self._faults[photo] for photo in read if photo in self._faults]
+        return {"model": self.number, "end": start + len(read), "photos": columns, "unreadable": unreadable}
+
+    def clusters(self, level: int) -> Json:
+        """The photos that are rejected at the level with this index, and that the model has not learnt, by cluster."""
+        if not 0 <= level < len(self.levels.decisions):
+            raise RCDError(f"The model has no level with the index {level}.")
+        rejected = [photo for photo, each in list(self._verdicts.items()) if each[level] == _REJECTED]
+        with self._clustering:
+            return self._clusters(frozenset(rejected))
+
+    def _cluster(self, rejected: frozenset[int]) -> Json:
+        new = [self._embedded[photo] for photo in sorted(rejected) if self._embedded[photo].key not in self._learnt]
+        found = find_candidates(self._lock.run(lambda: self._inspector.clustering), new) if new else []
+        clusters: list[Json] = [
+            {"ids": [self._photos.id_at[path] for path in each.paths], "resembles": each.resembles} for each in found
+        ]
+        alone = [each["ids"][0] for each in clusters if len(each["ids"]) == 1]
+        return {"groups": [each for each in clusters if len(each["ids"]) > 1], "alone": alone}
+
+    def explanation(self, photo: int) -> Json:
+        """Why a photo is answered so. A training photo gets only its neighbours, since the model has seen it."""
+        seen = self._embedded.get(photo) or self._lock.run(self._inspector.embed, [self._photos.paths[photo]])[0]
+        if isinstance(seen, RCDError):
+            raise seen
+        nearest = []
+        if self._learnt:
+            nearest = self._inspector.nearest(seen.vector, NEIGHBOURS + 1)
+        elif self.is_finished:  # This may run the backbone over all training photos.
+            nearest = self._lock.run(self._inspector.nearest, seen.vector, NEIGHBOURS + 1)
+        neighbours = [
+            {"id": self._photos.with_key(each.key), "label": each.label, "similarity": each.similarity}
+            for each in nearest
+            if each.key != seen.key
+        ]
+        decision, is_new = self.model.classifier.decision, photo in self._embedded and seen.key not in self._learnt
+        return {
+            "words": verdict_in_words(decision, seen.prediction) if is_new else None,
+            "percentile": score_percentile(decision, seen.prediction.score) if is_new else None,
+            "neighbours": neighbours[:NEIGHBOURS],
+        }
+
+    def _regions(self, photo: int) -> bytes:
+        return as_jpeg(self._lock.run(self._inspector.regions, self.model.prepare(self._photos.paths[photo])).overlay())
