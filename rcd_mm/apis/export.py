@@ -1,7 +1,6 @@
 """A model as one ONNX file, with its normalisation, score and decision inside."""
 
 import json
-import shutil
 from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,14 +9,14 @@ from typing import Any
 
 import torch
 
-from rcd_mm.exporting.bundle import MODEL_FILE, around_the_model, writing_bundle
+from rcd_mm.exporting.bundle import MODEL_FILE, export_of, place_export, writing_bundle
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.fitting.photos import list_with_warnings
 from rcd_mm.store.model_folder import load_model
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import replacing
+from rcd_runtime.utils.outputs import check_output
 from rcd_runtime.utils.progress import log
 
 
@@ -30,6 +29,7 @@ def export(
     data: Data | None = None,
     bundle: bool = False,
     columns: Columns = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write `path`, once onnxruntime has run it and agreed with the model. Returns the file's metadata.
 
@@ -41,13 +41,16 @@ def export(
         data: For `int8`: the model's training photos, or new ones of its classes. They set the file's own cut-offs.
         bundle: Make `path` a folder that holds the portable file and all the code that runs it.
         columns: How to read a label file in `data`.
+        overwrite: Replace a file that is another model's export, was edited, or is no export at all.
     """
     source, path = Path(model).expanduser(), Path(path).expanduser()
     _check_request(path, int8, data, bundle)
-    with writing_bundle(path) if bundle else nullcontext(), TemporaryDirectory() as scratch:
+    with writing_bundle(path, overwrite) if bundle else nullcontext(), TemporaryDirectory() as scratch:
         classifier, description = load_model(source)
         if not (score := classifier.decision.score).exportable:
             raise RCDError(f"ONNX cannot express the score {score.name}. Choose another with `rcd calibrate --score`.")
+        target, kind = path / MODEL_FILE if bundle else path, export_of(source, model_id(description))
+        check_output(target, kind, overwrite)
         _check_installed()
         from rcd_mm.exporting.exporter import Exporter
         from rcd_mm.exporting.graphs import save
@@ -57,15 +60,12 @@ def export(
             graph = exporter.int8(StoredFeatures.read(source, description), list_with_warnings(data, columns))
         else:
             graph = exporter.portable() if portable or bundle else exporter.plain()
-        metadata, target = exporter.metadata(), path / MODEL_FILE if bundle else path
+        metadata = exporter.metadata()
         graph.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
         (staging := Path(scratch, "staged")).mkdir()
         files = save(graph, staging / target.name, metadata["id"])
         exporter.verify(files[-1])
-        with around_the_model(path, [file.name for file in files]) if bundle else nullcontext():
-            for file in files:
-                with replacing(target.with_name(file.name)) as partial:
-                    shutil.copyfile(file, partial)
+        place_export(files, target, kind, overwrite, bundle)
     if len(files) > 1:
         log.warning(f"The weights are too large for one ONNX file. Keep {files[0].name} beside {target}.")
     return metadata

@@ -9,7 +9,7 @@ from rcd_mm.bench.sweep import results_of, status, sweep
 from rcd_mm.cli.common import add_launcher, add_training_inputs, results_only_on_stdout
 from rcd_mm.engine.processes import is_first_process
 from rcd_mm.report.tables import TABLE_FILES, write_tables
-from rcd_mm.store.ownership import refuse_foreign
+from rcd_mm.store.ownership import locked, refuse_foreign
 from rcd_runtime.cli.common import shell_word
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import console
@@ -50,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
         failures = sweep(runs, out, args.launcher)
     if args.only is None and is_first_process(args.launcher):
         if finished := [result for each in runs if each.name not in failures for result in results_of(each, out)]:
-            print(write_tables(finished, out, layout), end="")
+            with locked(out):
+                print(write_tables(finished, out, layout), end="")
             console.print(
                 f"Wrote table.md, .csv and .tex, and table_for_paper.md and .tex, in {out}. "
                 f"For plots: rcd report {shell_word(out)} --out r.html"

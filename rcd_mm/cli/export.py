@@ -5,12 +5,14 @@ import shlex
 import textwrap
 from typing import Any
 
+from rich.table import Column, Table
+
 from rcd_mm.apis.export import export
 from rcd_mm.cli.common import promise, results_only_on_stdout
 from rcd_mm.exporting.bundle import MODEL_FILE, REQUIREMENTS_FILE
 from rcd_mm.fitting.saving import LINE_WIDTH
 from rcd_mm.osr.thresholds import Threshold
-from rcd_runtime.cli.common import add_columns
+from rcd_runtime.cli.common import add_columns, results_console
 from rcd_runtime.utils.progress import console
 
 _INT8_ROWS = (
@@ -35,10 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DATA", help="for --int8: the training photos, or new ones of the classes")
     add_columns(parser)
     parser.add_argument("--bundle", action="store_true", help="write a folder with the portable file and its runtime")
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace a file that is another model's export, was edited, or is no export",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {name: getattr(args, name) for name in ("portable", "int8", "data", "columns", "bundle")}
+    options = {name: getattr(args, name) for name in ("portable", "int8", "data", "columns", "bundle", "overwrite")}
     with results_only_on_stdout():
         metadata = export(args.model, args.file, **options)
     if args.bundle:
@@ -75,11 +82,11 @@ def _print_how_to_prepare(file: str, metadata: dict[str, Any]) -> None:
 
 def _print_gains_and_losses(metadata: dict[str, Any]) -> None:
     report = metadata["int8"]
-    print(f"\n{'':30}{'float32':>10}{'int8':>10}")
+    table = Table("", Column("float32", justify="right"), Column("int8", justify="right"), box=None, pad_edge=False)
     for key, title, style in _INT8_ROWS:
         if key in report:
-            cells = ("none" if value is None else format(value, style) for value in report[key])
-            print(f"{title:30}" + "".join(f"{cell:>10}" for cell in cells))
+            table.add_row(title, *("none" if value is None else format(value, style) for value in report[key]))
+    results_console().print("", table)
     print(f"Both decide alike on {report['same_decision']:.1%} of these {report['photos']:,} photos of known classes.")
     print(textwrap.fill(promise(Threshold(metadata["threshold"], **metadata["calibration"])), LINE_WIDTH))
     if cap := metadata["error_cap"]:

@@ -1,15 +1,18 @@
-"""A folder that answers by itself: the model, a copy of `rcd_runtime` and the list of packages that it needs."""
+"""Putting an export in place: an ONNX file, or a bundle that also holds `rcd_runtime` and the list of its packages."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
 
 import rcd_runtime
-from rcd_mm.store.ownership import claim, locked, own_files, remove
-from rcd_runtime.data.names import quoted
-from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import write_bytes
+from rcd_mm.store.ownership import claim, own_files, remove, writing_folder
+from rcd_runtime.utils.files import replacing, write_bytes
+from rcd_runtime.utils.outputs import OutputKind, writing_output
 
 MODEL_FILE = "model.onnx"
 REQUIREMENTS_FILE = "requirements.txt"
@@ -29,34 +32,48 @@ In Python: rcd_runtime.load("{MODEL_FILE}").predict("photo.jpg")
 """
 
 
-@contextmanager
-def writing_bundle(folder: Path) -> Iterator[None]:
+def export_of(folder: Path, model_id: str) -> OutputKind:
+    """A model's exports. They replace those of the same model, or of an earlier model in the same folder."""
+    # An int8 file has an id of its own, and names the model's as `from_model`.
+    sign, place = json.dumps(model_id).encode(), hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()
+    return OutputKind("rcd export", lambda file: sign in file.read_bytes(), ".onnx", model=place)
+
+
+def writing_bundle(folder: Path, overwrite: bool) -> AbstractContextManager[None]:
     """Hold a folder that is new, empty or an earlier bundle."""
-    with locked(folder):
-        names = sorted(path.name for path in folder.glob("[!.]*"))
-        if names and REQUIREMENTS_FILE not in own_files(folder):
-            raise RCDError(
-                f"{folder} is not empty, and is no bundle: it holds {quoted(names, 3)}. Choose a new or empty folder."
-            )
-        yield
+    return writing_folder(folder, overwrite, REQUIREMENTS_FILE, "bundle")
 
 
-@contextmanager
-def around_the_model(folder: Path, model_files: Collection[str]) -> Iterator[None]:
-    """Write all but the model, which the block then writes. What only an earlier bundle needed is deleted last."""
-    contents = {REQUIREMENTS_FILE: _requirements().encode(), "README.txt": _README.encode(), **_runtime_files()}
-    claim(folder, [*contents, *model_files])
+def place_export(files: Sequence[Path], target: Path, kind: OutputKind, overwrite: bool, bundle: bool) -> None:
+    """Copy a finished export to where the user wants it.
+
+    Args:
+        files: Any file of weights, and then the graph.
+        target: The graph's place.
+        kind: From `export_of`.
+        overwrite: Replace a file that is no unchanged export of this model.
+        bundle: Write the rest of a bundle around it. What only an earlier bundle needed is deleted last.
+    """
+    folder, contents = target.parent, _bundle_files() if bundle else {}
+    names = {*contents, *(file.name for file in files)}
+    if bundle:
+        claim(folder, names)
     for name, data in contents.items():
         write_bytes(folder / name, data)
-    yield
-    parts = ("rcd_runtime/", f"{MODEL_FILE}.")
-    remove(folder, [name for name in own_files(folder) - {*contents, *model_files} if name.startswith(parts)])
+    for file in files:
+        with writing_output(target, kind, overwrite) if file == files[-1] else replacing(folder / file.name) as partial:
+            shutil.copyfile(file, partial)
+    if bundle:
+        remove(
+            folder, [name for name in own_files(folder) - names if name.startswith(("rcd_runtime/", f"{MODEL_FILE}."))]
+        )
 
 
-def _runtime_files() -> dict[str, bytes]:
+def _bundle_files() -> dict[str, bytes]:
     package = Path(rcd_runtime.__file__).parent
     paths = {path.relative_to(package.parent): path for path in package.rglob("[!.]*") if path.is_file()}
-    return {name.as_posix(): path.read_bytes() for name, path in paths.items() if "__pycache__" not in name.parts}
+    runtime = {name.as_posix(): path.read_bytes() for name, path in paths.items() if "__pycache__" not in name.parts}
+    return {REQUIREMENTS_FILE: _requirements().encode(), "README.txt": _README.encode(), **runtime}
 
 
 def _requirements() -> str:

@@ -32,7 +32,7 @@ from rcd_runtime.data.names import portable
 from rcd_runtime.images.decoding import load_image
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import write_text
+from rcd_runtime.utils.outputs import OutputKind, writing_output
 from rcd_runtime.utils.progress import log, track
 from rcd_runtime.version import __version__
 
@@ -124,7 +124,11 @@ class Thumbnails:
         self.uris[path] = _data_uri("image/jpeg", buffer.getvalue())
 
 
-def write_report(runs: Sequence[Run], path: str | Path) -> None:
+# Version 0.1.0 kept no record of its reports.
+REPORT = OutputKind("rcd report", lambda file: b"reported by rcd_mm 0.1.0" in file.read_bytes())
+
+
+def write_report(runs: Sequence[Run], path: str | Path, overwrite: bool = False) -> None:
     rankings = rank_runs(runs)
     thumbnails = Thumbnails()
     detailed_rows = max(DETAILED_ROWS // len(rankings), 1)
@@ -156,7 +160,8 @@ def write_report(runs: Sequence[Run], path: str | Path) -> None:
         separate_test_sets=SEPARATE_TEST_SETS,
         how_to_read=HOW_TO_READ,
     )
-    write_text(path, page)
+    with writing_output(Path(path), REPORT, overwrite) as partial:
+        partial.write_bytes(page.encode())
 
 
 def _section(ranking: Ranking, detailed_rows: int, thumbnails: Thumbnails) -> Section:

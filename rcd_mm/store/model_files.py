@@ -12,8 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rcd_mm.store.ownership import claim, locked, own_files, refuse_foreign, remove
-from rcd_runtime.data.names import quoted
+from rcd_mm.store.ownership import claim, refuse_foreign, remove, writing_folder
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import PARTIAL_SUFFIX, naming_failures, written_beside
 
@@ -41,13 +40,8 @@ def holds_model(folder: Path) -> bool:
 @contextmanager
 def writing_model(folder: Path, overwrite: bool) -> Iterator[None]:
     """Hold a folder that is new, empty or ours. A model in it is refused, unless `overwrite` is set."""
-    with locked(folder):
+    with writing_folder(folder, overwrite):
         _settle(folder)
-        if not own_files(folder) and (names := sorted(path.name for path in folder.glob("[!.]*"))):
-            raise RCDError(
-                f"{folder} is not empty, and rcd did not write it: it holds {quoted(names, 3)}. "
-                "Choose a new or empty folder."
-            )
         refuse_foreign(folder, MODEL_FILES)
         if holds_model(folder) and not overwrite:
             raise already_holds_model(folder)

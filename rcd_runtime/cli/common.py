@@ -68,3 +68,11 @@ def add_running_model(parser: argparse.ArgumentParser) -> None:
         default="fp32",
         help="for a model folder; bf16 is faster on recent hardware, and moves the scores a little (default: fp32)",
     )
+
+
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace the output file even if it was edited, or this command did not write it",
+    )

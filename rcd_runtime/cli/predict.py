@@ -1,7 +1,6 @@
 """Answer a class or "unknown" for each image, or each image under a folder."""
 
 import argparse
-import codecs
 import hashlib
 import os
 import re
@@ -13,21 +12,22 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 
-from rcd_runtime.cli.common import add_running_model
+from rcd_runtime.cli.common import add_overwrite, add_running_model
 from rcd_runtime.images.batches import check_batch_size
+from rcd_runtime.predict.answer_files import ANSWERS
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.predict.drift import CAUSES, RECENT, NoReferenceError
-from rcd_runtime.predict.loading import FOLDER_FILES, load
+from rcd_runtime.predict.loading import load
 from rcd_runtime.predict.resuming import Earlier, earlier_answers, journal_for
 from rcd_runtime.predict.sorting import place
 from rcd_runtime.prediction import Prediction, csv_lines, json_lines, table_lines
-from rcd_runtime.scan import IMAGE_SUFFIXES, find_images, is_image
+from rcd_runtime.scan import find_images
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import is_descriptor, is_stream, refuse_read_only, replacing
+from rcd_runtime.utils.files import is_stream
+from rcd_runtime.utils.outputs import check_output, writing_output
 from rcd_runtime.utils.progress import log, show, track
 
 FORMATS = ("table", "csv", "json")
-_TELLING_BYTES = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", metavar="PATH", help="images, or folders that are searched for images at any depth")
     add("--format", choices=FORMATS, help="how to write the answers (default: by the extension of --out, else table)")
     add("--out", type=Path, metavar="FILE", help="write the answers to this file (default: standard output)")
+    add_overwrite(parser)
     add(
         "--resume",
         action="store_true",
@@ -73,6 +74,8 @@ def run(args: argparse.Namespace) -> int:
     style = args.format or (args.out.suffix[1:].lower() if args.out else "table")
     settings = {"model": model.id, "precision": args.precision}
     earlier = _resumed(args.out, style, settings, paths) if args.resume else Earlier()
+    if args.resume and not earlier.is_from_output:
+        check_output(args.out, ANSWERS, args.overwrite)
     new_paths = [path for path in paths if path not in earlier.reusable]
     fresh: Iterable[Prediction] = model.stream(new_paths, args.batch_size)
     tally = _Tally(args.sort_into, args.link)
@@ -84,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         answers = iter(fresh)
         rows = chain(earlier.others, tally.passing(earlier.reusable.get(path) or next(answers) for path in paths))
         writer = {"csv": csv_lines, "json": json_lines}.get(style)
-        _write(writer(rows) if writer else table_lines(rows, paths, model.classes), args.out)
+        _write(writer(rows) if writer else table_lines(rows, paths, model.classes), args, earlier.is_from_output)
     show(tally.summary() + (f" Wrote {args.out}." if args.out else ""))
     _warn_of_drift(model, tally.scores)
     return 1 if tally.verdicts["unreadable"] else 0
@@ -119,10 +122,8 @@ def _check(args: argparse.Namespace, keeps_journal: bool) -> None:
     """Refuse what can be refused before the model is loaded."""
     check_batch_size(args.batch_size)
     if args.out:
-        _refuse_to_replace(args.out)
-    if keeps_journal:
-        refuse_read_only(args.out)
-    elif args.resume:
+        check_output(args.out, ANSWERS, args.overwrite or args.resume)
+    if args.resume and not keeps_journal:
         raise RCDError("--resume needs --out FILE, with the plain file that the earlier run was writing.")
     if args.shard:
         index, shards = _parse_shard(args.shard)
@@ -166,11 +167,12 @@ def _resumed(out: Path, style: str, settings: dict[str, str], paths: list[str]) 
     return earlier
 
 
-def _write(pieces: Iterable[str], out: Path | None) -> None:
+def _write(pieces: Iterable[str], args: argparse.Namespace, extends: bool) -> None:
     # Bytes of a file name that are not UTF-8 cannot be written as they are.
     text = (piece.encode(errors="backslashreplace").decode() for piece in pieces)
-    if out:
-        with replacing(out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    if args.out:
+        output = writing_output(args.out, ANSWERS, args.overwrite, extends)
+        with output as partial, partial.open("w", encoding="utf-8", newline="") as file:
             file.writelines(text)
     else:
         sys.stdout.writelines(text)
@@ -182,22 +184,6 @@ def _warn_of_drift(model: BaseModel, scores: "array[float]") -> None:
     with suppress(NoReferenceError):
         if len(scores) >= RECENT and (drift := model.drift_monitor().update(scores)).overall:
             log.warning(f"These photos have drifted from the model's: {drift.sentence(overall=True)} {CAUSES}")
-
-
-def _refuse_to_replace(out: Path) -> None:
-    """Stop if `out` is anything but a place for text: a slip such as `--out b.jpg` must not cost a photo or a model."""
-    start = b""
-    if out.is_file() and not is_descriptor(out):
-        with out.open("rb") as file:
-            start = file.read(_TELLING_BYTES)
-    is_model = Path(os.path.realpath(out)).name in FOLDER_FILES and out.exists()
-    # Text has no zero bytes, unless a spreadsheet saved it as UTF-16.
-    is_binary = b"\0" in start and not start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if out.is_dir() or is_model or is_binary or out.suffix.lower() in IMAGE_SUFFIXES or (start and is_image(out)):
-        raise RCDError(
-            f"--out must name a file for the results, such as answers.csv; {out} is a folder, an image, a model or "
-            "another file that is not text."
-        )
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

@@ -4,12 +4,14 @@ import csv
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rcd_runtime.data.names import quoted
-from rcd_runtime.prediction import COLUMNS, Prediction
+from rcd_runtime.prediction import COLUMNS, Prediction, csv_lines, json_lines
 from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.outputs import OutputKind
 from rcd_runtime.utils.progress import log
 from rcd_runtime.utils.tabular import possible_headers, read_numbers, read_table, text_lines, unescape
 
@@ -115,3 +117,17 @@ def _prediction(cells: dict[str, Any], numbers: dict[str, Any], place: str) -> P
     listed = cells["candidates"] or ()
     candidates = tuple(listed.split(" | ") if isinstance(listed, str) else listed)
     return Prediction(**{**cells, **numbers, "known": known, "candidates": candidates})
+
+
+def _is_as_written(file: Path) -> bool:
+    """Whether these are answers that agree with themselves, and that would be written again byte for byte."""
+    for style, write in (("csv", csv_lines), ("json", json_lines)):
+        with suppress(RCDError), file.open("rb") as opened:
+            if opened.read(len(start := next(write([])).encode())) == start:
+                rows = read_answers(file, style, model_id="")
+                agree = all(row.prediction == (row.closest if row.verdict == "known" else None) for row in rows)
+                return agree and "".join(write(rows)).encode(errors="backslashreplace") == start + opened.read()
+    return False
+
+
+ANSWERS = OutputKind("rcd predict", _is_as_written)

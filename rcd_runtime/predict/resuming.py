@@ -20,7 +20,7 @@ from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import naming_failures
 
 _SUFFIX = ".unfinished"
-_AFRESH = "Choose another --out, or leave out --resume to start again."
+_AFRESH = "Choose another --out, or pass --overwrite in the place of --resume to start again."
 
 
 @dataclass
@@ -31,6 +31,8 @@ class Earlier:
     """By path, the answers for photos that were read and have not changed since."""
     others: list[Prediction] = field(default_factory=list)
     """The rows of a finished file whose photos are not asked for this time."""
+    is_from_output: bool = False
+    """Whether the output itself was read, so that writing it again loses nothing."""
 
 
 class Journal:
@@ -86,6 +88,7 @@ def earlier_answers(out: Path, style: str, settings: dict[str, str], paths: Iter
                 earlier.reusable[path] = row if row.path == path else Prediction(**{**vars(row), "path": path})
 
     if all(header["resumes"] for header in ours.values()) and out.exists() and (status := out.stat()).st_size:
+        earlier.is_from_output = True
         for row in _finished_rows(out, style, settings["model"]):
             if _as_written(row.path or "") in asked:
                 reuse(row, status.st_mtime_ns)

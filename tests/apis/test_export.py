@@ -67,7 +67,7 @@ def test_one_file_decides_as_the_model_does_at_any_batch_size(exported, fitted):
         "short_side": SIDE,
     }
     assert {key: json.loads(stored[key]) for key in expected} == expected
-    assert list(exported.parent.iterdir()) == [exported]
+    assert list(exported.parent.glob("[!.]*")) == [exported]
     assert str(ROOT).encode() not in exported.read_bytes()
 
 

@@ -3,13 +3,14 @@
 import os
 import shutil
 import stat
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from rcd_runtime.utils.files import replacing
+import rcd_mm
+import rcd_runtime
 from tests.apis.commands import csv_rows, rcd, refusal
+from tests.test_docs import ROOT
 
 
 @pytest.mark.parametrize("name", ["b.jpg", "B.JPEG", "scan", "model.onnx", "other/model.json", "link.csv"])
@@ -20,23 +21,10 @@ def test_predict_refuses_to_replace_a_photo_or_a_model(name, fitted, photos, tmp
     shutil.copy(fitted / "model.safetensors", tmp_path / "model.onnx")
     (tmp_path / "link.csv").symlink_to("b.jpg")
     before = (tmp_path / name).read_bytes()
-    assert "--out must name a file" in refusal("predict", fitted, photos / "test/red/0.png", "--out", tmp_path / name)
+    assert "--out must name a file" in refusal(
+        "predict", fitted, photos / "test/red/0.png", "--out", tmp_path / name, "--overwrite"
+    )
     assert (tmp_path / name).read_bytes() == before
-
-
-def test_two_writers_of_one_file_leave_one_whole_file(tmp_path):
-    both_have_written = threading.Barrier(2)
-
-    def write(text):
-        with replacing(tmp_path / "x.csv") as partial, partial.open("w") as file:
-            print(text, file=file, flush=True)
-            both_have_written.wait()
-            print(text, file=file)
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(write, ["a" * 9, "b"]))
-    assert (tmp_path / "x.csv").read_text().split() in (["a" * 9] * 2, ["b"] * 2)
-    assert os.listdir(tmp_path) == ["x.csv"]
 
 
 def test_a_link_is_written_through_and_the_mode_stays(fitted, photos, tmp_path):
@@ -48,13 +36,6 @@ def test_a_link_is_written_through_and_the_mode_stays(fitted, photos, tmp_path):
     assert stat.S_IMODE((tmp_path / "private.csv").stat().st_mode) == 0o600
 
 
-def test_a_new_file_has_the_mode_of_any_other(tmp_path):
-    (tmp_path / "other").touch()
-    with replacing(tmp_path / "new"):
-        pass
-    assert (tmp_path / "new").stat().st_mode == (tmp_path / "other").stat().st_mode
-
-
 def test_a_pipe_is_written_through(fitted, photos, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe.csv")
     reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
@@ -64,11 +45,27 @@ def test_a_pipe_is_written_through(fitted, photos, tmp_path):
     os.close(reader)
 
 
-def test_a_device_is_handed_to_the_writer_itself():
-    terminal, device = os.openpty()
-    with replacing(os.ttyname(device)) as partial:
-        partial.write_text("answer")
-    assert os.read(terminal, 9) == b"answer"
-    assert stat.S_ISCHR(os.stat(os.ttyname(device)).st_mode)
-    os.close(device)
-    os.close(terminal)
+def test_report_replaces_only_its_own_unchanged_page(fitted, photos, tmp_path):
+    rcd("evaluate", fitted, photos, "--out", tmp_path / "results")
+    (page := tmp_path / "index.html").write_text("<h1>My site</h1>")
+    words = ["report", tmp_path / "results", "--out", page]
+    assert "rcd report did not write" in refusal(*words)
+    assert page.read_text() == "<h1>My site</h1>"
+    rcd(*words, "--overwrite")
+    page.write_bytes(edited := page.read_bytes() + b"<p>My conclusions</p>")
+    assert "was changed after rcd report wrote it" in refusal(*words)
+    assert page.read_bytes() == edited
+
+
+@pytest.mark.onnx
+def test_export_replaces_only_the_export_of_the_same_model_or_folder(own_model, tmp_path):
+    released = ROOT / "tests/formats/format_2"
+    file = Path(shutil.copy(released / "model.onnx", tmp_path))
+    assert "rcd export did not write" in refusal("export", own_model, file)
+    assert file.read_bytes() == (released / "model.onnx").read_bytes()
+    rcd("export", released / "model", file)
+    assert "holds another model" in refusal("export", own_model, file)
+    rcd("export", own_model, file, "--overwrite")
+    recalibrated = rcd_mm.calibrate(own_model, accept=0.5)
+    rcd("export", own_model, file)
+    assert rcd_runtime.load(file).id == recalibrated.id

@@ -97,8 +97,34 @@ def test_evaluate_replaces_its_own_results_and_no_others(fitted, photos, tmp_pat
     assert_kept(theirs, ["predictions.csv"])
 
 
+def test_evaluate_keeps_a_result_that_was_edited(fitted, photos, tmp_path):
+    rcd("evaluate", fitted, photos, "--out", tmp_path)
+    before = contents(with_users_files(tmp_path, ["per_class.csv"]))
+    assert "per_class.csv', which was changed after" in refusal("evaluate", fitted, photos, "--out", tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_an_edited_document_is_replaced_or_deleted_only_with_overwrite(tmp_path):
+    def write(overwrite):
+        with ownership.locked(tmp_path, overwrite):
+            ownership.claim(tmp_path, ["table.tex"])
+            (tmp_path / "table.tex").write_text("ours")
+
+    write(False), write(False)
+    with_users_files(tmp_path, ["table.tex"])
+    with pytest.raises(rcd_mm.RCDError, match=r"was changed after.*--overwrite"):
+        write(False)
+    ownership.remove(tmp_path, ["table.tex"])
+    assert_kept(tmp_path, ["table.tex"])
+    write(True)
+    ownership.remove(tmp_path, ["table.tex"])
+    assert not (tmp_path / "table.tex").exists()
+
+
 def test_bench_refuses_to_replace_a_users_table_before_it_runs(tmp_path):
-    assert "'table.tex'" in refusal("bench", "digits", "--out", with_users_files(tmp_path, ["table.tex"]))
+    assert "table.tex', which rcd did not write" in refusal(
+        "bench", "digits", "--out", with_users_files(tmp_path, ["table.tex"])
+    )
     assert [path.name for path in tmp_path.iterdir()] == ["table.tex"]
 
 

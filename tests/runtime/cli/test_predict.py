@@ -59,12 +59,14 @@ def stopped_after(photos, model, *words):
 def test_a_run_that_was_stopped_twice_ends_as_a_whole_one_does(model, name):
     rcd("predict", "m", "=inbox", "--out", f"whole/{name}")
     write(f"out/{name}", b"an older result")
-    assert stopped_after(6, model, "--out", f"out/{name}").err.endswith(f"--out out/{name} --resume\n")
+    words = ["--out", f"out/{name}", "--overwrite"]
+    assert stopped_after(6, model, *words).err.endswith(f"--out out/{name} --overwrite --resume\n")
     (journal,) = Path("out").glob(".*")
     os.truncate(journal, journal.stat().st_size - 9)
-    stopped_after(4, model, "--out", f"out/{name}", "--resume")
+    stopped_after(4, model, *words, "--resume")
+    assert "did not write" in refusal("predict", "m", "=inbox", *words[:2], "--resume")
     assert Path("out", name).read_text() == "an older result"
-    assert "9 of 20 photos are answered" in rcd("predict", "m", "=inbox", "--out", f"out/{name}", "--resume").err
+    assert "9 of 20 photos are answered" in rcd("predict", "m", "=inbox", *words, "--resume").err
     assert sum(model.sizes) == 11
     assert tree("out") == tree("whole")
 
