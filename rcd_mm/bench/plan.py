@@ -14,27 +14,13 @@ from typing import Any
 from mmengine.config import Config
 
 from rcd_mm.apis import configs
-from rcd_mm.bench.plan_values import (
-    ScoreSpec,
-    Tune,
-    dictionary,
-    known_keys,
-    layout_from,
-    listed,
-    points_of,
-    scores_from,
-    tune_from,
-)
+from rcd_mm.bench.plan_values import DataSource, Group, Plan, ScoreSpec, Tune, grid_points, parse_plan
 from rcd_mm.fitting.origin import flat_settings
 from rcd_mm.report.overview import Layout
-from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.data.splits import read_split
 from rcd_runtime.utils.errors import RCDError, suggest
 
 PLANS = configs.CONFIGS / "plans"
-_DEFAULTS: dict[str, Any] = {"configs": [], "methods": [None], "data": {}, "seeds": [0], "options": {}, "grid": {}}
-_DEFAULTS |= {"splits": [None], "scores": None, "tune": None}
-_DATA_KEYS = ("root", "split", "background", "columns")
 _LONGEST_NAME = 120
 # These keys say where and how fast a run is computed, or what it is called, and leave its result alone.
 _INCIDENTAL_KEYS = {"num_workers", "pin_memory", "log_level", "default_hooks", "variants", "work_dir", "planned"}
@@ -42,6 +28,8 @@ _INCIDENTAL_KEYS = {"num_workers", "pin_memory", "log_level", "default_hooks", "
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """One combination of a plan's settings, which is trained once."""
+
     config: str
     method: str | None
     data_name: str | None
@@ -65,6 +53,7 @@ class PlannedRun:
         return "/".join(file_name(part) for part in parts if part)
 
     def build(self) -> Config:
+        """The config to train, before any tuning."""
         if self.method in configs.method_names() and self.config in _recipes():
             cfg = configs.load_config(f"{self.method}/{self.config}")
         else:
@@ -85,50 +74,52 @@ class PlannedRun:
 
 
 def settings_of(cfg: Config) -> dict[str, str]:
-    """The settings by which a stored result is known to be this config's."""
+    """The settings by which a stored result is known to be that of `cfg`."""
     return flat_settings(cfg.to_dict(), _INCIDENTAL_KEYS)
 
 
 def plan_names() -> list[str]:
+    """The names of the shipped plans."""
     return sorted(path.stem for path in PLANS.glob("[!_]*.py"))
 
 
 def read_plan(
     plan: str | Path, data: Mapping[str, str] | None = None, options: Mapping[str, Any] | None = None
 ) -> list[PlannedRun]:
-    """The runs of a file or of a shipped plan, seed by seed.
+    """The runs of a plan, seed by seed. Every config, method and split that it names is checked.
 
-    `data` with a "root" replaces the plan's data, and otherwise adds to each of them. `options` add to the plan's.
+    Args:
+        plan: A file, or the name of a shipped plan.
+        data: Any of "root", "split", "background" and "columns". With a root it replaces the plan's data, and
+            otherwise it is added to each of its data sets.
+        options: Dotted config keys and their values, which win over the plan's `options`.
     """
-    path, contents = _read(plan)
-    runs: list[PlannedRun] = []
-    with _naming_the_plan(path):
-        shared = _DEFAULTS | known_keys(contents, [*_DEFAULTS, "groups", "table"], "it")
-        for group in listed("groups", shared.get("groups", {})):
-            settings = shared | known_keys(group, _DEFAULTS, "a group")
-            settings["options"] = dictionary("options", shared["options"]) | dictionary("options", settings["options"])
-            settings["options"].update(options or {})
-            settings["data"] = _sources(settings["data"], data or {}, path.parent)
-            settings["splits"] = [None] if "split" in (data or {}) else settings["splits"]
-            runs += _expand(settings, path.parent)
+    data = data or {}
+    with _opened(plan) as (parsed, folder):
+        runs = [run for group in parsed.complete_groups() for run in _expand(group, data, options or {}, folder)]
         if len(budgets := {len(run.tune.trials) for run in runs if run.tune}) > 1:
             raise RCDError(
                 f"its methods would get {' or '.join(map(str, sorted(budgets)))} tuning trials. Give every tune as "
                 "many combinations, or the same budget."
             )
-    if repeated := [name for name, times in Counter(run.name for run in runs).items() if times > 1]:
-        raise RCDError(f"The plan {path} holds the run {repeated[0]} twice. Put what tells them apart in `grid`.")
-    return sorted(runs if "root" in (data or {}) else _with_titles(runs), key=lambda run: run.seed)
+        if repeated := [name for name, times in Counter(run.name for run in runs).items() if times > 1]:
+            raise RCDError(f"it holds the run {repeated[0]} twice. Put what tells them apart in `grid`.")
+    return sorted(runs if "root" in data else _with_titles(runs), key=lambda run: run.seed)
 
 
 def read_layout(plan: str | Path) -> Layout:
-    """What the plan's `table` asks of the table for a paper."""
-    path, contents = _read(plan)
-    with _naming_the_plan(path):
-        return layout_from(contents.get("table", {}))
+    """What a plan's `table` asks of the table for a paper.
+
+    Args:
+        plan: A file, or the name of a shipped plan.
+    """
+    with _opened(plan) as (parsed, _):
+        return parsed.table.layout()
 
 
-def _read(plan: str | Path) -> tuple[Path, dict[str, Any]]:
+@contextmanager
+def _opened(plan: str | Path) -> Iterator[tuple[Plan, Path]]:
+    """Yield the parsed plan and its folder. An error in the block names the file."""
     path = Path(plan)
     if not path.is_file() and path.parent.name in ("", PLANS.name):
         path = PLANS / f"{path.stem}.py"
@@ -137,13 +128,8 @@ def _read(plan: str | Path) -> tuple[Path, dict[str, Any]]:
         raise RCDError(f"There is no plan {plan}.{suggest(Path(plan).stem, names)} Shipped: {', '.join(names)}.")
     contents = configs.read_config(path).to_dict()
     contents.pop("custom_imports", None)
-    return path, contents
-
-
-@contextmanager
-def _naming_the_plan(path: Path) -> Iterator[None]:
     try:
-        yield
+        yield parse_plan(contents), path.parent
     except RCDError as error:
         raise RCDError(f"The plan {path} is not valid: {error}") from error
 
@@ -155,50 +141,45 @@ def _with_titles(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
     ]
 
 
-def _located(name: Any, beside: Path, is_there: Callable[[Path], bool] = Path.is_file) -> str:
+def _located(name: str, beside: Path, is_there: Callable[[Path], bool] = Path.is_file) -> str:
     """The path from the plan's own folder if something lies there, and otherwise the name as it is given."""
-    if not isinstance(name, str | Path):
-        raise RCDError(f"{name!r} is neither a name nor a path.")
-    return str(beside / name if is_there(beside / name) else name)
+    return str(beside / name) if is_there(beside / name) else name
 
 
-def _sources(planned: Any, given: Mapping[str, str], beside: Path) -> dict[str | None, dict[str, str]]:
-    if "root" in given:
-        return {Path(given["root"]).resolve().stem: dict(given)}
-    if misplaced := dictionary("data", planned).keys() & set(_DATA_KEYS):
-        raise RCDError(f"data must name each data set, as in data = {{'birds': dict({min(misplaced)}=...)}}.")
-    sources: dict[str | None, dict[str, str]] = {}
+def _sources(
+    planned: Mapping[str, DataSource], given: Mapping[str, str], beside: Path
+) -> Iterator[tuple[str | None, dict[str, str]]]:
+    if "root" in given or not planned:
+        yield Path(given["root"]).resolve().stem if "root" in given else None, dict(given)
+        return
     for name, source in planned.items():
-        paths = known_keys({"root": source} if isinstance(source, str | Path) else source, _DATA_KEYS, f"data.{name}")
-        columns = columns_text(paths.pop("columns", None))
-        located = {key: _located(path, beside, Path.exists) for key, path in paths.items()}
-        sources[name] = located | ({"columns": columns} if columns else {}) | dict(given)
-    return sources or {None: dict(given)}
+        own = source.model_dump(exclude_none=True)
+        paths = {key: _located(path, beside, Path.exists) for key, path in own.items() if key != "columns"}
+        yield name, {**own, **paths, **given}
 
 
-def _expand(settings: dict[str, Any], beside: Path) -> Iterator[PlannedRun]:
-    """Yield a run for each combination of the settings, after checking that every config and method loads."""
-    recipes = [_located(name, beside) for name in listed("configs", settings["configs"])]
-    for recipe in recipes:
-        _load(recipe)
-    named = configs.method_names() if settings["methods"] in ("all", ["all"]) else settings["methods"]
-    methods = [None if name is None else _located(name, beside) for name in listed("methods", named)]
-    for method in filter(None, methods):
-        configs.load_method(method)
-    if isinstance(settings["seeds"], int):
-        raise RCDError("seeds must be a list, such as [0, 1, 2]: one number could be a seed or a count.")
-    seeds = listed("seeds", settings["seeds"])
-    if not all(isinstance(seed, int) and seed >= 0 for seed in seeds):
-        raise RCDError(f"seeds must be whole numbers from 0; got {seeds}.")
-    splits = [name and _located(name, beside) for name in listed("splits", settings["splits"])]
-    for split in filter(None, splits):
-        read_split(split)
-    more: dict[str, Any] = {"scores": scores_from("scores", settings["scores"]), "tune": tune_from(settings["tune"])}
+def _expand(group: Group, data: Mapping[str, str], options: Mapping[str, Any], beside: Path) -> Iterator[PlannedRun]:
+    """Yield a run for each combination of the settings, after checking that every config, method and split loads."""
+
+    def loaded(names: Sequence[str | None], load: Callable[[str], object]) -> list[Any]:
+        paths = [name and _located(name, beside) for name in names]
+        for path in filter(None, paths):
+            load(path)
+        return paths
+
+    if not all(group.configs or [None]):
+        raise RCDError("configs is empty.")
     combinations = product(
-        settings["data"].items(), recipes, methods, points_of("grid", settings["grid"]), splits, seeds
+        _sources(group.data, data, beside),
+        loaded(group.configs, _load),
+        loaded(configs.method_names() if group.methods == ["all"] else group.methods, configs.load_method),
+        grid_points(group.grid),
+        loaded([None] if "split" in data else group.splits, read_split),
+        group.seeds,
     )
-    for (data_name, source), config, method, point, split, seed in combinations:
-        yield PlannedRun(config, method, data_name, source, settings["options"], dict(point), seed, split, **more)
+    options = {**group.options, **options}
+    for (name, source), config, method, point, split, seed in combinations:
+        yield PlannedRun(config, method, name, source, options, point, seed, split, group.scores, group.tune)
 
 
 def _load(config: str) -> Config:
@@ -221,5 +202,6 @@ def _label(name: str) -> str:
 
 
 def file_name(text: str) -> str:
+    """A safe name for a folder, which differs for each `text`."""
     safe = re.sub(r"[^\w.,=+-]|^\.", "_", text)[:_LONGEST_NAME]
     return safe if safe == text else f"{safe}-{hashlib.sha256(json.dumps(text).encode()).hexdigest()[:6]}"

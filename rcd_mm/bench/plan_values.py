@@ -1,121 +1,228 @@
-"""Checking the values in a plan, and turning its `scores`, `tune` and `table` into typed ones."""
+"""What a plan file may hold, as pydantic models."""
 
 import random
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from itertools import product
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from rcd_mm.evaluation.summary import TITLES
 from rcd_mm.osr.scores import SCORES, build_score
 from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, PublishedRow
 from rcd_mm.report.ranking import RANKED_BY
+from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.utils.constants import ALL_TIERS
 from rcd_runtime.utils.errors import RCDError, suggest
 
 ScoreSpec = str | Mapping[str, Any]
-TUNING_METRICS = (RANKED_BY, "auroc/all", "acc")
 _KNOWN_ONLY = ("acc", "accept_rate")
 _TABLE_METRICS = [name for name in TITLES if not name.startswith("ccr")]
 
 
-@dataclass(frozen=True)
-class Tune:
-    trials: Sequence[Mapping[str, Any]]
-    """Each holds the options of one training."""
-    scores: Sequence[ScoreSpec]
-    """Each trial is measured with these, or with its own score if there are none."""
-    folds: int
-    metric: str
+def _must_be(words: str) -> WrapValidator:
+    """Says what a value must be in these words, in the place of pydantic's."""
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"must be {words}; got {value!r}.") from None
+
+    return WrapValidator(check)
 
 
-def dictionary(name: str, value: Any) -> dict[str, Any]:
-    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
-        raise RCDError(f"{name} must be a dictionary with names as its keys; got {value!r}.")
-    return dict(value)
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
-def listed(name: str, values: Any) -> list[Any]:
-    if not (values := list(values) if isinstance(values, list | tuple | range) else [values]):
-        raise RCDError(f"{name} is empty.")
-    return values
-
-
-def known_keys(settings: Any, allowed: Collection[str], owner: str) -> dict[str, Any]:
-    kept = {key: value for key, value in dictionary(owner, settings).items() if not key.startswith("_")}
-    if stray := [key for key in kept if key not in allowed]:
-        raise RCDError(
-            f"{owner} sets {stray[0]!r}.{suggest(stray[0], allowed)} The keys are {', '.join(allowed)}; "
-            "a variable of your own begins with an underscore."
+def _scores(specs: list[Any]) -> list[ScoreSpec]:
+    """The scores without repeats. "all" stands for those that need neither the images nor a training of their own."""
+    if specs == ["all"]:
+        return sorted(
+            name for name, kind in SCORES.items() if not (kind.perturbs_input or issubclass(kind, TrainedScore))
         )
-    return kept
+    built = [build_score(spec).spec() for spec in specs if specs != [None]]
+    return [specs[place] for place, spec in enumerate(built) if spec not in built[:place]]
 
 
-def points_of(name: str, grid: Any) -> list[dict[str, Any]]:
-    """Every combination of a grid's values."""
-    lists = {key: listed(key, values) for key, values in dictionary(name, grid).items()}
-    return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
-
-
-def scores_from(name: str, value: Any) -> list[ScoreSpec]:
-    """The named scores. "all" stands for those that need neither the images nor a training of their own."""
-    if value in ("all", ["all"]):
-        return [each for each in sorted(SCORES) if not (SCORES[each].perturbs_input or _is_trained(each))]
-    specs = [] if value is None else listed(name, value)
-    built = [build_score(spec).spec() for spec in specs]
-    return [spec for place, spec in enumerate(specs) if built[place] not in built[:place]]
-
-
-def _is_trained(score: str) -> bool:
-    return issubclass(SCORES[score], TrainedScore)
-
-
-def tune_from(value: Any) -> Tune | None:
-    if value is None:
-        return None
-    tune = known_keys(value, ("grid", "scores", "budget", "folds", "metric"), "tune")
-    trials, scores = points_of("tune.grid", tune.get("grid", {})), scores_from("tune.scores", tune.get("scores"))
-    budget, folds, metric = tune.get("budget", len(trials)), tune.get("folds", 3), tune.get("metric", RANKED_BY)
-    if trials == [{}] and not scores:
-        raise RCDError("tune has nothing to choose from. Give it a grid or scores.")
-    if not (isinstance(budget, int) and 1 <= budget <= len(trials)):
-        raise RCDError(f"tune.budget must be from 1 to the {len(trials)} combinations of its grid; got {budget!r}.")
-    if not (isinstance(folds, int) and folds >= 2):
-        raise RCDError(f"tune.folds must be a whole number from 2; got {folds!r}.")
-    if (metric := _metric(metric)) not in TUNING_METRICS:
-        raise RCDError(f"tune.metric must be oscr, auroc or acc; got {metric!r}.")
-    drawn = sorted(random.Random(0).sample(range(len(trials)), budget))
-    return Tune([trials[place] for place in drawn], scores, folds, metric)
-
-
-def layout_from(value: Any) -> Layout:
-    table = known_keys(value, ("metrics", "published"), "table")
-    metrics = [_metric(key) for key in listed("table.metrics", table.get("metrics", USUAL_LAYOUT.metrics))]
-    rows = listed("table.published", table["published"]) if table.get("published") else []
-    return Layout(metrics, list(map(_published, rows)))
-
-
-def _published(value: Any) -> PublishedRow:
-    row = known_keys(value, ("method", "source", "figures"), "a published row")
-    if not all(row.get(key) for key in ("method", "source", "figures")):
-        raise RCDError(f"a published row needs its method, its source and its figures; got {row}.")
-    figures = {}
-    for data, by_metric in dictionary("figures", row["figures"]).items():
-        for key, figure in dictionary(f"figures.{data}", by_metric).items():
-            if not (isinstance(figure, int | float) and 0 <= figure <= 1):
-                raise RCDError(f"a published figure is a share from 0 to 1, such as 0.936; got {figure!r}.")
-            figures[data, _metric(key)] = float(figure)
-    return PublishedRow(str(row["method"]), str(row["source"]), figures)
-
-
-def _metric(key: Any) -> str:
+def _metric(key: str) -> str:
     """The key of `metrics.json`. Without a tier it is that of all unknown images.
 
     >>> _metric("AUROC"), _metric("oscr/hard"), _metric("acc")
     ('auroc/all', 'oscr/hard', 'acc')
     """
-    name, _, tier = str(key).partition("/")
+    name, _, tier = key.partition("/")
     if (name := name.strip().lower()) not in _TABLE_METRICS:
-        raise RCDError(f"there is no metric {name!r}.{suggest(name, _TABLE_METRICS)} Take {', '.join(_TABLE_METRICS)}.")
+        raise RCDError(f"There is no metric {name!r}.{suggest(name, _TABLE_METRICS)} Take {', '.join(_TABLE_METRICS)}.")
     return name if name in _KNOWN_ONLY else f"{name}/{tier.strip() or ALL_TIERS}"
+
+
+Item = TypeVar("Item")
+OneOrMore = Annotated[list[Item], Field(min_length=1), BeforeValidator(_as_list)]
+Name = Annotated[
+    str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), _must_be("a name or a path")
+]
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Seed = Annotated[StrictInt, Field(ge=0), _must_be("a whole number from 0")]
+Share = Annotated[float, Field(ge=0, le=1, strict=True), _must_be("a share from 0 to 1, such as 0.936")]
+Metric = Annotated[str, AfterValidator(_metric)]
+Scores = Annotated[OneOrMore[Any], AfterValidator(_scores)]
+Grid = dict[str, OneOrMore[Any]]
+
+
+def grid_points(grid: Grid) -> list[dict[str, Any]]:
+    """Every combination of the values of a `grid`, whose last key changes fastest."""
+    return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+
+
+class _Section(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_keys(cls, value: Any) -> Any:
+        keys = cls.model_fields
+        for key in map(str, value if isinstance(value, Mapping) else ()):
+            if key not in keys and not key.startswith("_"):
+                raise ValueError(
+                    f"sets {key!r}.{suggest(key, keys)} The keys are {', '.join(keys)}; "
+                    "a variable of your own begins with an underscore."
+                )
+        return value
+
+
+class DataSource(_Section):
+    """One entry of a plan's `data`. What it leaves out is the config's own."""
+
+    root: Name | None = None
+    split: Name | None = None
+    background: Name | None = None
+    columns: Annotated[str | dict[str, Any] | None, _must_be("text or a dictionary"), AfterValidator(columns_text)] = (
+        None
+    )
+
+
+class Tune(_Section):
+    """A plan's `tune`. Each trial is measured with `scores`, or with its own score if there are none."""
+
+    grid: Grid = {}
+    scores: Scores = []
+    budget: Annotated[StrictInt | None, _must_be("a whole number")] = None
+    folds: Annotated[StrictInt, Field(ge=2), _must_be("a whole number from 2")] = 3
+    metric: Annotated[Metric, Field(pattern="^(oscr/all|auroc/all|acc)$"), _must_be("oscr, auroc or acc")] = RANKED_BY
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> "Tune":
+        if not (self.grid or self.scores):
+            raise ValueError("has nothing to choose from. Give it a grid or scores.")
+        if self.budget is not None and not 1 <= self.budget <= (most := len(grid_points(self.grid))):
+            raise ValueError(f"must have a budget from 1 to the {most} combinations of its grid; got {self.budget}.")
+        return self
+
+    @property
+    def trials(self) -> list[dict[str, Any]]:
+        """The options of each training: a seeded draw of `budget` points of the grid."""
+        points = grid_points(self.grid)
+        return [
+            points[place] for place in sorted(random.Random(0).sample(range(len(points)), self.budget or len(points)))
+        ]
+
+
+class Published(_Section):
+    """A row of published figures, by the plan's name for the data and then by the metric."""
+
+    method: Text
+    source: Text
+    figures: Annotated[dict[str, dict[Metric, Share]], Field(min_length=1)]
+
+    def row(self) -> PublishedRow:
+        figures = {(data, key): figure for data, by_key in self.figures.items() for key, figure in by_key.items()}
+        return PublishedRow(self.method, self.source, figures)
+
+
+class Table(_Section):
+    """A plan's `table`."""
+
+    metrics: OneOrMore[Metric] = list(USUAL_LAYOUT.metrics)
+    published: Annotated[list[Published], BeforeValidator(lambda rows: _as_list(rows or []))] = []
+
+    def layout(self) -> Layout:
+        return Layout(self.metrics, [each.row() for each in self.published])
+
+
+class Group(_Section):
+    """Settings of which every combination is a run. None stands for the config's own method or split."""
+
+    configs: Annotated[list[Name], BeforeValidator(_as_list)] = []
+    methods: OneOrMore[Name | None] = [None]
+    data: dict[str, DataSource] = {}
+    seeds: OneOrMore[Seed] = [0]
+    options: dict[str, Any] = {}
+    grid: Grid = {}
+    splits: OneOrMore[Name | None] = [None]
+    scores: Scores = []
+    tune: Tune | None = None
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _refuse_one_number(cls, seeds: Any) -> Any:
+        if isinstance(seeds, int):
+            raise ValueError("must be a list, such as [0, 1, 2]: one number could be a seed or a count.")
+        return seeds
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _take_paths_as_roots(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        if misplaced := data.keys() & DataSource.model_fields.keys():
+            raise ValueError(f"must name each data set, as in data = {{'birds': dict({min(misplaced)}=...)}}.")
+        return {name: {"root": each} if isinstance(each, str | Path) else each for name, each in data.items()}
+
+
+class Plan(Group):
+    """A whole plan file. Its own settings are the defaults of its groups."""
+
+    groups: OneOrMore[Group] = [Group()]
+    table: Table = Table()
+
+    def complete_groups(self) -> list[Group]:
+        """Each group's values replace the plan's, except that its `options` are added."""
+        return [
+            self.model_copy(
+                update={key: getattr(group, key) for key in group.model_fields_set}
+                | {"options": self.options | group.options}
+            )
+            for group in self.groups
+        ]
+
+
+def parse_plan(contents: Mapping[str, Any]) -> Plan:
+    """Check a plan. Its first fault is an `RCDError` that begins with the place, such as `groups[1].seeds`.
+
+    Args:
+        contents: The variables of a plan file.
+    """
+    try:
+        return Plan.model_validate(contents)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"] if step != "[key]")
+    place = "".join(steps).removeprefix(".") or "it"
+    if cause := fault.get("ctx", {}).get("error"):
+        raise RCDError(f"{place}{':' if isinstance(cause, RCDError) else ''} {cause}")
+    if fault["type"] in ("missing", "too_short", "string_too_short"):
+        raise RCDError(f"{place} is {'missing' if fault['type'] == 'missing' else 'empty'}.")
+    wanted = fault["msg"].replace("Input should", "must").replace("valid ", "").partition(" or instance")[0]
+    raise RCDError(f"{place} {wanted}; got {fault['input']!r}.")

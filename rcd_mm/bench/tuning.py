@@ -29,7 +29,13 @@ _FIGURES_FILE = "validation.json"
 
 
 def tuned_config(run: PlannedRun, folder: Path, launcher: str) -> Config:
-    """The run's config, with the winning options if it is to be tuned. Trials are kept in `folder` for other seeds."""
+    """A run's config, with the winning options if it is to be tuned.
+
+    Args:
+        run: The run.
+        folder: Where the trials are kept, so that the run's other seeds reuse them.
+        launcher: MMEngine's launcher, or "none" for one process.
+    """
     if (tune := run.tune) is None:
         return run.build()
     measured, failure = [], None
