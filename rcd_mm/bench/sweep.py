@@ -3,15 +3,21 @@
 import gc
 import json
 import traceback
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+from mmengine.config import Config
+from mmpretrain.registry import DATASETS
 
 from rcd_mm.apis.runs import has_test_images, train
 from rcd_mm.bench.plan import PlannedRun, settings_of
 from rcd_mm.bench.scoring import score_again, score_folder
 from rcd_mm.bench.tuning import TUNING_FOLDER, tuned_config
+from rcd_mm.datasets.base import unknown_tier
 from rcd_mm.engine.processes import all_ranks_arrive, exclusive, is_first_process
 from rcd_mm.fitting.origin import first_change
 from rcd_mm.store.checkpoints import remove_checkpoints
@@ -26,6 +32,12 @@ ERROR_FILE = "error.txt"
 
 
 def status(run: PlannedRun, out: Path) -> str:
+    """Whether a run is "waiting", "started", "failed" or "finished".
+
+    Args:
+        run: The run.
+        out: The bench's folder.
+    """
     folder = out / run.name
     if (folder / METRICS_FILE).is_file():
         return "finished"
@@ -34,8 +46,59 @@ def status(run: PlannedRun, out: Path) -> str:
     return "started" if folder.is_dir() else "waiting"
 
 
+def missing_data(runs: Iterable[PlannedRun]) -> dict[str, list[str]]:
+    """List the data of all runs, each data set once. Returns the names of the runs that each fault would stop.
+
+    Args:
+        runs: The runs that are still to be trained.
+    """
+    faults: dict[str, str | None] = {}
+    stopped = defaultdict(list)
+    for run in runs:
+        causes = []
+        with suppress(Exception):  # A fault of the config is reported by its own run, with its traceback.
+            for key, check in _data_checks(run.build()):
+                if key not in faults:
+                    faults[key] = _fault_of(check)
+                causes.append(faults[key])
+        for cause in dict.fromkeys(filter(None, causes)):
+            stopped[cause].append(run.name)
+    return dict(stopped)
+
+
+def _data_checks(cfg: Config) -> Iterator[tuple[str, Callable[[], object]]]:
+    """A key and a check for each place that the config reads. They are apart, so that one fault hides no other."""
+    training = {**cfg.train_dataloader.dataset, **cfg.get("score_data", {}), "pipeline": ()}
+    testing = {**(cfg.test_dataloader.dataset if cfg.get("test_dataloader") else {}), "pipeline": ()}
+    yield repr({**training, "seed": None}), partial(DATASETS.build, training)
+    yield repr([training.get("data_root"), testing]), partial(_require_test_images, cfg)
+    sources = [*(testing.get("unknown") or {}).items(), ("background", training.get("background"))]
+    for tier, source in sources:
+        if isinstance(source, str | Path | dict):
+            yield repr(source), partial(unknown_tier, tier, source)
+
+
+def _require_test_images(cfg: Config) -> None:
+    if not has_test_images(cfg):
+        raise RCDError("The data has no test part, so there would be nothing to compare.")
+
+
+def _fault_of(check: Callable[[], object]) -> str | None:
+    try:
+        check()
+    except RCDError as error:
+        return str(error)
+    return None
+
+
 def sweep(runs: Sequence[PlannedRun], out: Path, launcher: str = "none") -> dict[str, str]:
-    """Complete each run in turn, and return the cause of each failure by the run's name."""
+    """Complete each run in turn, and return the cause of each failure by the run's name.
+
+    Args:
+        runs: The runs, of which `missing_data` has found the data.
+        out: The bench's folder.
+        launcher: MMEngine's launcher, or "none" for one process.
+    """
     failures = {}
     for number, run in enumerate(runs, 1):
         folder = out / run.name
@@ -76,8 +139,6 @@ def _complete(run: PlannedRun, folder: Path, launcher: str) -> str:
         if is_first_process(launcher):
             write_json(folder / SETTINGS_FILE, settings)
             (folder / ERROR_FILE).unlink(missing_ok=True)
-        if not has_test_images(cfg):
-            raise RCDError("The data has no test part, so there would be nothing to compare.")
         gc.collect()  # Only the collector frees the last run's network, which lies in a cycle of references.
         cfg.work_dir, cfg.launcher = str(folder), launcher
         metrics = train(cfg, quiet=True, resume=True)
@@ -89,7 +150,12 @@ def _complete(run: PlannedRun, folder: Path, launcher: str) -> str:
 
 
 def results_of(run: PlannedRun, out: Path) -> list[Run]:
-    """A finished run's results with its own score and with the plan's others, under the plan's present titles."""
+    """A finished run's results with its own score and with the plan's others, under the plan's present titles.
+
+    Args:
+        run: The run.
+        out: The bench's folder.
+    """
     own = out / run.name
     folders = [own, *(score_folder(own, score) for score in run.scores)]
     results = (read_run(folder) for folder in folders if (folder / METRICS_FILE).is_file())

@@ -4,15 +4,15 @@ import argparse
 import os
 from pathlib import Path
 
-from rcd_mm.bench.plan import plan_names, read_layout, read_plan
-from rcd_mm.bench.sweep import results_of, status, sweep
+from rcd_mm.bench.plan import PlannedRun, plan_names, read_layout, read_plan
+from rcd_mm.bench.sweep import missing_data, results_of, status, sweep
 from rcd_mm.cli.common import add_launcher, add_training_inputs, results_only_on_stdout
 from rcd_mm.engine.processes import is_first_process
 from rcd_mm.report.tables import TABLE_FILES, write_tables
 from rcd_mm.store.ownership import locked, refuse_foreign
 from rcd_runtime.cli.common import shell_word
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.progress import console, log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +47,10 @@ def run(args: argparse.Namespace) -> int:
         refuse_foreign(out, TABLE_FILES)
 
     with results_only_on_stdout():
-        failures = sweep(runs, out, args.launcher)
+        ready = _with_data(runs, out, is_first_process(args.launcher))
+        failures = sweep(ready, out, args.launcher)
     if args.only is None and is_first_process(args.launcher):
-        if finished := [result for each in runs if each.name not in failures for result in results_of(each, out)]:
+        if finished := [result for each in ready if each.name not in failures for result in results_of(each, out)]:
             with locked(out):
                 print(write_tables(finished, out, layout), end="")
             console.print(
@@ -59,4 +60,19 @@ def run(args: argparse.Namespace) -> int:
         if failures:
             console.print(f"{len(failures)} of {len(runs)} runs failed, and are in no table:")
             console.print("\n".join(f"  {name}: {cause}" for name, cause in failures.items()))
-    return 1 if failures else 0
+        if len(ready) < len(runs):
+            console.print(
+                f"{len(runs) - len(ready)} of {len(runs)} runs lack data, as said above, and are in no table."
+            )
+    return 1 if failures or len(ready) < len(runs) else 0
+
+
+def _with_data(runs: list[PlannedRun], out: Path, reports: bool) -> list[PlannedRun]:
+    """The runs that are finished or have their data. What the others lack is said once."""
+    missing = missing_data(each for each in runs if status(each, out) != "finished")
+    for cause, names in missing.items() if reports else ():
+        log.warning(f"{len(names)} of {len(runs)} runs cannot start. {cause}")
+    stopped = {name for names in missing.values() for name in names}
+    if len(stopped) == len(runs):
+        raise RCDError("No run has all its data, so nothing was started.")
+    return [each for each in runs if each.name not in stopped]

@@ -1,6 +1,8 @@
 """`rcd bench`, as it is typed."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -11,6 +13,7 @@ from rcd_mm.cli import main
 from rcd_mm.report import published
 from rcd_mm.store import ownership
 from rcd_runtime.utils.tabular import read_table
+from tests.apis.commands import rcd
 from tests.runtime.data.layouts import write_aircraft
 from tests.tiny import BACKBONE, SIDE, tiny_config
 
@@ -90,9 +93,30 @@ def test_a_run_that_another_job_holds_is_left_untouched(bench, tmp_path, monkeyp
 
 def test_data_without_a_test_part_fails_before_training(bench, photos, tmp_path):
     status, _, log = bench("--only", "0", "--data-root", str(photos / "train"))
-    assert status == 1
+    assert status == 2
     assert "no test part" in log
-    assert not list(tmp_path.rglob("model.json"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_each_missing_data_set_is_named_once_with_the_command_that_gets_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    configs = [f"swinb_aircraft_vs_{name}" for name in ("cub", "cars")]
+    Path("plan.json").write_text(json.dumps(dict(configs=configs, methods=["rcd", "plain"], seeds=[0, 1])))
+    aircraft, cub, cars, error = rcd("bench", "plan.json", status=2).err.splitlines()
+    assert re.search("8 of 8 runs.*FGVC-Aircraft is not in.*`rcd download aircraft`", aircraft)
+    assert re.search("4 of 8 runs.*`rcd download cub`", cub)
+    assert re.search("4 of 8 runs.*Stanford Cars.*a mirror", cars)
+    assert "nothing was started" in error
+    assert not Path("work_dirs").exists()
+
+
+def test_the_runs_that_have_their_data_go_on(bench, tmp_path):
+    (tmp_path / "plan.py").write_text('configs = "mine.py"\nmethods = ["plain", "entropic", "oe"]')
+    status, _, log = bench("--background", str(tmp_path / "absent"))
+    assert (status, log.count("There is no folder")) == (1, 1)
+    assert [row["method"] for row in read_table(tmp_path / "out" / "table.csv", ["method"])] == ["plain"]
+    assert log.index("2 of 3 runs cannot start") < log.index("[1/1]")
+    assert [path.name for path in (tmp_path / "out" / "mine").iterdir()] == ["plain"]
 
 
 def test_an_error_that_an_interrupt_caused_ends_the_bench(bench, monkeypatch):
