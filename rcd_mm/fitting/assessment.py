@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from scipy.special import betaincinv
 from torch import Tensor
 
 from rcd_mm.osr.answers import Answers
@@ -81,10 +82,16 @@ def assess(
     answered: Tensor | None = None,
     class_left_out: tuple[Tensor, Tensor] | None = None,
 ) -> Assessment:
-    """Measure a model on its answers for unseen photos. The tensors have one row an answer.
+    """Measure a model on its answers for unseen photos.
 
-    Photos of no class are ignored. Without a threshold every photo is accepted. `answered` marks the photos that pass
-    a cap on errors, and `class_left_out` holds photos' scores had their class been unknown, or NaN, and their labels.
+    Args:
+        classes: The class names.
+        answers: One row a photo, as in the other tensors.
+        labels: The true classes. Photos of no class (-1) are ignored.
+        groups: Numbers shared by photos that may err together, which widens the interval.
+        threshold: The least score that is accepted. None accepts every photo.
+        answered: Marks the photos that pass a cap on errors, if there is one.
+        class_left_out: Photos' scores had their class been unknown, or NaN, and their labels.
     """
     is_known = labels != UNKNOWN
     if not is_known.any():
@@ -123,11 +130,15 @@ def assess(
 
 
 def describe(assessment: Assessment) -> list[str]:
-    """The assessment as short paragraphs for someone who is no expert."""
+    """The assessment as short paragraphs for someone who is no expert.
+
+    Args:
+        assessment: What `assess` gave.
+    """
     if assessment.verdict == NOT_MEASURED:
         return [
             "This model could not be measured, so do not rely on it yet. That takes at least two photos of a class "
-            "that are neither look-alikes nor of one group. Add photos and fit again."
+            "that are neither near-duplicates nor of one group. Add photos and fit again."
         ]
     paragraphs = [_headline, _errors_and_rejection, _weak_classes, _unmeasured_classes, _advice]
     return [text for paragraph in paragraphs if (text := paragraph(assessment))]
@@ -140,18 +151,16 @@ def _share(flags: Tensor) -> float:
 def _effective_photos(correct: Tensor, groups: Tensor) -> float:
     """The photos divided by the design effect: how much more the accuracy varies than among independent photos."""
     sizes, accuracy = groups.bincount().double(), _share(correct)
-    surpluses = groups.bincount(correct.double()) - accuracy * sizes
-    # A few errors cannot show whether groups err together, so imagine one more group that does.
+    residuals = groups.bincount(correct.double()) - accuracy * sizes
+    # A few errors cannot show whether groups err together, so count one more group that does.
     typical_size = float(sizes.square().sum()) / len(groups)
-    grouped = float(surpluses.square().sum()) + typical_size**2
+    grouped = float(residuals.square().sum()) + typical_size**2
     independent = len(groups) * accuracy * (1 - accuracy) + typical_size
     return len(groups) / max(grouped / independent, 1.0)
 
 
 def _interval(accuracy: float, photos: float) -> tuple[float, float]:
     """The Clopper-Pearson interval at the effective number of photos."""
-    from scipy.special import betaincinv
-
     right, wrong = accuracy * photos, (1 - accuracy) * photos
     low = float(betaincinv(right, wrong + 1, 0.025)) if right else 0.0
     high = float(betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0
@@ -177,12 +186,12 @@ def _class_figures(
     )
     # Only the pairs that occur are counted, since a table of all pairs grows with the square of the classes.
     pairs, pair_counts = (labels * count + closest)[~correct].unique(return_counts=True)
-    rivals: dict[int, tuple[str | None, int]] = {}
+    confused: dict[int, tuple[str | None, int]] = {}
     for confusions, pair in sorted(zip(pair_counts.tolist(), pairs.tolist(), strict=True)):
-        rivals[pair // count] = classes[pair % count], confusions
+        confused[pair // count] = classes[pair % count], confusions
     return [
         ClassFigures(
-            name, size, group_counts[label], right[label] / size, taken[label] / size, *rivals.get(label, (None, 0))
+            name, size, group_counts[label], right[label] / size, taken[label] / size, *confused.get(label, (None, 0))
         )
         for label, (name, size) in enumerate(zip(classes, photos, strict=True))
         if size
@@ -233,12 +242,12 @@ def _headline(assessment: Assessment) -> str:
     verdict = f"This model is {assessment.verdict}{': ' if faults else ''}{' and '.join(faults)}."
     if _class_count(assessment) == 1:
         return f"{verdict} It has one class, so there is no accuracy to measure."
-    evidence = f"{assessment.photos:,} photo{'s' if assessment.photos > 1 else ''}"
+    basis = f"{assessment.photos:,} photo{'s' if assessment.photos > 1 else ''}"
     if assessment.groups < assessment.photos:
-        evidence += f" in {assessment.groups:,} group{'s' if assessment.groups > 1 else ''}"
+        basis += f" in {assessment.groups:,} group{'s' if assessment.groups > 1 else ''}"
     return (
         f"{verdict} Expect the right class for {_percent(assessment.accuracy)} of new photos like yours (95% interval "
-        f"{_percent(assessment.accuracy_low)} to {_percent(assessment.accuracy_high)}, from {evidence})."
+        f"{_percent(assessment.accuracy_low)} to {_percent(assessment.accuracy_high)}, from {basis})."
     )
 
 

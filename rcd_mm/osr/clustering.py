@@ -18,7 +18,7 @@ MOST_OF_A_CLASS = 100
 CUTS = np.linspace(0, 1.2, 241)
 """The candidates for the largest mean distance, 1 - cosine, at which two clusters are joined."""
 _SMOOTHING = 7
-"""A cut is judged together with its neighbours, so that it does not sit at the edge of a cliff."""
+"""A cut's quality is averaged with its neighbours', so that the chosen one is not next to a sharp drop."""
 _SILHOUETTES = 40
 _DISTANCE_OF_COPIES = 1e-5
 
@@ -33,19 +33,24 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Clustering:
+    """Agglomerative clustering of feature vectors.
+
+    Args:
+        cut: The largest mean distance, 1 - cosine, at which clusters are joined. None chooses it by silhouette.
+    """
+
     cut: float | None = None
-    """None lets each set of photos choose its own."""
 
     @classmethod
     def tuned(cls, features: np.ndarray, labels: np.ndarray) -> "Clustering":
-        """The clustering that best recovers these known classes."""
+        """The clustering that best recovers the known classes `labels` from the N x d `features`."""
         rows = _some_classes(labels)
         if not 1 < len(np.unique(labels[rows])) < len(rows):
             return cls()
         return cls(_best_cut(_agreement_by_cut(_tree(_distances(_unit(features[rows]))), labels[rows])))
 
     def clusters(self, features: np.ndarray) -> list[Cluster]:
-        """Every row in one cluster, the largest and tightest cluster first."""
+        """Every row of the N x d `features` in one cluster, the largest and tightest cluster first."""
         if not len(features):
             return []
         points = _unit(features)
@@ -146,5 +151,5 @@ def _numbers(points: np.ndarray, cut: float) -> np.ndarray:
 def _cluster(points: np.ndarray, rows: np.ndarray) -> Cluster:
     if len(rows) == 1:
         return Cluster(rows.tolist(), 0.0)
-    likeness = (points[rows] @ points[rows].sum(0) - 1) / (len(rows) - 1)
-    return Cluster(rows[np.argsort(-likeness, kind="stable")].tolist(), float(likeness.mean()))
+    cosines = (points[rows] @ points[rows].sum(0) - 1) / (len(rows) - 1)
+    return Cluster(rows[np.argsort(-cosines, kind="stable")].tolist(), float(cosines.mean()))

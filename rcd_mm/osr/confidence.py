@@ -5,7 +5,6 @@ confidence = softmax(best_logits / temperature)[0]
 Only the t largest logits take part, so a confidence is never below 1 / t.
 """
 
-import math
 
 import torch
 from torch import Tensor
@@ -18,12 +17,16 @@ HIGHEST_LOG_ODDS = 25.0
 
 _WIDE_LEAD_QUANTILE = 0.99
 _SEARCH_SPAN = 1e4
-_SEARCH_POINTS = 13
-_SEARCH_ROUNDS = 4
+_SEARCH_STEPS = 2592
+"""The temperature is rounded to these steps of 0.36%, so that the last digits of the logits hardly move it."""
 
 
 def confidence(best_logits: Tensor, temperature: float) -> Tensor:
-    """Each photo's probability of its closest class, in float64, from N x t logits with the largest first.
+    """Each photo's probability of its closest class, in float64.
+
+    Args:
+        best_logits: N x t, the largest first.
+        temperature: What `fit_temperature` gave.
 
     >>> confidence(torch.tensor([[2.0, 2.0], [2.0, 0.0]]), 2 / math.log(3)).round(decimals=6).tolist()
     [0.5, 0.75]
@@ -32,7 +35,12 @@ def confidence(best_logits: Tensor, temperature: float) -> Tensor:
 
 
 def odds_against(best_logits: Tensor, temperature: float) -> Tensor:
-    """The odds that the closest class is wrong. Unlike a confidence near 1, they keep their digits in float32."""
+    """The odds that the closest class is wrong. Unlike a confidence near 1, they keep their digits in float32.
+
+    Args:
+        best_logits: N x t, the largest first.
+        temperature: What `fit_temperature` gave.
+    """
     logits = best_logits.double()
     return ((logits[:, 1:] - logits[:, :1]) / temperature).exp().sum(dim=1)
 
@@ -40,9 +48,15 @@ def odds_against(best_logits: Tensor, temperature: float) -> Tensor:
 def fit_temperature(answers: Answers, labels: Tensor) -> float:
     """The temperature at which `confidence` best predicts whether the closest class is right, by log loss.
 
-    Photos of no class are ignored. One imagined error, shared among all photos, keeps the temperature above zero when
+    Photos of no class are ignored. One pseudo-error, shared among all photos, keeps the temperature above zero when
     every answer is right. If no photo has a lead over a second class, the temperature is 1.
+
+    Args:
+        answers: The model's answers for photos that it had not seen.
+        labels: Their true classes, or -1.
     """
+    from scipy.optimize import minimize_scalar
+
     is_known = labels != UNKNOWN
     logits = answers.best_logits[is_known].double()
     gaps = logits[:, 1:] - logits[:, :1]
@@ -56,14 +70,10 @@ def fit_temperature(answers: Answers, labels: Tensor) -> float:
     # The search is relative to the leads, so it suits logits of any scale.
     leads = -gaps[:, 0]
     coldest = float(leads[leads > 0].quantile(_WIDE_LEAD_QUANTILE)) / HIGHEST_LOG_ODDS
-    low, high = math.log(coldest), math.log(coldest * _SEARCH_SPAN)
-    for _ in range(_SEARCH_ROUNDS):
-        grid = torch.linspace(low, high, _SEARCH_POINTS, dtype=torch.float64).tolist()
-        best = min(range(_SEARCH_POINTS), key=lambda point: _log_loss(gaps / math.exp(grid[point]), targets))
-        low, high = grid[max(best - 1, 0)], grid[min(best + 1, _SEARCH_POINTS - 1)]
-    return math.exp(grid[best])
+    factor = _SEARCH_SPAN ** (1 / _SEARCH_STEPS)
 
+    def log_loss(steps: float) -> float:
+        log_odds = -(gaps / (coldest * factor**steps)).logsumexp(dim=1)
+        return float(torch.nn.functional.binary_cross_entropy_with_logits(log_odds, targets))
 
-def _log_loss(scaled_gaps: Tensor, targets: Tensor) -> float:
-    log_odds = -scaled_gaps.logsumexp(dim=1)
-    return float(torch.nn.functional.binary_cross_entropy_with_logits(log_odds, targets))
+    return coldest * factor ** round(minimize_scalar(log_loss, bounds=(0, _SEARCH_STEPS), options={"xatol": 0.01}).x)

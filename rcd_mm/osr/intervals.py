@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import bdtr
 
 from rcd_mm.osr.metrics import as_flags, as_scores, class_f1
 from rcd_runtime.utils.constants import UNKNOWN
@@ -53,7 +54,12 @@ class Components(NamedTuple):
 
 
 def delong_components(known: ArrayLike, unknown: ArrayLike, correct: ArrayLike | None = None) -> Components:
-    """DeLong's components of AUROC, or of OSCR when `correct` is given."""
+    """DeLong's components of AUROC, or of OSCR when `correct` is given.
+
+    Args:
+        known, unknown: The scores of the known and of the unknown test images.
+        correct: Whether each known image has the right closest class.
+    """
     known, unknown = as_scores(known, "known"), as_scores(unknown, "unknown")
     counted = np.ones(len(known), dtype=bool) if correct is None else as_flags(correct, known)
     return Components(
@@ -63,7 +69,12 @@ def delong_components(known: ArrayLike, unknown: ArrayLike, correct: ArrayLike |
 
 
 def macro_f1_components(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> Components:
-    """The components of macro-F1, from its slope in each image's weight: the bootstrap's answer without resampling."""
+    """The components of macro-F1, from its slope in each image's weight: the bootstrap's answer without resampling.
+
+    Args:
+        labels, predictions: One class number an image, or -1.
+        num_classes: How many known classes there are.
+    """
     truth, answers = np.asarray(labels), np.asarray(predictions)
     f1, denominators = class_f1(truth, answers, num_classes)
     slopes = (2 * (truth == answers) - f1[truth]) / denominators[truth] - f1[answers] / denominators[answers]
@@ -72,17 +83,30 @@ def macro_f1_components(labels: ArrayLike, predictions: ArrayLike, num_classes: 
 
 
 def mean_components(runs: Sequence[Components]) -> Components:
-    """The components of the mean metric of several runs on the same images, in the same order."""
+    """The components of the mean metric of several runs.
+
+    Args:
+        runs: Each run's components, on the same images in the same order.
+    """
     return Components(*(np.mean(side, axis=0) for side in zip(*runs, strict=True)))
 
 
 def delong_interval(components: Components) -> Interval:
+    """The normal interval of a metric, clipped to [0, 1].
+
+    Args:
+        components: What each image adds to the metric.
+    """
     margin = Z_95 * math.sqrt(components.variance)
     return Interval(*np.clip([components.value - margin, components.value + margin], 0, 1).tolist())
 
 
 def paired_delong(first: Components, second: Components) -> Comparison:
-    """DeLong's paired test of first minus second, for two methods on the same images in the same order."""
+    """DeLong's paired test of first minus second.
+
+    Args:
+        first, second: Two methods' components, on the same images in the same order.
+    """
     gap = Components(first.known - second.known, first.unknown - second.unknown)
     error = math.sqrt(gap.variance)
     # A constant gap leaves rounding noise as its variance, which must not pass for certainty.
@@ -94,9 +118,10 @@ def paired_delong(first: Components, second: Components) -> Comparison:
 
 
 def share_interval(hits: ArrayLike) -> Interval:
-    """Wilson's interval for a share such as ACC, from each image's 0 or 1, or from its mean over seeds.
+    """Wilson's interval for a share such as ACC.
 
-    Means vary less than zeros and ones, which counts as having more images.
+    Args:
+        hits: Each image's 0 or 1, or its mean over seeds. Means vary less, which counts as having more images.
     """
     hits = np.asarray(hits, dtype=np.float64)
     share, variance = float(hits.mean()), float(hits.var())
@@ -110,11 +135,12 @@ def share_interval(hits: ArrayLike) -> Interval:
 def mcnemar(first_correct: ArrayLike, second_correct: ArrayLike) -> Comparison:
     """McNemar's exact test of first ACC minus second, on the images that one method alone gets right.
 
+    Args:
+        first_correct, second_correct: Whether each method is right, on the same images in the same order.
+
     >>> round(mcnemar([1, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 1]).p_value, 6)
     0.21875
     """
-    from scipy.special import bdtr
-
     gaps = np.asarray(first_correct, dtype=np.float64) - np.asarray(second_correct, dtype=np.float64)
     wins, losses = np.count_nonzero(gaps > 0), np.count_nonzero(gaps < 0)
     p_value = min(2 * float(bdtr(min(wins, losses), wins + losses, 0.5)), 1.0)
@@ -128,9 +154,13 @@ def bootstrap(
     unknown: int,
     resamples: int = RESAMPLES,
 ) -> dict[str, Interval]:
-    """Percentile intervals for the figures that `statistic` computes from indices of known and of unknown images.
+    """Percentile intervals of the figures that `statistic` computes.
 
-    Each kind is drawn at its own size, from a fixed seed. For a paired interval, return a difference of two methods.
+    Args:
+        statistic: Computes named figures from indices of known and of unknown images. For a paired interval, let it
+            return a difference of two methods.
+        known, unknown: How many images there are. Each kind is drawn at its own size.
+        resamples: How many draws to make, from a fixed seed.
     """
     rng = np.random.default_rng(0)
     draws = [statistic(rng.integers(known, size=known), rng.integers(unknown, size=unknown)) for _ in range(resamples)]
@@ -139,7 +169,10 @@ def bootstrap(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """P-values corrected for being tested together. NaN stays, and counts as a test.
+    """P-values corrected by Holm's method for being tested together.
+
+    Args:
+        p_values: The raw ones. NaN stays, and counts as a test.
 
     >>> holm([0.25, 0.0625, 0.1875])
     [0.375, 0.1875, 0.375]
@@ -152,15 +185,19 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def spread(values: Sequence[float]) -> Spread:
-    """One figure's mean and standard deviation over seeds."""
+    """One figure's mean and standard deviation over seeds.
+
+    Args:
+        values: The figure under each seed.
+    """
     deviation = float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
     return Spread(float(np.mean(values)), deviation, len(values))
 
 
-def _outscored(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
-    """How many rivals lie below each score, a tie counting half."""
-    rivals = np.sort(rivals)
-    return (np.searchsorted(rivals, scores, side="left") + np.searchsorted(rivals, scores, side="right")) / 2
+def _outscored(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """How many others lie below each score, a tie counting half."""
+    others = np.sort(others)
+    return (np.searchsorted(others, scores, side="left") + np.searchsorted(others, scores, side="right")) / 2
 
 
 def _variance_of_mean(values: np.ndarray) -> float:

@@ -8,25 +8,23 @@
 It is exact for a few thousand photos, and uses a fixed number of centres (Nystrom) for more. Too few centres a class
 cannot tell the classes apart. The process then learns one output g(x), 1 for known photos and 0 for those of no
 class, and the logit of a class is g(x) k(x, the class's mean direction).
+
+Fitting is in float64. A *point* is a feature vector placed so that the kernel is exp(-|a - b|^2 / 2). The formula for
+rows that are left out is that of Rasmussen and Williams (2006, section 5.4.2), for a block of rows.
 """
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from scipy.linalg.lapack import dtrtri
 from torch import Tensor
 
 from rcd_mm.osr.answers import Answers
-from rcd_mm.osr.kernel_solvers import (
-    CHUNK_ROWS,
-    REPELLED,
-    ExactSolver,
-    LeaveOutAnswers,
-    NystromSolver,
-    batches_of_groups,
-    similarity,
-)
 from rcd_runtime.utils.errors import RCDError
 
 KERNEL_STATE = ("origin", "scale", "centres", "weights", "whitening", "class_points", "prior_variance", "penalty")
@@ -36,37 +34,55 @@ STATE_VALUES = 24_900_000
 """The most float32 values in a state: just under 100 MB."""
 LEAST_WIDTH = 1e-5
 """Keeps the rounding of float32 features from counting as a difference between photos."""
-LEAST_KNOWNNESS = 0.01
+LEAST_KNOWN_OUTPUT = 0.01
 """The floor of g(x). At 0 or below, it would erase or reverse the order of the classes."""
 MOST_CLASSES_LEFT_OUT = 50
 """Enough classes for an average, where leaving one out is costly."""
 
+REPELLED = -2
+"""The label of a row that counts against every class: its targets are all -1."""
+CHUNK_ROWS = 1024
+CENTRE_JITTER = 1e-3
+"""Added to the centres' kernel matrix. It allows equal centres, and keeps the weights small enough for float32."""
+
 
 @dataclass(frozen=True)
 class KernelSettings:
-    """benchmarks/kernel/validation.py compares these values with their neighbours."""
+    """The head's hyperparameters. benchmarks/kernel/validation.py compares the defaults with their neighbours.
+
+    Args:
+        noise: The ridge on the kernel matrix.
+        width: A factor on the kernel's width m.
+        variance_weight: The weight of the variance in the score.
+        most_exact_photos: Up to this many rows, the regression is exact.
+        centres: How many Nystrom centres stand in for more rows.
+        least_centres_per_class: With fewer centres a class, the logits come from class means.
+    """
 
     noise: float = 0.03
     width: float = 1.0
-    """A factor on m."""
     variance_weight: float = 0.5
     most_exact_photos: int = 4000
     centres: int = 2048
     least_centres_per_class: int = 4
-    """With fewer, the logits come from class means."""
 
 
 DEFAULT_SETTINGS = KernelSettings()
 
 
 def kernel_outputs(state: Mapping[str, Tensor], features: Tensor) -> tuple[Tensor, Tensor]:
-    """The N x k logits and the N scores of raw features, in the precision of the state. Exports to ONNX."""
+    """The N x k logits and the N scores, in the precision of the state. Exports to ONNX.
+
+    Args:
+        state: The tensors of `KernelFit.state`.
+        features: N x d, not normalised.
+    """
     points = _place(features.to(state["origin"].dtype), state["origin"], state["scale"])
-    similar = similarity(points, state["centres"])
-    logits = similar @ state["weights"]
+    kernel = _gaussian_kernel(points, state["centres"])
+    logits = kernel @ state["weights"]
     if state["class_points"].shape[0]:
-        logits = logits.clamp(LEAST_KNOWNNESS, 1.0) * similarity(points, state["class_points"])
-    white = similar.to(state["whitening"].dtype) @ state["whitening"]
+        logits = logits.clamp(LEAST_KNOWN_OUTPUT, 1.0) * _gaussian_kernel(points, state["class_points"])
+    white = kernel.to(state["whitening"].dtype) @ state["whitening"]
     variances = state["prior_variance"] - (white * white).sum(1)
     return logits, logits.amax(1) - state["penalty"] * variances
 
@@ -78,11 +94,16 @@ def fit_kernel(
     groups: Tensor | None = None,
     settings: KernelSettings = DEFAULT_SETTINGS,
     repelled: Tensor | None = None,
-) -> "KernelFit":
-    """Fit the head, on the CPU, to N x d raw features. The label -1 marks a photo of no class.
+) -> KernelFit:
+    """Fit the head, on the CPU.
 
-    Rows with the same number in `groups` are left out together; the groups do not change the model. `repelled`
-    marks rows of no class whose targets are -1 instead of 0. They lower all logits near them alike.
+    Args:
+        features: N x d, not normalised.
+        labels: N class numbers, or -1 for a photo of no class.
+        num_classes: k. A class may have no photos.
+        groups: N numbers. Rows that share one are left out together; the groups do not change the model.
+        settings: The hyperparameters.
+        repelled: Marks the rows of no class whose targets are -1 instead of 0. They lower all logits near them alike.
 
     >>> fit = fit_kernel(torch.tensor([[9.0, 1], [8, 2], [1, 9], [2, 8]]), torch.tensor([0, 0, 1, 1]), 2)
     >>> fit.left_out().closest.tolist()
@@ -141,16 +162,16 @@ class KernelFit:
     @property
     def form(self) -> str:
         """'exact', 'centres' or 'class means'."""
-        if isinstance(self._solver, ExactSolver):
+        if isinstance(self._solver, _ExactSolver):
             return "exact"
         return "centres" if self._class_sums is None else "class means"
 
     def left_out(self) -> Answers:
         """For every row, what the model would have answered had it never seen that row's group."""
         rows, parts = [], []
-        for forgotten, logits in self._without_groups(torch.arange(len(self._labels)), self._groups):
-            rows.append(forgotten.rows)
-            parts.append(Answers.from_logits(self._scores(logits, forgotten.variances), logits))
+        for left_out, logits in self._without_groups(torch.arange(len(self._labels)), self._groups):
+            rows.append(left_out.rows)
+            parts.append(Answers.from_logits(self._scores(logits, left_out.variances), logits))
         return Answers.joined(parts).take(torch.cat(rows).argsort())
 
     def class_left_out(self) -> Tensor:
@@ -164,17 +185,17 @@ class KernelFit:
             classes = classes[torch.arange(MOST_CLASSES_LEFT_OUT) * len(classes) // MOST_CLASSES_LEFT_OUT]
         rows = torch.isin(self._labels, classes).nonzero().flatten()
         scores = torch.full(self._labels.shape, math.nan, dtype=torch.float64)
-        for forgotten, logits in self._without_groups(rows, self._labels[rows]):
+        for left_out, logits in self._without_groups(rows, self._labels[rows]):
             if logits.shape[1] > 1:  # a lone class keeps its logit, which is now 0
-                logits = logits.scatter(1, self._labels[forgotten.rows, None], -math.inf)
-            scores[forgotten.rows] = self._scores(logits, forgotten.variances)
+                logits = logits.scatter(1, self._labels[left_out.rows, None], -math.inf)
+            scores[left_out.rows] = self._scores(logits, left_out.variances)
         return scores
 
-    def _solve(self, targets: Tensor, num_classes: int) -> ExactSolver | NystromSolver:
+    def _solve(self, targets: Tensor, num_classes: int) -> _ExactSolver | _NystromSolver:
         """Fit the best form whose state stays within `STATE_VALUES`."""
         settings, labels, (count, width) = self._settings, self._labels, self._features.shape
         if count <= min(settings.most_exact_photos, _affordable_centres(width + num_classes, width)):
-            return ExactSolver(self._points(torch.arange(count)), targets, num_classes, settings.noise)
+            return _ExactSolver(self._points(torch.arange(count)), targets, num_classes, settings.noise)
         centres = min(settings.centres, _affordable_centres(width + num_classes, width))
         centre_labels, columns = targets, num_classes
         if centres < settings.least_centres_per_class * num_classes:
@@ -182,7 +203,7 @@ class KernelFit:
             targets, columns = targets.clamp(max=0), 1
             # The class means alone can exceed the limit, and the variance still needs some centres.
             centres = min(settings.centres, max(_affordable_centres(width + 1, width * (num_classes + 1)), 256))
-        return NystromSolver(self._points, _centre_rows(centre_labels, centres), targets, columns, settings.noise)
+        return _NystromSolver(self._points, _centre_rows(centre_labels, centres), targets, columns, settings.noise)
 
     def _points(self, rows: Tensor) -> Tensor:
         return _place(self._features[rows].double(), self._origin, self._scale)
@@ -196,9 +217,9 @@ class KernelFit:
 
     def _without_groups(self, rows: Tensor, groups: Tensor) -> Iterator[tuple[LeaveOutAnswers, Tensor]]:
         """Chunks of `rows` with their logits, each row's from a fit without its group."""
-        for batch in batches_of_groups(rows, groups):
+        for batch in _batches_of_groups(rows, groups):
             if self._class_sums is None:
-                yield from ((forgotten, forgotten.means) for forgotten in self._solver.forget(batch))
+                yield from ((left_out, left_out.means) for left_out in self._solver.leave_out(batch))
             else:
                 yield from self._class_means_without(batch, self._class_sums)
 
@@ -211,20 +232,21 @@ class KernelFit:
             removed = _class_sums(self._features, local_labels, rows, len(classes))
             moved.append((classes, self._class_points(sums[classes] - removed)))
         done, group_size = 0, batch.shape[1]
-        for forgotten in self._solver.forget(batch):  # in the order of `batch`: whole groups, or parts of one
-            points = self._points(forgotten.rows)
-            similar = similarity(points, class_points)
+        for left_out in self._solver.leave_out(batch):  # in the order of `batch`: whole groups, or parts of one
+            points = self._points(left_out.rows)
+            kernel = _gaussian_kernel(points, class_points)
             first_line, last_line = done // group_size, (done + len(points) - 1) // group_size
             for line in range(first_line, last_line + 1):
                 span = slice(max(line * group_size - done, 0), (line + 1) * group_size - done)
                 classes, moved_points = moved[line]
-                similar[span, classes] = similarity(points[span], moved_points)
+                kernel[span, classes] = _gaussian_kernel(points[span], moved_points)
             done += len(points)
-            yield forgotten, forgotten.means.clamp(LEAST_KNOWNNESS, 1.0) * similar
+            yield left_out, left_out.means.clamp(LEAST_KNOWN_OUTPUT, 1.0) * kernel
 
 
 def unit_rows(features: Tensor) -> Tensor:
-    return features / torch.linalg.vector_norm(features, dim=1, keepdim=True).clamp(min=1e-12)
+    """`features`, scaled to length 1 along their last axis."""
+    return features / torch.linalg.vector_norm(features, dim=-1, keepdim=True).clamp(min=1e-12)
 
 
 def _place(features: Tensor, origin: Tensor, scale: Tensor) -> Tensor:
@@ -261,3 +283,163 @@ def _centre_rows(labels: Tensor, count: int) -> Tensor:
     turn = torch.empty_like(order)
     turn[order] = torch.arange(len(labels)) - torch.searchsorted(sorted_labels, sorted_labels)
     return shuffled[turn.argsort(stable=True)[:count]]
+
+
+class LeaveOutAnswers(NamedTuple):
+    """The regression's answers for some rows, each from a fit without that row's group."""
+
+    rows: Tensor
+    means: Tensor
+    variances: Tensor
+
+
+def _gaussian_kernel(points: Tensor, centres: Tensor) -> Tensor:
+    """exp(-|a - b|^2 / 2) for every point a and centre b."""
+    exponents = points @ centres.T
+    exponents -= 0.5 * (centres * centres).sum(1)
+    exponents -= 0.5 * (points * points).sum(1, keepdim=True)
+    return exponents.exp_()
+
+
+def _targets(labels: Tensor, columns: int) -> Tensor:
+    return (labels[..., None] == torch.arange(columns)).double() - (labels[..., None] == REPELLED).double()
+
+
+def _batches_of_groups(rows: Tensor, groups: Tensor) -> Iterator[Tensor]:
+    """Arrange `rows`, whose groups are given, in matrices with one whole group a line.
+
+    >>> [batch.tolist() for batch in _batches_of_groups(torch.arange(5), torch.tensor([7, 3, 7, 5, 3]))]
+    [[[3]], [[1, 4], [0, 2]]]
+    """
+    _, group_of_row, sizes = groups.unique(return_inverse=True, return_counts=True)
+    order = group_of_row.argsort(stable=True)
+    sorted_rows, sorted_sizes = rows[order], sizes[group_of_row[order]]
+    for size in sizes.unique().tolist():
+        yield from sorted_rows[sorted_sizes == size].view(-1, size).split(max(CHUNK_ROWS // size, 1))
+
+
+class _ExactSolver:
+    """Every row is a centre. With C = (K + noise I)^-1, the weights are C T.
+
+    Both solvers predict mean = k(x) weights and variance = 1 + noise - |k(x) whitening|^2.
+    """
+
+    def __init__(self, points: Tensor, labels: Tensor, columns: int, noise: float) -> None:
+        self.labels, self.columns, self.centres = labels, columns, points
+        self.whitening = _inverse_root(_gaussian_kernel(points, points), noise)
+        self.weights = self.whitening @ (self.whitening.T @ _targets(labels, columns))
+
+    def leave_out(self, batch: Tensor) -> Iterator[LeaveOutAnswers]:
+        """Answer for each line of `batch`, a matrix of row numbers, without the rows of that line."""
+        roots = self.whitening[batch]
+        yield _leave_out_blocks(
+            batch, roots @ roots.mT, self.weights[batch], _targets(self.labels[batch], self.columns)
+        )
+
+
+class _NystromSolver:
+    """Ridge regression on f(x) = k(x) R, where k(x) looks at a few centres and R R' inverts their kernel matrix.
+
+    With A = F'F + noise I, the variance is noise (1 + f A^-1 f') + 1 - |f|^2. The last two terms are what the centres
+    cannot express; without them the variance would be least far from the centres.
+
+    A group that is left out takes its centres with it. A photo scores far higher where it is itself a centre, so
+    keeping them would lift the threshold.
+    """
+
+    def __init__(
+        self, points_of: Callable[[Tensor], Tensor], centre_rows: Tensor, labels: Tensor, columns: int, noise: float
+    ) -> None:
+        self.points_of, self.labels, self.columns, self.noise = points_of, labels, columns, noise
+        self.centres = centres = points_of(centre_rows)
+        self.centre_of_row = torch.full_like(labels, -1).index_put_((centre_rows,), torch.arange(len(centres)))
+        self.centre_root = _inverse_root(_gaussian_kernel(centres, centres), CENTRE_JITTER)
+        gram, class_sums = self._sums(torch.arange(len(labels)))
+        self.ridge_root = _inverse_root(_on_both_sides(gram, self.centre_root), noise)
+        self.both_roots = _times_upper(self.centre_root, self.ridge_root)
+        self.white_weights = self.both_roots.T @ class_sums
+        self.weights = self.both_roots @ self.white_weights
+        explained = -noise * self.ridge_root @ self.ridge_root.T
+        explained.diagonal().add_(1 + 1e-7)  # I - noise A^-1 is singular if two centres are equal
+        self.whitening = self.centre_root @ torch.linalg.cholesky(explained)
+
+    def leave_out(self, batch: Tensor) -> Iterator[LeaveOutAnswers]:
+        if batch.shape[1] > len(self.centres):
+            for rows in batch:
+                yield from self._refit_without(rows)
+            return
+        white, residual_variance = self._whitened(batch, self._own_directions(batch, self.centre_root))
+        own = self._own_directions(batch, self.both_roots)
+        white -= white @ own.mT @ own
+        targets = _targets(self.labels[batch], self.columns)
+        # By the Woodbury identity, these are the exact solver's C and C T for the kernel f(a) . f(b).
+        blocks = (torch.eye(batch.shape[1]) - white @ white.mT) / self.noise
+        answers = _leave_out_blocks(batch, blocks, (targets - white @ self.white_weights) / self.noise, targets)
+        yield answers._replace(variances=answers.variances + residual_variance.flatten())
+
+    def _refit_without(self, rows: Tensor) -> Iterator[LeaveOutAnswers]:
+        """Subtract a group from the sums and solve again, which is cheaper once it outnumbers the centres."""
+        gram, class_sums = self._sums(rows)
+        root = _inverse_root(-_on_both_sides(gram, self.both_roots), 1.0)
+        weights = root.T @ (self.white_weights - self.both_roots.T @ class_sums)
+        own_projected = self._own_directions(rows, self.centre_root)
+        own = self._own_directions(rows, _times_upper(self.both_roots, root))
+        weights -= own.T @ (own @ weights)
+        for chunk in rows.split(CHUNK_ROWS):
+            white, residual_variance = self._whitened(chunk, own_projected)
+            white = _times_upper(white, root)
+            leverage = white.square().sum(1) - (white @ own.T).square().sum(1)
+            yield LeaveOutAnswers(chunk, white @ weights, self.noise * (1 + leverage) + residual_variance)
+
+    def _own_directions(self, groups: Tensor, root: Tensor) -> Tensor:
+        """For each group of rows, orthonormal rows that span the rows of `root` for its centres, padded with zeros.
+
+        Dropping a centre fixes its weight at 0, which projects these directions out of the features k(x) root.
+        """
+        centres = self.centre_of_row[groups]
+        centres = centres.topk(int((centres >= 0).sum(-1).max())).values
+        directions = root[centres] * (centres >= 0)[..., None]
+        gram = directions @ directions.mT + torch.diag_embed(centres < 0)
+        return torch.linalg.solve_triangular(torch.linalg.cholesky(gram), directions, upper=False)
+
+    def _sums(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """K'K and K'T, where K holds the similarities of `rows` to the centres."""
+        size, band = len(self.centres), 256
+        gram, class_sums = self.centres.new_zeros(size, size), self.centres.new_zeros(self.columns + 2, size)
+        for chunk in rows.split(CHUNK_ROWS):
+            kernel = _gaussian_kernel(self.points_of(chunk), self.centres)
+            class_sums.index_add_(0, self.labels[chunk] - REPELLED, kernel)
+            for first in range(0, size, band):  # the upper triangle is enough
+                gram[first : first + band, first:].addmm_(kernel[:, first : first + band].T, kernel[:, first:])
+        return gram.triu() + gram.triu(1).T, (class_sums[2:] - class_sums[0]).T
+
+    def _whitened(self, groups: Tensor, own_directions: Tensor) -> tuple[Tensor, Tensor]:
+        """f A^-1/2, and 1 - |f|^2 without the groups' own centres. Both keep the shape of `groups`."""
+        projected = _times_upper(_gaussian_kernel(self.points_of(groups.flatten()), self.centres), self.centre_root)
+        white = _times_upper(projected, self.ridge_root).view(*groups.shape, -1)
+        projected = projected.view_as(white)
+        return white, 1 - projected.square().sum(-1) + (projected @ own_directions.mT).square().sum(-1)
+
+
+def _leave_out_blocks(batch: Tensor, blocks: Tensor, weights: Tensor, targets: Tensor) -> LeaveOutAnswers:
+    """For a group G, the means are T_G - (C_GG)^-1 (C T)_G and the variances are the diagonal of (C_GG)^-1."""
+    covariances = torch.cholesky_inverse(torch.linalg.cholesky(blocks))
+    means = targets - covariances @ weights
+    return LeaveOutAnswers(batch.flatten(), means.flatten(0, 1), covariances.diagonal(dim1=1, dim2=2).flatten())
+
+
+def _inverse_root(matrix: Tensor, ridge: float) -> Tensor:
+    """The upper triangular R with R R' = (matrix + ridge I)^-1. Overwrites `matrix`."""
+    matrix.diagonal().add_(ridge)
+    return torch.from_numpy(dtrtri(torch.linalg.cholesky(matrix).numpy(), lower=True, overwrite_c=True)[0].T)
+
+
+def _times_upper(rows: Tensor, upper: Tensor, band: int = 256) -> Tensor:
+    """rows @ upper, in bands that skip the zeros below the diagonal."""
+    ends = range(band, len(upper) + band, band)
+    return torch.cat([rows[:, :end] @ upper[:end, end - band : end] for end in ends], dim=1)
+
+
+def _on_both_sides(symmetric: Tensor, upper: Tensor) -> Tensor:
+    """upper' symmetric upper."""
+    return _times_upper(_times_upper(symmetric, upper).T, upper)

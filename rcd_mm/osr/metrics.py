@@ -1,7 +1,6 @@
 """Open-set metrics. Scores rise for known images, known is the positive class, and `score >= threshold` accepts.
 
-`known` and `unknown` hold the scores of the two kinds of test image, and `correct` says which known images have the
-right closest class. Tied scores move together, so no figure depends on the order of the images.
+Tied scores move together, so no figure depends on the order of the images.
 """
 
 import math
@@ -29,6 +28,7 @@ def as_scores(scores: ArrayLike, kind: str) -> np.ndarray:
 
 
 def as_flags(correct: ArrayLike, scores: np.ndarray) -> np.ndarray:
+    """`correct` as booleans, one for each of `scores`."""
     flags = np.asarray(correct, dtype=bool)
     if flags.shape != scores.shape:
         raise RCDError(f"Expected `correct` to have the scores' shape {scores.shape}; got {flags.shape}.")
@@ -136,12 +136,20 @@ def _mean_share(images: np.ndarray, part: np.ndarray, whole: np.ndarray) -> floa
 
 
 def threshold_free_metrics(known: ArrayLike, correct: ArrayLike, unknown: ArrayLike) -> dict[str, float]:
-    """Compute the figures that need no threshold: `acc`, `auroc`, `oscr`, `fpr95`, `aupr_in`, `aupr_out` and `aurc`."""
+    """Compute the figures that need no threshold: `acc`, `auroc`, `oscr`, `fpr95`, `aupr_in`, `aupr_out` and `aurc`.
+
+    Args:
+        known, unknown: The scores of the known and of the unknown test images.
+        correct: Whether each known image has the right closest class.
+    """
     return Curves.from_scores(known, correct, unknown).metrics()
 
 
 def auroc(known: ArrayLike, unknown: ArrayLike) -> float:
     """The chance that a known image outscores an unknown one, a tie counting half.
+
+    Args:
+        known, unknown: The scores of the known and of the unknown test images.
 
     >>> auroc([5, 2], [2, 0])
     0.875
@@ -151,6 +159,10 @@ def auroc(known: ArrayLike, unknown: ArrayLike) -> float:
 
 def oscr(known: ArrayLike, correct: ArrayLike, unknown: ArrayLike) -> float:
     """The chance that a known image has the right class and outscores an unknown one. Also called OpenAUC.
+
+    Args:
+        known, unknown: The scores of the known and of the unknown test images.
+        correct: Whether each known image has the right closest class.
 
     >>> oscr([5, 2], [False, True], [2, 0])
     0.375
@@ -163,6 +175,10 @@ def macro_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> flo
 
     A class that is neither present nor predicted counts as 0.
 
+    Args:
+        labels, predictions: One class number an image, or -1.
+        num_classes: How many known classes there are.
+
     >>> macro_f1([0, 0, 0, -1], [0, -1, -1, -1], num_classes=1)
     0.5
     """
@@ -170,12 +186,17 @@ def macro_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> flo
 
 
 def class_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's F1, and its denominator 2 TP + FP + FN (or 1). Unknown comes last, so that labels index both."""
+    """Each class's F1, and its denominator 2 TP + FP + FN (or 1). Unknown comes last, so that labels index both.
+
+    Args:
+        labels, predictions: One class number an image, or -1.
+        num_classes: How many known classes there are.
+    """
     if np.shape(labels) != np.shape(predictions):
         raise RCDError(f"Expected one prediction for each label; got {np.size(predictions)} for {np.size(labels)}.")
     both = np.array([labels, predictions], dtype=np.int64)
-    if len(strays := both[(both < -1) | (both >= num_classes)]):
-        raise RCDError(f"Labels and predictions run from -1 to {num_classes - 1}; got {strays[0]}.")
+    if len(invalid := both[(both < -1) | (both >= num_classes)]):
+        raise RCDError(f"Labels and predictions run from -1 to {num_classes - 1}; got {invalid[0]}.")
     truth, answers = both % (num_classes + 1)
     hits, present, predicted = (
         np.bincount(values, minlength=num_classes + 1) for values in (truth[truth == answers], truth, answers)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import betaincinv
 
 from rcd_mm.osr.metrics import as_flags, as_scores
 from rcd_runtime.utils.errors import RCDError, suggest
@@ -33,9 +34,12 @@ def fit_threshold(
 ) -> Threshold:
     """The highest threshold that meets `level` under `rule`.
 
-    conformal       a new known image is accepted with probability `level` or more
-    paper           `level` of these images are accepted
-    paper_correct   `level` of these images are accepted and have the right class, which `correct` gives
+    Args:
+        scores: Those of held-out known images.
+        level: The share of known images to accept.
+        rule: Under `conformal`, a new known image is accepted with probability `level` or more. Under `paper`, `level`
+            of these images are accepted, and under `paper_correct` they also have the right class.
+        correct: Whether each image has the right class. Only `paper_correct` needs it.
 
     >>> [fit_threshold(range(1, 21), 0.9, rule).value for rule in ("conformal", "paper")]
     [2.0, 3.0]
@@ -69,9 +73,10 @@ def accept_range(threshold: Threshold) -> tuple[float, float]:
 
     The share follows Beta(a, v + 1 - a) when a of v held-out images were accepted. Under `paper_correct` it is the
     share accepted with the right class.
-    """
-    from scipy.special import betaincinv
 
+    Args:
+        threshold: What `fit_threshold` gave.
+    """
     accepted = _images_to_accept(threshold.rule, threshold.level, threshold.images)
     low, high = betaincinv(accepted, threshold.images + 1 - accepted, [0.05, 0.95])
     return float(low), float(high)

@@ -13,8 +13,7 @@ from sklearn.kernel_ridge import KernelRidge
 from torch.nn.functional import normalize
 
 from rcd_mm.osr import kernel
-from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, fit_kernel, kernel_outputs
-from rcd_mm.osr.kernel_solvers import CENTRE_JITTER
+from rcd_mm.osr.kernel import CENTRE_JITTER, DEFAULT_SETTINGS, KERNEL_STATE, fit_kernel, kernel_outputs
 from rcd_runtime.utils.errors import RCDError
 
 quick = settings(derandomize=True, max_examples=10, deadline=None, database=None)
@@ -63,7 +62,7 @@ def refitted(fit, features, labels, queries):
     logits = mixing @ targets
     if fit.form == "class means":
         to_means = true_kernel(queries, normalize(targets.T @ train)) * targets.any(0)
-        logits = logits.sum(1, keepdim=True).clamp(kernel.LEAST_KNOWNNESS, 1) * to_means
+        logits = logits.sum(1, keepdim=True).clamp(kernel.LEAST_KNOWN_OUTPUT, 1) * to_means
     return logits, 1 + NOISE - (mixing * across).sum(1)
 
 
@@ -115,7 +114,7 @@ GROUPINGS = {
 @pytest.mark.parametrize("chunk_rows", [16, 1024])
 @pytest.mark.parametrize("grouping", GROUPINGS)
 def test_leaving_out_equals_refitting(form, grouping, chunk_rows, monkeypatch):
-    monkeypatch.setattr("rcd_mm.osr.kernel_solvers.CHUNK_ROWS", chunk_rows)
+    monkeypatch.setattr("rcd_mm.osr.kernel.CHUNK_ROWS", chunk_rows)
     (features, labels), groups = photos(), GROUPINGS[grouping]
     fit = fit_kernel(features, labels, 4, groups, FORMS[form])
     answers = fit.left_out()

@@ -1,9 +1,9 @@
-"""Find the photos that must be left out together, because they would vouch for each other.
+"""Find the photos that must be left out together, because each would leak the answer for the others.
 
-The distance of two photos is 1 - the cosine of their features. Two photos of one class are look-alikes if their
+The distance of two photos is 1 - the cosine of their features. Two photos of one class are near-duplicates if their
 distance is a small share of the median distance in that class, or of that between classes. Neither ratio depends on the
 backbone's scale. The second finds bursts in a class that consists of little else, whose own median is short.
-Look-alikes are joined, the closest pair first, until a group would hold more than half of its class.
+Near-duplicates are joined, the closest pair first, until a group would hold more than half of its class.
 """
 
 from collections import Counter
@@ -11,33 +11,37 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from rcd_mm.osr.kernel import unit_rows
 from rcd_runtime.utils.errors import RCDError
 
 NEIGHBOURS = 16
-"""How many of a photo's nearest classmates are considered. Longer bursts are joined through their neighbours."""
+"""How many of a photo's nearest neighbours in its class are considered. Longer bursts are joined through theirs."""
 BLOCK_ROWS = 1024
 """A larger class is searched in blocks of similar photos."""
 SEARCHES = 4
-"""How often such a class is cut into blocks, since one cut can part two look-alikes."""
+"""How often such a class is cut into blocks, since one cut can part two near-duplicates."""
 SAME_PHOTO = 1e-6
 """A distance that rounding alone can cause."""
 
 
 @dataclass(frozen=True)
 class NearDuplicateRule:
-    """benchmarks/kernel/validation.py compares these values with their neighbours."""
+    """When two photos are joined. benchmarks/kernel/validation.py compares the defaults with their neighbours.
+
+    Args:
+        closeness: A distance up to this share of the class's median distance makes two photos near-duplicates.
+        closeness_between: So does one up to this share of the median distance between classes, ...
+        widest: ... as long as it is within this share of the class's median.
+        largest_share: The most of its class that a group may reach by joining.
+    """
 
     closeness: float = 0.5
-    """A distance up to this share of the class's median distance makes two photos look-alikes."""
     closeness_between: float = 0.2
-    """So does one up to this share of the median distance between classes, ..."""
     widest: float = 0.7
-    """... as long as it is within this share of the class's median."""
     largest_share: float = 0.5
-    """The most of its class that a group may reach by joining."""
 
 
 DEFAULT_RULE = NearDuplicateRule()
@@ -46,10 +50,13 @@ DEFAULT_RULE = NearDuplicateRule()
 def find_near_duplicates(
     features: Tensor, labels: Tensor, given_groups: Tensor, rule: NearDuplicateRule = DEFAULT_RULE
 ) -> Tensor:
-    """Number the groups from 0, in the order of their first rows.
+    """Each row's group, numbered from 0 in the order of their first rows.
 
-    `given_groups` holds the user's groups, or -1 for none. They are never split, and may span classes. Photos of no
-    class (label -1) are searched like a class.
+    Args:
+        features: N x d, not normalised.
+        labels: N class numbers. Photos of no class (-1) are searched like a class.
+        given_groups: The user's groups, or -1 for none. They are never split, and may span classes.
+        rule: When two photos are joined.
 
     >>> features = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0.01, 0], [0, 0, 1], [1, 1, 1]])
     >>> find_near_duplicates(features, torch.tensor([0, 0, 0, 0, 1]), torch.tensor([-1, -1, -1, 7, 7])).tolist()
@@ -57,61 +64,39 @@ def find_near_duplicates(
     """
     if features.ndim != 2 or not labels.shape == given_groups.shape == features.shape[:1]:
         raise RCDError(
-            f"Finding look-alikes needs one label and one group for each row of features; got features of shape "
+            f"Finding near-duplicates needs one label and one group for each row of features; got features of shape "
             f"{tuple(features.shape)}, {labels.numel()} labels and {given_groups.numel()} groups."
         )
     features, labels = features.detach().cpu(), labels.cpu()
-    groups = _Groups(labels.tolist(), rule.largest_share)
     between_classes = _median_between_classes(features, labels)
+    groups = DisjointSet(range(len(labels)))
+    # A given group may span classes, so each root keeps the count of its photos in every class.
+    counts = [{label: 1} for label in labels.tolist()]
+    limits = {label: rule.largest_share * size for label, size in Counter(labels.tolist()).items()}
+
+    def join(first: int, second: int, always: bool) -> None:
+        ours, theirs = counts[first := groups[first]], counts[second := groups[second]]
+        if first != second and (always or all(ours[k] + theirs[k] <= limits[k] for k in ours.keys() & theirs.keys())):
+            groups.merge(first, second)
+            counts[groups[first]] = ours | {label: ours.get(label, 0) + count for label, count in theirs.items()}
+
     first_rows: dict[int, int] = {}
     for row, given in enumerate(given_groups.tolist()):
         if given >= 0:
-            groups.join(first_rows.setdefault(given, row), row)
-    for rows in labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist()):
+            join(first_rows.setdefault(given, row), row, always=True)
+    for rows in rows_by_class(labels):
         if len(rows) < 2:
             continue
         pairs, distances = _close_pairs(unit_rows(features[rows].float()), between_classes, rule)
         for (first, second), distance in zip(rows[pairs].tolist(), distances.tolist(), strict=True):
-            if distance <= SAME_PHOTO or groups.has_room(first, second):
-                groups.join(first, second)
-    return groups.numbered()
+            join(first, second, always=distance <= SAME_PHOTO)
+    numbers: dict[int, int] = {}
+    return torch.tensor([numbers.setdefault(groups[row], len(numbers)) for row in groups], dtype=torch.long)
 
 
-class _Groups:
-    """Disjoint sets of rows, each of which knows how many photos of every class it holds."""
-
-    def __init__(self, labels: list[int], largest_share: float) -> None:
-        self.parents = list(range(len(labels)))
-        self.counts = [{label: 1} for label in labels]
-        self.limits = {label: largest_share * size for label, size in Counter(labels).items()}
-
-    def root(self, row: int) -> int:
-        while self.parents[row] != row:
-            self.parents[row] = self.parents[self.parents[row]]
-            row = self.parents[row]
-        return row
-
-    def has_room(self, first: int, second: int) -> bool:
-        """Whether the two rows' groups together stay within the limit of every class that they share."""
-        ours, theirs = self.counts[self.root(first)], self.counts[self.root(second)]
-        return ours is not theirs and all(
-            ours[label] + theirs[label] <= self.limits[label] for label in ours.keys() & theirs.keys()
-        )
-
-    def join(self, first: int, second: int) -> None:
-        kept, merged = self.root(first), self.root(second)
-        if kept == merged:
-            return
-        if len(self.counts[kept]) < len(self.counts[merged]):
-            kept, merged = merged, kept
-        self.parents[merged] = kept
-        for label, count in self.counts[merged].items():
-            self.counts[kept][label] = self.counts[kept].get(label, 0) + count
-
-    def numbered(self) -> Tensor:
-        numbers: dict[int, int] = {}
-        roots = map(self.root, range(len(self.parents)))
-        return torch.tensor([numbers.setdefault(root, len(numbers)) for root in roots], dtype=torch.long)
+def rows_by_class(labels: Tensor) -> tuple[Tensor, ...]:
+    """The row numbers of each value of `labels`, the lowest value first."""
+    return labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist())
 
 
 def _median_between_classes(features: Tensor, labels: Tensor) -> float:
@@ -123,7 +108,7 @@ def _median_between_classes(features: Tensor, labels: Tensor) -> float:
 
 
 def _close_pairs(units: Tensor, between_classes: float, rule: NearDuplicateRule) -> tuple[Tensor, Tensor]:
-    """The look-alikes in one class, as P x 2 row numbers and their distances, the closest first."""
+    """The near-duplicates in one class, as P x 2 row numbers and their distances, the closest first."""
     generator = torch.Generator().manual_seed(0)
     centred = units - units.mean(0)  # keeps small distances accurate in float32
     sample = centred[torch.randperm(len(units), generator=generator)[:BLOCK_ROWS]]

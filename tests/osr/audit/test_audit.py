@@ -2,8 +2,7 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from rcd_mm.osr.audit import label_errors as label_doubt
-from rcd_mm.osr.audit import neighbours
+from rcd_mm.osr.audit import findings as auditing
 from rcd_mm.osr.audit.findings import Finding, audit
 from rcd_mm.osr.kernel import fit_kernel, unit_rows
 
@@ -31,13 +30,13 @@ def audited(features, labels, groups=None):
     return audit(features, labels, groups, fit_kernel(features, labels, int(labels.max()) + 1, groups).left_out())
 
 
-def plain_rows(findings):
+def clear_outliers(findings):
     return sorted(one.row for one in findings if one.is_clear_outlier)
 
 
 @pytest.fixture(params=[2048, 64], ids=["all pairs", "in blocks"])
 def any_search(request, monkeypatch):
-    monkeypatch.setattr(neighbours, "BLOCK_ROWS", request.param)
+    monkeypatch.setattr(auditing, "BLOCK_ROWS", request.param)
 
 
 @pytest.mark.usefixtures("any_search")
@@ -48,12 +47,12 @@ def test_clean_photos_have_no_findings(seed):
 
 @pytest.mark.usefixtures("any_search")
 @pytest.mark.parametrize("shared", [0, 5], ids=["low cosines", "high cosines"])
-@pytest.mark.parametrize("strays", [around(torch.arange(10, 18), 8), around(10, 8)], ids=["mixed", "one source"])
-def test_strays_are_plain_whatever_the_scale_of_cosines(strays, shared):
-    features, labels = clean_with(strays, [0, 1, 2, 3] * 2)
+@pytest.mark.parametrize("outliers", [around(torch.arange(10, 18), 8), around(10, 8)], ids=["mixed", "one source"])
+def test_outliers_are_clear_whatever_the_scale_of_cosines(outliers, shared):
+    features, labels = clean_with(outliers, [0, 1, 2, 3] * 2)
     findings = audited(features + shared * torch.eye(WIDTH)[-1], labels)
     assert sorted(findings[:8]) == [Finding(row, "stray", None, None, True) for row in range(PHOTOS, PHOTOS + 8)]
-    assert len(plain_rows(findings)) == 8
+    assert len(clear_outliers(findings)) == 8
 
 
 @pytest.mark.usefixtures("any_search")
@@ -77,11 +76,11 @@ def test_wrong_labels_are_found_with_their_class():
     ],
     ids=["one photo", "tiny class", "diverse class", "half diverse", "second look of a class"],
 )
-def test_unusual_members_of_a_class_are_never_plain(features, labels):
-    assert plain_rows(audited(*clean_with(features, labels))) == []
+def test_unusual_members_of_a_class_are_never_clear_outliers(features, labels):
+    assert clear_outliers(audited(*clean_with(features, labels))) == []
 
 
-def test_a_class_of_one_group_is_not_accused():
+def test_a_class_of_one_group_is_not_flagged():
     features, labels = clean_with(around(10, 6), [4] * 6)
     assert audited(features, labels, torch.arange(len(labels)).clamp(max=PHOTOS)) == []
 
@@ -110,20 +109,20 @@ def test_duplicates_across_classes_come_first_and_a_burst_once_and_last():
 @pytest.mark.parametrize("labels", [[0], [0, 1], [0, 0], [0] * 9, [0, 2] * 6])
 @pytest.mark.parametrize("spread", [0, 0.5])
 def test_degenerate_sets_lose_no_photo(labels, spread):
-    assert plain_rows(audited(around(0, len(labels), spread), torch.tensor(labels))) == []
+    assert clear_outliers(audited(around(0, len(labels), spread), torch.tensor(labels))) == []
 
 
-def test_a_stray_of_a_lone_class_is_found():
+def test_an_outlier_of_a_lone_class_is_found():
     features = torch.cat([around(0, 40), noise(1, 2)])
-    assert plain_rows(audited(features, torch.zeros(41, dtype=torch.long))) == [40]
+    assert clear_outliers(audited(features, torch.zeros(41, dtype=torch.long))) == [40]
 
 
-def test_the_ridge_judge_equals_refitting_without_the_photo():
+def test_the_ridge_classifier_equals_refitting_without_the_photo():
     features, labels = clean_with()
     unit, targets = unit_rows(features), torch.eye(CLASSES)[labels]
     classes = (labels[:, None] + torch.arange(CLASSES)) % CLASSES
-    logits = label_doubt._ridge_logits(unit, classes, targets.T @ unit, labels.bincount())
+    logits = auditing._ridge_logits(unit, classes, targets.T @ unit, labels.bincount())
     centred = unit - unit.mean(dim=0)
-    ridge = Ridge(label_doubt.RIDGE * float(centred.square().sum()) / WIDTH, fit_intercept=False)
+    ridge = Ridge(auditing.RIDGE * float(centred.square().sum()) / WIDTH, fit_intercept=False)
     refitted = ridge.fit(centred[1:].numpy(), targets[1:].numpy()).predict(centred[:1].numpy())
     assert logits[0].tolist() == pytest.approx(refitted[0].tolist(), abs=1e-4)

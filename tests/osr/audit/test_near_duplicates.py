@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import adjusted_rand_score
 
-from rcd_mm.osr.audit import near_duplicates as lookalikes
+from rcd_mm.osr.audit import near_duplicates
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.kernel import fit_kernel, kernel_outputs
 from rcd_runtime.utils.errors import RCDError
@@ -39,7 +39,7 @@ def test_finds_the_bursts_whatever_the_range_of_cosines(seed, copies, offset):
 
 
 def test_finds_bursts_in_a_class_that_is_searched_in_blocks(monkeypatch):
-    monkeypatch.setattr(lookalikes, "BLOCK_ROWS", 128)
+    monkeypatch.setattr(near_duplicates, "BLOCK_ROWS", 128)
     features, labels, burst = bursts(600, width=256)  # in few dimensions, some of 600 subjects are alike by chance
     groups = found(features, labels)
     assert adjusted_rand_score(burst, groups) > 0.95
@@ -52,7 +52,7 @@ def test_never_joins_photos_of_two_classes():
     assert same_groups(groups, torch.cat([burst, burst + 40]))
 
 
-def test_merges_the_given_groups_with_the_lookalikes():
+def test_merges_the_given_groups_with_the_near_duplicates():
     features, labels, burst = bursts()
     given_groups = torch.full_like(labels, -1)
     for number in (0, 1, 2):  # one photo from each of three bursts, in two classes
