@@ -2,7 +2,8 @@
 
     python -m benchmarks.gpu [--only CHECK ...]
 
-It needs no data set and no download. Without a GPU, `--small` runs the same code on tiny networks.
+It needs no data set and no download. Without a GPU, `--small` runs the same code on tiny networks, and `--estimate`
+gives the memory that the paper's recipes should need.
 """
 
 import argparse
@@ -26,13 +27,14 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmpretrain import ImageClassificationInferencer
-from mmpretrain.registry import HOOKS
+from mmpretrain.registry import HOOKS, MODELS
 from PIL import Image
 
 import rcd_mm
 from benchmarks.comparisons import alternate, in_new_process, rcd, seconds
 from rcd_mm.apis import configs
 from rcd_mm.apis.runs import train
+from rcd_mm.compat import building_parts
 from rcd_runtime.utils.errors import cause_of
 from rcd_runtime.utils.tabular import markdown_row, markdown_table
 
@@ -129,16 +131,23 @@ def _clocked(cfg: Config, size: Size, run: Callable[[Config], Any]) -> float:
     raise RuntimeError("The training ended before its steps were timed.")
 
 
-def _our_config(network: Network, size: Size, photos: Path) -> Config:
+def _short_recipe(network: Network, size: Size, photos: Path) -> Config:
     cfg = configs.load_config(f"rcd/{network.recipe}")
-    cfg.model.backbone.update(pretrained=False, **network.options)
+    cfg.model.backbone.update(pretrained=False, **(network.options if network is _TINY else {}))
     configs.set_image_size(cfg, size.side)
     for dataset in configs.dataset_configs(cfg):
         dataset.update(type="OpenSetFolders", data_root=str(photos), holdout=0)
     cfg.train_cfg.update(epochs=2, counterfactual_epochs=1)
-    cfg.optim_wrapper.optimizer.fused = True
     cfg.default_hooks.checkpoint.update(min_seconds=3600, save_last=False)
     cfg.work_dir = mkdtemp(dir=photos.parent)
+    return cfg
+
+
+def _our_config(network: Network, size: Size, photos: Path) -> Config:
+    """The recipe with the options for speed. Each batch is a step, as on the other sides of a race."""
+    cfg = _short_recipe(network, size, photos)
+    cfg.model.backbone.update(network.options)
+    cfg.optim_wrapper.accumulative_counts, cfg.optim_wrapper.optimizer.fused = 1, True
     return cfg
 
 
@@ -261,6 +270,46 @@ def distributed(size: Size, work: Path) -> Rows:
     yield [f"RCD's five stages over {'NCCL' if HAS_GPU else 'gloo'}, with a world of {processes}", _outcome(run)]
 
 
+def flagships(size: Size, work: Path) -> Rows:
+    def run(network: Network) -> str:
+        cfg = _short_recipe(network, size, work / "small")
+        cfg.train_dataloader.num_workers = 0
+        if HAS_GPU:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        train(cfg, quiet=True)
+        return f"{torch.cuda.max_memory_reserved() / 2**30:.1f} GiB at most" if HAS_GPU else "done"
+
+    for network in size.networks:
+        yield [f"every stage of `rcd/{network.recipe}`, on {network.title}", _outcome(partial(run, network))]
+
+
+def estimated_gib(cfg: Config, images: int) -> float:
+    """In float32: the weights, their gradients and momentum, and what the backbone keeps for the backward pass."""
+    with building_parts(), torch.device("meta"):
+        backbone = MODELS.build({**cfg.model.backbone, "pretrained": False})
+    weights = {id(weight.untyped_storage()): weight.untyped_storage() for weight in backbone.parameters()}
+    kept = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return tensor
+
+    side = cfg.model.backbone.img_size
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        backbone(torch.empty(images, 3, side, side, device="meta"))
+    return sum(storage.nbytes() for storage in [*(kept | weights).values(), *2 * [*weights.values()]]) / 2**30
+
+
+def print_estimates() -> None:
+    rows = []
+    for recipe in ("swinb_aircraft", "resnet50_aircraft", "swinb_cars", "resnet50_cars"):
+        cfg = configs.load_config(f"rcd/{recipe}")
+        images = cfg.train_dataloader.batch_size
+        rows.append([f"`{recipe}`", str(images), f"{estimated_gib(cfg, images):.1f}"])
+    print(markdown_table(["Recipe", "Images at once", "GiB in float32, estimated on the meta device"], rows))
+
+
 def _race(title: str, target: float, ours: list[float], theirs: list[float]) -> list[str]:
     ratio = median(slow / quick for quick, slow in zip(ours, theirs, strict=True))
     return [title, f"{ratio:.2f}x, for a target of {target:g}x ({median(ours):.3g} s against {median(theirs):.3g} s)"]
@@ -291,14 +340,18 @@ def prediction(size: Size, work: Path) -> Rows:
     yield _race(f"`rcd predict`, {network.title}, against MMPretrain's inferencer", 3, *alternate(1, ours, theirs))
 
 
-CHECKS = {check.__name__: check for check in (tests, methods, distributed, prediction, training)}
+CHECKS = {check.__name__: check for check in (tests, methods, distributed, flagships, prediction, training)}
 
 
 def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
     parser.add_argument("--small", action="store_true", help="tiny networks and photos, whose times mean nothing")
+    parser.add_argument("--estimate", action="store_true", help="only estimate the recipes' memory, with no GPU")
     args = parser.parse_args(words)
+    if args.estimate:
+        print_estimates()
+        return 0
     if not (HAS_GPU or args.small):
         parser.error("torch finds no GPU. Pass --small to try the script itself.")
     size, failed = SMALL if args.small else FULL, False

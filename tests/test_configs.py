@@ -9,6 +9,7 @@ import pytest
 from rcd_mm.apis import configs
 from rcd_mm.apis.configs import config_names, load_config, load_method, method_names
 from rcd_mm.apis.runs import train
+from rcd_mm.engine.batch_size import plan_batch
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.fitting.origin import image_size
 from tests.datasets.classic_files import write_cifar, write_mnist, write_openood, write_svhn, write_tiny_imagenet
@@ -66,7 +67,7 @@ def shrink(cfg):
         configs.set_image_size(cfg, SIDE)
     for loader in configs.loader_configs(cfg):
         loader.update(num_workers=0, batch_size=2)
-    cfg.train_cfg.precision = "fp32"
+    cfg.train_cfg.precision, cfg.optim_wrapper.accumulative_counts = "fp32", 1
     configs.set_options(cfg, SHRUNK_PARTS.get(cfg.method.name, {}))
     cfg.train_dataloader.dataset.holdout = 0  # A class has a single training image.
 
@@ -94,7 +95,7 @@ def assert_takes_a_step(cfg, workplace, tmp_path, monkeypatch):
         train(cfg, quiet=True)
 
 
-@pytest.mark.parametrize("name", config_names())
+@pytest.mark.parametrize("name", [name for name in config_names() if not name.endswith("_authors") or "rcd/" in name])
 def test_a_shipped_config_takes_a_training_step(name, workplace, tmp_path, monkeypatch):
     assert_takes_a_step(load_config(name), workplace, tmp_path, monkeypatch)
 
@@ -140,20 +141,31 @@ def test_a_method_combines_with_every_recipe_of_the_paper(method):
         assert (cfg.method.name, cfg.method.fidelity) == (method, own.method.fidelity)
         assert (cfg.model.type, cfg.model.score) == (own.model.type, own.model.score)
         assert (cfg.model.head.type, cfg.train_cfg.type) == (own.model.head.type, own.train_cfg.type)
-        assert cfg.train_cfg.epochs == (600 if method == "ce_plus" else 100)
+        assert cfg.train_cfg.epochs == 600
 
 
 @pytest.mark.parametrize("recipe", PAPER_RECIPES)
-def test_the_authors_recipe_is_the_same_for_every_method(recipe):
-    plain = load_config(f"plain/{recipe}_authors")
-    assert plain.train_dataloader.dataset.pipeline[1] == {"type": "VazeRandAugment", "count": 2, "magnitude": 30}
-    for method in trained_methods() if recipe == "swinb_cub" else ["rcd"]:
-        cfg = load_config(f"{method}/{recipe}_authors")
-        assert_is_the_papers_recipe(cfg, recipe)
-        assert cfg.train_cfg.epochs == 600
-        assert cfg.train_cfg.get("warmup_epochs") == (200 if method == "rcd" else None)
+def test_a_recipe_has_the_authors_step_and_augmentation_on_1_4_or_8_gpus(recipe):
+    plain, on_cars = load_config(f"plain/{recipe}"), recipe.partition("_")[2] == "cars"
+    steps = {step.type: step for step in plain.train_dataloader.dataset.pipeline}
+    if on_cars:
+        assert (steps["torchvision/RandomRotation"].degrees, steps["torchvision/ColorJitter"].hue) == (30, 0.5)
+    else:
+        assert (steps["VazeRandAugment"].count, steps["VazeRandAugment"].magnitude) == (2, 30)
+    for method in trained_methods() if recipe == "swinb_cub" else ["plain", "rcd"]:
+        cfg = load_config(f"{method}/{recipe}")
+        plans = [plan_batch(cfg, processes) for processes in (1, 4, 8)]
+        assert {(plan.total, plan.rate_scale) for plan in plans} == {(cfg.auto_scale_lr.base_batch_size, 1)}
+        assert (plans[0].per_process, plans[0].total) == ((16, 16) if on_cars else (6, 24))
         has_own_augmentation = "train_pipeline" in load_method(method)
         assert has_own_augmentation or cfg.train_dataloader.dataset.pipeline == plain.train_dataloader.dataset.pipeline
+
+
+@pytest.mark.parametrize("recipe", PAPER_RECIPES)
+def test_an_authors_twin_differs_from_its_recipe_in_the_cycles_alone(recipe):
+    expected = load_config(f"plain/{recipe}")
+    configs.set_options(expected, {"param_scheduler.0.cycles": 3, "recipe_name": "authors"})
+    assert load_config(f"plain/{recipe}_authors").to_dict() == expected.to_dict()
 
 
 @pytest.mark.parametrize(
@@ -165,7 +177,7 @@ def test_a_shipped_rcd_config_equals_the_method_put_on_the_plain_recipe(recipe):
     assert combined.to_dict() == load_config(f"rcd/{recipe}").to_dict()
 
 
-@pytest.mark.parametrize(("backbone", "epochs"), [("resnet50", 6), ("swinb", 3)])
+@pytest.mark.parametrize(("backbone", "epochs"), [("resnet50", 36), ("swinb", 18)])
 def test_lius_context_stage_is_shorter_on_swin(backbone, epochs):
     training = load_config(f"liu/{backbone}_cub").train_cfg
     assert [stage.name for stage in training.stages] == ["context", "debias"]

@@ -1,6 +1,3 @@
 _base_ = ["resnet50_aircraft_vs_cub.py", "../_base_/authors.py"]
 
-train_pipeline, test_pipeline = _base_.authors.pipelines_448
-train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
-val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
-param_scheduler, train_cfg = _base_.authors.schedule, dict(epochs=_base_.authors.epochs)
+param_scheduler = [{**_base_.param_scheduler[0], "cycles": 3}]

@@ -2,6 +2,6 @@
 _base_ = ["_paper.py"]
 
 groups = [
-    dict(configs=["resnet50_aircraft_authors"], methods=_base_._on_resnet50),
-    dict(configs=["swinb_aircraft_authors"], methods=_base_._on_swinb),
+    dict(configs=["resnet50_aircraft"], methods=_base_._on_resnet50),
+    dict(configs=["swinb_aircraft"], methods=_base_._on_swinb),
 ]

@@ -2,6 +2,6 @@
 _base_ = ["_paper.py"]
 
 groups = [
-    dict(configs=["resnet50_cars_authors"], methods=_base_._on_resnet50),
-    dict(configs=["swinb_cars_authors"], methods=_base_._on_swinb),
+    dict(configs=["resnet50_cars"], methods=_base_._on_resnet50),
+    dict(configs=["swinb_cars"], methods=_base_._on_swinb),
 ]

@@ -1,11 +1,5 @@
-_base_ = ["method.py", "../_base_/datasets/cars.py", "../_base_/schedules/sgd.py", "../_base_/runtime.py"]
+_base_ = ["_resnet50.py", "../_base_/datasets/cars.py"]
 
-backbone_name = "resnet50"
-# The paper gives the network's size and says that it is pretrained on ImageNet; we chose which weights.
-paper = dict(image_size=224, pretraining="resnet50.tv_in1k")
-model = dict(
-    backbone=dict(type="TimmEncoder", model_name=paper["pretraining"], img_size=paper["image_size"], pretrained=True),
-    head=dict(num_classes=98),
-)
-optim_wrapper = dict(optimizer=dict(lr=1e-3))  # The paper gives this rate.
-train_cfg = dict(counterfactual_epochs=2, epochs=100)  # We chose 2 + 50 epochs for each step.
+paper = dict(image_size=224)
+model = dict(backbone=dict(img_size=224), head=dict(num_classes=98))
+optim_wrapper, auto_scale_lr = dict(accumulative_counts=1), dict(base_batch_size=16)  # A step is one batch, as theirs.

@@ -45,7 +45,7 @@ def test_a_shipped_plan_expands_to_runs_whose_configs_load(plan):
 @pytest.mark.parametrize(("plan", "table"), [("table1", "I"), ("table2", "II"), ("table3", "III"), ("table5", "V")])
 def test_a_tables_plan_has_the_rows_of_the_papers_table(plan, table):
     rows = read_table(Path(published.__file__).with_name("published.csv"), ("table", *published.KEY_COLUMNS))
-    expected = {(f"{row['backbone']}_{row['data']}_authors", row["method"]) for row in rows if row["table"] == table}
+    expected = {(f"{row['backbone']}_{row['data']}", row["method"]) for row in rows if row["table"] == table}
     assert {(run.config, run.method) for run in read_plan(plan)} == expected
 
 

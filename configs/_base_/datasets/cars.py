@@ -1,21 +1,21 @@
 _base_ = ["loaders.py"]
 
 data_name = "cars"
-# The paper gives the split and the image size; we chose the augmentation.
+# The paper gives the split and the image size. The augmentation and the batch are those of the authors' scripts (see
+# ../schedules/paper.py).
+test_pipeline = [dict(type="LoadPhoto", short_side=224), dict(type="Resize", scale=224), dict(type="PackOpenSetInputs")]
 train_pipeline = [
-    dict(type="LoadPhoto", short_side=256),
-    dict(type="RandomCrop", crop_size=224),
+    *test_pipeline[:-1],
     dict(type="RandomFlip", prob=0.5),
-    dict(type="PackOpenSetInputs"),
-]
-test_pipeline = [
-    dict(type="LoadPhoto", short_side=256),
-    dict(type="CenterCrop", crop_size=224),
+    dict(type="NumpyToPIL", to_rgb=True),  # MMPretrain's own ColorJitter overflows as it shifts the hue.
+    dict(type="torchvision/RandomRotation", degrees=30),
+    dict(type="torchvision/ColorJitter", brightness=0.5, contrast=0.5, saturation=0.5, hue=0.5),
+    dict(type="PILToNumpy", to_bgr=True),
     dict(type="PackOpenSetInputs"),
 ]
 
 source = dict(type="OpenSetCars", data_root="data/stanford_cars")
-train_dataloader = dict(dataset=dict(**source, pipeline=train_pipeline))
+train_dataloader = dict(batch_size=16, dataset=dict(**source, pipeline=train_pipeline))
 val_dataloader = dict(dataset=dict(**source, pipeline=test_pipeline))
 test_dataloader = dict(dataset=dict(**source, pipeline=test_pipeline))
 

@@ -1,5 +1,5 @@
 # The paper gives none of these values; we chose them.
-# The batch size is that of one process: with N GPUs, divide it by N or pass --auto-scale-lr.
+# Several processes share the training batch, so a run takes the same steps on any number of GPUs.
 train_dataloader = dict(
     batch_size=32,
     drop_last=True,
