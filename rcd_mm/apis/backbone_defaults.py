@@ -1,7 +1,9 @@
 """Completing a config with what its backbone brings: its library, its normalisation and its image size."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from mmengine.config import Config
@@ -18,6 +20,9 @@ def complete_backbone(cfg: Config) -> None:
     """Fill in what the config leaves to `model.backbone.model_name`. Call it once `load_from` is settled.
 
     Values that equal the defaults are not written, so that such a run's settings stay those of its checkpoints.
+
+    Args:
+        cfg: The config, which is changed in place.
     """
     backbone = cfg.model.get("backbone") or {}
     scope, dot, kind = str(backbone.get("type")).rpartition(".")
@@ -33,13 +38,23 @@ def complete_backbone(cfg: Config) -> None:
     named["type"] = f"{scope}{dot}{named['type']}"
     cfg.model.backbone = {**named, **stated, **({"img_size": stated_side} if stated_side else {})}
 
+    trained = _settings_of_checkpoint(cfg)
+
+    def as_trained(key: str, default: Any, brought: Any) -> Any:
+        """A checkpoint's weights expect the images that they were trained on, whatever the backbone brings today."""
+        return json.loads(trained.get(f"model.{key}", json.dumps(default))) if trained else brought
+
+    if "bgr" not in stated and not as_trained("backbone.bgr", False, True):
+        cfg.model.backbone.pop("bgr", None)
     preprocessor = model_config(cfg).get("data_preprocessor") or {}
-    is_usual = np.allclose([choice.mean, choice.std], [IMAGENET_MEAN, IMAGENET_STD])
-    if not (is_usual or {"mean", "std"} & preprocessor.keys() or _trained_without(cfg, "data_preprocessor.mean")):
-        cfg.model.data_preprocessor = {**preprocessor, "mean": choice.mean, "std": choice.std}
-    takes_any_size = is_timms and not fixes_size(named["model_name"])
-    if not (takes_any_size or stated.get("dynamic_img_size") or _trained_without(cfg, "backbone.img_size")):
-        _set_side(cfg, stated_side or choice.image_size)
+    mean = as_trained("data_preprocessor.mean", IMAGENET_MEAN, choice.mean)
+    std = as_trained("data_preprocessor.std", IMAGENET_STD, choice.std)
+    if not (np.allclose([mean, std], [IMAGENET_MEAN, IMAGENET_STD]) or {"mean", "std"} & preprocessor.keys()):
+        cfg.model.data_preprocessor = {**preprocessor, "mean": mean, "std": std}
+    takes_any_size = stated.get("dynamic_img_size") or (is_timms and not fixes_size(named["model_name"]))
+    side = stated_side or as_trained("backbone.img_size", None if is_timms else USUAL_IMAGE_SIZE, choice.image_size)
+    if side and not takes_any_size:
+        _set_side(cfg, side)
 
 
 def _set_side(cfg: Config, side: int | Sequence[int]) -> None:
@@ -53,10 +68,10 @@ def _set_side(cfg: Config, side: int | Sequence[int]) -> None:
         set_image_size(cfg, side)
 
 
-def _trained_without(cfg: Config, key: str) -> bool:
-    """Whether the run's checkpoint has this backbone and left the key unset. Its weights then expect the default."""
+def _settings_of_checkpoint(cfg: Config) -> dict[str, str]:
+    """The settings that the run's checkpoint was trained with, if it has this backbone."""
     if not cfg.get("load_from") or "://" in cfg.load_from:
-        return False
+        return {}
     settings = read_checkpoint(Path(cfg.load_from).expanduser())[1].get("settings", {})
-    same_backbone = settings.get("model.backbone.model_name") == f'"{cfg.model.backbone.get("model_name")}"'
-    return same_backbone and f"model.{key}" not in settings
+    key = "model_name" if "model_name" in cfg.model.backbone else "hub_name"
+    return settings if settings.get(f"model.backbone.{key}") == json.dumps(cfg.model.backbone[key]) else {}

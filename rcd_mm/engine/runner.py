@@ -96,6 +96,11 @@ def _runner_class(cfg: Config, state: RunState, quiet: bool) -> Any:
         def wrap_model(self, wrapper_cfg: Any, model: Any) -> Any:
             """Wrap only a model that has something to train, since torch's distributed wrapper refuses any other."""
             trains = any(weight.requires_grad for weight in model.parameters())
+            if getattr(getattr(model, "head", None), "needs_map", False):
+                # What follows a backbone's last map, such as SigLIP's pooler, then gets no gradient.
+                self.cfg.find_unused_parameters = True
+                if wrapper_cfg and wrapper_cfg.get("type") in (None, "MMDistributedDataParallel"):
+                    wrapper_cfg = {"find_unused_parameters": True, **wrapper_cfg}
             return super().wrap_model(wrapper_cfg, model) if trains else model.to(get_device())
 
         def dump_config(self) -> None:

@@ -15,7 +15,14 @@ IMAGENET_STD = (58.395, 57.12, 57.375)
 
 @MODELS.register_module()
 class OpenSetDataPreprocessor(ClsDataPreprocessor):
-    """MMPretrain's preprocessor, with ImageNet's statistics by default. It takes BGR, as the loaders give it."""
+    """MMPretrain's preprocessor, with ImageNet's statistics by default. It takes BGR, as the loaders give it.
+
+    Args:
+        mean: What to subtract from each channel, from 0 to 255, in the order that the backbone reads them.
+        std: What to divide by then.
+        to_rgb: Whether the backbone reads red, green and blue.
+        kwargs: The other arguments of MMPretrain's `ClsDataPreprocessor`.
+    """
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """What a backbone brings to `fit` and `train`, and what a saved model still needs of it."""
 
+import json
 import shutil
 
 import pytest
@@ -107,3 +108,15 @@ def test_a_checkpoint_keeps_the_normalisation_that_it_was_trained_with(is_old, p
     assert runs.test(tiny_config(photos, tmp_path / "test", "plain"), latest_checkpoint(tmp_path / "run")) == metrics
     runs.train(tiny_config(photos, tmp_path / "run", "plain"), quiet=True, resume=True)
     assert mean_of(tmp_path / "run") == pytest.approx([123.675, 116.28, 103.53] if is_old else [127.5] * 3)
+
+
+def test_a_checkpoint_keeps_the_channel_order_and_the_size_that_it_was_trained_with(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mobilevit"}')
+    (tmp_path / "preprocessor_config.json").write_text('{"image_processor_type": "MobileViTImageProcessor"}')
+    settings = {"model.backbone.hub_name": json.dumps(str(tmp_path))}
+    torch.save({"state_dict": {"weight": torch.zeros(1)}, "meta": {"settings": settings}}, tmp_path / "rgb.pth")
+    for checkpoint, expected in [(None, (True, 256)), (str(tmp_path / "rgb.pth"), (None, None))]:
+        cfg = load_config("plain/resnet18_folders")
+        cfg.model.backbone.model_name, cfg.load_from = str(tmp_path), checkpoint
+        complete_backbone(cfg)
+        assert (cfg.model.backbone.get("bgr"), cfg.model.backbone.get("img_size")) == expected

@@ -28,6 +28,8 @@ AVERAGED = [dict(type="CalibrationHook"), dict(type="EMAHook", momentum=0.5, upd
 CASES = {method: dict(method=method) for method in method_names()} | {
     "frozen": dict(frozen=True, options={"model.score": "mahalanobis"}),
     "plain stage": dict(options={"train_cfg.warmup_epochs": 1, "train_cfg.deconfound_epochs": 1}),
+    # The backbone's last layers come after its map, and so get no gradient.
+    "unused layers": dict(method="cssr", options={"model.backbone.model_name": "test_convnext"}),
     "averaged": dict(method="chen_mean", options={"custom_hooks": AVERAGED}),
 }
 

@@ -13,7 +13,7 @@ from rcd_mm.models.backbones.pooling import encode, feature_channels
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 from rcd_runtime.utils.errors import RCDError
 from tests.models.parts import build, differences, randn
-from tests.models.tiny_transformers import KINDS, SIDE, publish, random_model
+from tests.models.tiny_transformers import KINDS, SIDE, publish, random_model, transformers
 
 
 def loaded(*choice):
@@ -100,6 +100,27 @@ def test_the_vector_is_the_one_that_the_published_model_uses(kind, tmp_path, cap
         torch.testing.assert_close(vector, reference.vision_model(images).pooler_output)
     else:
         torch.testing.assert_close(reference.classifier(vector), reference(images).logits)
+
+
+@pytest.mark.parametrize(
+    ("file", "processor"),
+    [
+        ("preprocessor", {"feature_extractor_type": "MobileViTFeatureExtractor", "crop_size": 64, "size": 64}),
+        ("preprocessor", {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 384}}),
+        ("preprocessor", {"image_processor_type": "ViTImageProcessorFast", "size": 48, "crop_size": 32}),
+        ("processor", {"image_processor": {"image_processor_type": "CLIPImageProcessor", "size": 40, "crop_size": 40}}),
+    ],
+    ids=["implied BGR", "shortest edge", "implied mean and no crop", "inside a processor"],
+)
+def test_the_images_are_those_that_the_models_own_processor_makes(file, processor, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "vit"}))
+    (tmp_path / f"{file}_config.json").write_text(json.dumps(processor))
+    colour, choice = torch.tensor([200.0, 100, 30]), choose_backbone(str(tmp_path), "none")
+    photo = colour.byte()[:, None, None].expand(3, 90, 90)
+    expected = transformers.AutoImageProcessor.from_pretrained(tmp_path)(photo, return_tensors="pt").pixel_values[0]
+    ours = (colour - torch.tensor(choice.mean)) / torch.tensor(choice.std)
+    assert expected.shape[1:] == (choice.image_size,) * 2
+    torch.testing.assert_close(ours.flip(0) if choice.config.get("bgr") else ours, expected[:, 5, 5])
 
 
 def test_another_size_resizes_the_table_and_the_map_has_no_class_token(tmp_path):

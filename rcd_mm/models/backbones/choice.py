@@ -110,8 +110,12 @@ def _normalisation(processor: dict[str, Any]) -> tuple[list[float], list[float]]
 
 
 def _own_size(architecture: dict[str, Any], processor: dict[str, Any]) -> int:
-    """The side that the image processor ends in, or else the one that the network was built for."""
+    """The side that the image processor ends in, or else the one that the network was built for.
+
+    >>> _own_size({"image_size": 224}, {"size": {"shortest_edge": 384}})
+    384
+    """
     crop = processor.get("crop_size") if processor.get("do_center_crop", True) else None
     sizes = (crop, processor.get("size"), architecture.get("image_size"))
-    sides = (size.get("height") if isinstance(size, dict) else size for size in sizes)
+    sides = (size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size for size in sizes)
     return next((side for side in sides if isinstance(side, int)), USUAL_IMAGE_SIZE)

@@ -16,6 +16,8 @@ class StockFeatures(nn.Module):
     """A backbone and its necks, run as MMPretrain runs them.
 
     Args:
+        backbone: The config of a backbone of MMPretrain.
+        necks: The configs of the necks that follow it.
         img_size: The height and width of the images, since some backbones take no other.
     """
 
@@ -31,7 +33,12 @@ class StockFeatures(nn.Module):
 
 @MODELS.register_module()
 class OfflineTIMMBackbone(TIMMBackbone):
-    """A `TIMMBackbone` that a stored model may use: it fetches no weights and imports no name."""
+    """A `TIMMBackbone` that a stored model may use: it fetches no weights and imports no name.
+
+    Args:
+        model_name: A timm name.
+        options: The other arguments of `TIMMBackbone`, apart from `pretrained` and `checkpoint_path`.
+    """
 
     def __init__(self, model_name: str, **options: Any) -> None:
         timm_settings(model_name)

@@ -75,12 +75,28 @@ def read_model(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     architecture = {"model_type": model_type, **{key: full[key] for key in sorted(own & full.keys())}}
     if "mask_ratio" in architecture:  # A masked autoencoder would hide most of each image, at random.
         architecture["mask_ratio"] = 0.0
-    return json.loads(json.dumps(architecture)), _read_json(name, "preprocessor_config.json")
+    return json.loads(json.dumps(architecture)), _image_processor(name)
 
 
-def _read_json(name: str, file: str) -> dict[str, Any]:
+def _image_processor(name: str) -> dict[str, Any]:
+    """Its settings as the library applies them: those that its file leaves out are its class's defaults."""
+    stated = _read_json(name, "preprocessor_config.json", "processor_config.json")
+    kind = str(stated.get("image_processor_type") or stated.get("feature_extractor_type"))
+    kind = kind.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
+    with quiet_transformers() as transformers:
+        if not (kind.endswith("ImageProcessor") and hasattr(transformers, kind)):
+            return stated
+        processor = getattr(transformers, kind).from_dict(stated)
+    switches = ("do_center_crop", "do_normalize", "do_rescale")  # `to_dict` leaves out one that is None, which is off.
+    return processor.to_dict() | {switch: bool(getattr(processor, switch, False)) for switch in switches}
+
+
+def _read_json(name: str, file: str, *others: str) -> dict[str, Any]:
     try:
-        return dict(json.loads(model_file(name, [file]).read_bytes()))
+        path = model_file(name, [file, *others])
+        contents = json.loads(path.read_bytes())
+        # A processor that holds a tokeniser too saves its image processor inside its own file.
+        return dict(contents["image_processor"] if path.name == "processor_config.json" else contents)
     except Exception as error:
         hint = suggest(name, DINOV2_ARCHITECTURES) if name.startswith("facebook/dino") else ""
         raise RCDError(

@@ -12,7 +12,13 @@ _STRIDES = (1, 1, 2)
 
 @MODELS.register_module()
 class VGG32(BaseModule):
-    """Three stages of three 3 x 3 convolutions. Each stage drops whole channels first, and halves the size last."""
+    """Three stages of three 3 x 3 convolutions. Each stage drops whole channels first, and halves the size last.
+
+    Args:
+        out_channels: The width of the last map, and so of the feature.
+        dropout: The share of channels that each stage drops.
+        init_cfg: As in MMEngine, such as `dict(type="Pretrained", checkpoint=FILE)`.
+    """
 
     def __init__(self, out_channels: int = 128, dropout: float = 0.2, init_cfg: Any = None) -> None:
         super().__init__(init_cfg)
