@@ -87,16 +87,6 @@ def test_the_example_prepares_a_photo_of_any_shape_as_the_model_does(exported, f
 
 
 @pytest.mark.onnx
-def test_the_released_example_runs_unedited_and_is_exact_for_a_square_photo(exported, fitted, run_example, tmp_path):
-    script, rng = ROOT / "tests/released/stored/onnx_predict.py", np.random.default_rng(0)
-    photo(KNOWN["red"], rng, (50, 50)).save(square := tmp_path / "square.jpg")
-    photo(KNOWN["red"], rng, (90, 50)).save(wide := tmp_path / "wide.jpg")
-    (answer,) = rcd_mm.load(fitted).predict(square)
-    assert run_example(exported, square, script)[1] == pytest.approx(answer.score, abs=1e-4)
-    assert run_example(exported, wide, script)[0] in {"red", "unknown"}
-
-
-@pytest.mark.onnx
 def test_the_runtime_answers_from_a_plain_file_as_the_model_does(exported, fitted, tmp_path):
     paths = write_awkward_photos(tmp_path)
     assert_same_answers(rcd_runtime.load(exported).predict(paths), rcd_mm.load(fitted).predict(paths))

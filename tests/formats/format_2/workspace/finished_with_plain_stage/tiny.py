@@ -1,0 +1,251 @@
+auto_scale_lr=dict(
+    base_batch_size=32)
+custom_hooks=[
+    dict(rule='conformal',
+        type='CalibrationHook'),
+    ]
+custom_imports=dict(
+    imports=[
+        'rcd_mm',
+        ])
+data_name='folders'
+default_hooks=dict(
+    checkpoint=dict(
+        interval=1,
+        max_keep_ckpts=1,
+        type='SafeCheckpointHook'),
+    logger=dict(
+        interval=50,
+        type='LoggerHook'),
+    results=dict(
+        type='ResultsHook'),
+    visualization=dict(
+        enable=False,
+        type='OpenSetVisualizationHook'))
+default_scope='mmpretrain'
+env_cfg=dict(
+    cudnn_benchmark=True,
+    dist_cfg=dict(
+        backend='nccl'))
+experiment_name='tiny_f95664'
+launcher='none'
+load_from=None
+loader=dict(
+    batch_size=12,
+    num_workers=0)
+method=dict(
+    approximations=[
+        'the counterfactual branches are our reconstruction',
+        ],
+    fidelity='reconstructed',
+    name='rcd',
+    ours="The branch that computes each counterfactual, what is frozen in each stage, and the stages' lengths.",
+    source='Sun, Wang and Dong, Recursive Counterfactual Deconfounding for Object Recognition',
+    title='RCD',
+    variants=dict(
+        authors=dict(
+            {'param_scheduler.0.cycles': 1,
+            'param_scheduler.0.warmup': 0.05,
+            'train_cfg.warmup_epochs': 200}),
+        fit=dict(
+            {'model.score': 'msp'}),
+        frozen_fit=dict(
+            {'model.adapter.type': 'DeepAdapter',
+            'model.score': dict(
+                shrinkage=0.1,
+                type='mahalanobis_pp'),
+            'optim_wrapper.optimizer.lr': 0.03}),
+        paper=dict(
+            {'train_cfg.counterfactual_epochs': 2})))
+model=dict(
+    backbone=dict(
+        base_channels=4,
+        depth=18,
+        dilations=(
+            1,
+            ),
+        num_stages=1,
+        out_indices=(
+            0,
+            ),
+        stem_channels=4,
+        strides=(
+            2,
+            ),
+        type='ResNet_CIFAR'),
+    head=dict(
+        loss=dict(
+            smoothing=0.2,
+            type='SmoothedCELoss'),
+        num_classes=3,
+        num_reserved=4,
+        type='ExpandedLinearHead'),
+    loss_nc=dict(
+        loss_weight=1.0,
+        type='NegativeCorrelationLoss'),
+    loss_pcl=dict(
+        loss_weight=1.0,
+        type='PotentialConfounderLoss'),
+    neck=dict(
+        num_steps=2,
+        type='CounterfactualPoolNeck'),
+    score='max_logit',
+    type='RCDClassifier')
+optim_wrapper=dict(
+    clip_grad=dict(
+        max_norm=5.0),
+    optimizer=dict(
+        lr=0.03,
+        momentum=0.9,
+        type='SGD',
+        weight_decay=0.0001))
+param_scheduler=[
+    dict(by_epoch=False,
+        type='WarmupCosineLR',
+        warmup=0.1),
+    ]
+pipeline=[
+    dict(short_side=16,
+        type='LoadPhoto'),
+    dict(crop_size=16,
+        type='CenterCrop'),
+    dict(type='PackOpenSetInputs'),
+    ]
+randomness=dict(
+    seed=0)
+resume=False
+source=dict(
+    data_root='photos',
+    pipeline=[
+        dict(short_side=16,
+            type='LoadPhoto'),
+        dict(crop_size=16,
+            type='CenterCrop'),
+        dict(type='PackOpenSetInputs'),
+        ],
+    type='OpenSetFolders')
+stage=dict(
+    base_channels=4,
+    depth=18,
+    dilations=(
+        1,
+        ),
+    num_stages=1,
+    out_indices=(
+        0,
+        ),
+    stem_channels=4,
+    strides=(
+        2,
+        ))
+test_cfg=dict(
+    type='OpenSetTestLoop')
+test_dataloader=dict(
+    batch_size=12,
+    collate_fn=dict(
+        type='default_collate'),
+    dataset=dict(
+        data_root='photos',
+        part='test',
+        pipeline=[
+            dict(short_side=16,
+                type='LoadPhoto'),
+            dict(crop_size=16,
+                type='CenterCrop'),
+            dict(type='PackOpenSetInputs'),
+            ],
+        type='OpenSetFolders'),
+    num_workers=0,
+    persistent_workers=False,
+    pin_memory=False,
+    sampler=dict(
+        shuffle=False,
+        type='DefaultSampler'))
+test_evaluator=[
+    dict(type='OSRMetric'),
+    dict(type='OSCRMetric'),
+    dict(type='OpenSetMacroF1'),
+    ]
+test_pipeline=[
+    dict(short_side=146,
+        type='LoadPhoto'),
+    dict(crop_size=128,
+        type='CenterCrop'),
+    dict(type='PackOpenSetInputs'),
+    ]
+train_cfg=dict(
+    counterfactual_epochs=1,
+    epochs=4,
+    precision='fp32',
+    type='RCDTrainLoop',
+    warmup_epochs=2)
+train_dataloader=dict(
+    batch_size=12,
+    collate_fn=dict(
+        type='default_collate'),
+    dataset=dict(
+        data_root='photos',
+        holdout=0.2,
+        part='train',
+        pipeline=[
+            dict(short_side=16,
+                type='LoadPhoto'),
+            dict(crop_size=16,
+                type='CenterCrop'),
+            dict(type='PackOpenSetInputs'),
+            ],
+        type='OpenSetFolders'),
+    drop_last=True,
+    num_workers=0,
+    persistent_workers=False,
+    pin_memory=False,
+    sampler=dict(
+        shuffle=True,
+        type='DefaultSampler'),
+    worker_init_fn=dict(
+        type='seed_worker'))
+train_pipeline=[
+    dict(short_side=146,
+        type='LoadPhoto'),
+    dict(crop_size=128,
+        type='RandomCrop'),
+    dict(prob=0.5,
+        type='RandomFlip'),
+    dict(type='PackOpenSetInputs'),
+    ]
+val_cfg=dict(
+    )
+val_dataloader=dict(
+    batch_size=12,
+    collate_fn=dict(
+        type='default_collate'),
+    dataset=dict(
+        data_root='photos',
+        holdout=0.2,
+        part='holdout',
+        pipeline=[
+            dict(short_side=16,
+                type='LoadPhoto'),
+            dict(crop_size=16,
+                type='CenterCrop'),
+            dict(type='PackOpenSetInputs'),
+            ],
+        type='OpenSetFolders',
+        unknown=None),
+    num_workers=0,
+    persistent_workers=False,
+    pin_memory=False,
+    sampler=dict(
+        shuffle=False,
+        type='DefaultSampler'))
+val_evaluator=dict(
+    topk=(
+        1,
+        ),
+    type='Accuracy')
+visualizer=dict(
+    type='UniversalVisualizer',
+    vis_backends=[
+        dict(type='LocalVisBackend'),
+        ])
+work_dir='finished_with_plain_stage'

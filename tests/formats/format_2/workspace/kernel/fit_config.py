@@ -1,0 +1,154 @@
+auto_scale_lr=dict(
+    base_batch_size=32)
+custom_hooks=[
+    dict(accept=0.9,
+        max_error=0.2,
+        rule='conformal',
+        type='CalibrationHook'),
+    ]
+custom_imports=dict(
+    imports=[
+        'rcd_mm',
+        ])
+data_name='photos'
+default_hooks=dict(
+    checkpoint=dict(
+        interval=1,
+        max_keep_ckpts=1,
+        min_seconds=30,
+        save_last=False,
+        type='SafeCheckpointHook'),
+    logger=dict(
+        interval=50,
+        type='LoggerHook'),
+    results=dict(
+        type='ResultsHook'),
+    visualization=dict(
+        enable=False,
+        type='OpenSetVisualizationHook'))
+default_scope='mmpretrain'
+env_cfg=dict(
+    cudnn_benchmark=True,
+    dist_cfg=dict(
+        backend='nccl'))
+load_from=None
+method=dict(
+    extra_data=True,
+    fidelity='checked against scikit-learn',
+    name='kernel',
+    ours="The kernel's width, the noise, and the variance in the score.",
+    source='Ours; the regression is that of Rasmussen and Williams, 2006',
+    title='Kernel head')
+model=dict(
+    adapter=None,
+    backbone=dict(
+        depth=1,
+        embed_dim=16,
+        img_size=28,
+        init_values=1.0,
+        model_name='facebook/dinov2-small',
+        num_heads=1,
+        pretrained=False,
+        type='TimmEncoder'),
+    data_preprocessor=dict(
+        mean=[
+            123.675,
+            116.28,
+            103.53,
+            ],
+        std=[
+            58.395,
+            57.120000000000005,
+            57.375,
+            ]),
+    frozen_backbone=True,
+    head=dict(
+        loss=dict(
+            smoothing=0.2,
+            type='SmoothedCELoss'),
+        num_classes=None,
+        type='KernelHead'),
+    score='head',
+    type='OpenSetClassifier')
+optim_wrapper=dict(
+    clip_grad=dict(
+        max_norm=5.0),
+    optimizer=dict(
+        lr=0.01,
+        momentum=0.9,
+        type='SGD',
+        weight_decay=0.0001))
+param_scheduler=[
+    dict(by_epoch=False,
+        type='WarmupCosineLR',
+        warmup=0.1),
+    ]
+randomness=dict(
+    seed=0)
+resume=False
+score_data=dict(
+    background=True)
+source=dict(
+    data_root='data/photos',
+    type='OpenSetFolders')
+test_cfg=None
+test_dataloader=None
+test_evaluator=None
+test_pipeline=[
+    dict(decoding=2,
+        short_side=28,
+        type='LoadPhoto',
+        whole=True),
+    dict(crop_size=28,
+        type='CenterCrop'),
+    dict(type='PackOpenSetInputs'),
+    ]
+train_cfg=dict(
+    cached_views=1,
+    epochs=20,
+    precision='fp32',
+    type='KernelTrainLoop')
+train_dataloader=dict(
+    batch_size=11,
+    collate_fn=dict(
+        type='default_collate'),
+    dataset=dict(
+        data_root='/tmp/rcd_release/photos',
+        holdout=0,
+        part='train',
+        pipeline=[
+            dict(decoding=2,
+                short_side=28,
+                type='LoadPhoto',
+                whole=True),
+            dict(crop_size=28,
+                type='CenterCrop'),
+            dict(type='PackOpenSetInputs'),
+            ],
+        seed=0,
+        type='OpenSetFolders'),
+    drop_last=True,
+    num_workers=8,
+    persistent_workers=False,
+    sampler=dict(
+        shuffle=True,
+        type='EvenClassSampler'),
+    worker_init_fn=dict(
+        type='seed_worker'))
+train_pipeline=[
+    dict(decoding=2,
+        short_side=28,
+        type='LoadPhoto',
+        whole=True),
+    dict(crop_size=28,
+        type='CenterCrop'),
+    dict(type='PackOpenSetInputs'),
+    ]
+val_cfg=None
+val_dataloader=None
+val_evaluator=None
+visualizer=dict(
+    type='UniversalVisualizer',
+    vis_backends=[
+        dict(type='LocalVisBackend'),
+        ])

@@ -1,0 +1,2 @@
+configs = ["tiny.py"]
+methods = ["plain", "rcd", "kernel"]

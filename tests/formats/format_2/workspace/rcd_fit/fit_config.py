@@ -1,0 +1,293 @@
+auto_scale_lr=dict(
+    base_batch_size=32)
+custom_hooks=[
+    dict(rule='conformal',
+        type='CalibrationHook'),
+    ]
+custom_imports=dict(
+    imports=[
+        'rcd_mm',
+        ])
+data_name='photos'
+default_hooks=dict(
+    checkpoint=dict(
+        interval=1,
+        max_keep_ckpts=1,
+        min_seconds=30,
+        save_last=False,
+        type='SafeCheckpointHook'),
+    logger=dict(
+        interval=50,
+        type='LoggerHook'),
+    results=dict(
+        type='ResultsHook'),
+    visualization=dict(
+        enable=False,
+        type='OpenSetVisualizationHook'))
+default_scope='mmpretrain'
+env_cfg=dict(
+    cudnn_benchmark=True,
+    dist_cfg=dict(
+        backend='nccl'))
+load_from=None
+method=dict(
+    approximations=[
+        'the counterfactual branches are our reconstruction',
+        ],
+    fidelity='reconstructed',
+    name='rcd',
+    ours="The branch that computes each counterfactual, what is frozen in each stage, and the stages' lengths.",
+    source='Sun, Wang and Dong, Recursive Counterfactual Deconfounding for Object Recognition',
+    title='RCD',
+    variants=dict(
+        authors=dict(
+            {'param_scheduler.0.cycles': 1,
+            'param_scheduler.0.warmup': 0.05,
+            'train_cfg.warmup_epochs': 200}),
+        fit=dict(
+            {'model.score': 'msp'}),
+        frozen_fit=dict(
+            {'model.adapter.type': 'DeepAdapter',
+            'model.score': dict(
+                shrinkage=0.1,
+                type='mahalanobis_pp'),
+            'optim_wrapper.optimizer.lr': 0.03}),
+        paper=dict(
+            {'train_cfg.counterfactual_epochs': 2})))
+model=dict(
+    adapter=dict(
+        type='DeepAdapter',
+        width=8),
+    backbone=dict(
+        depth=1,
+        embed_dim=8,
+        img_size=28,
+        init_values=1.0,
+        model_name='facebook/dinov2-small',
+        num_heads=1,
+        pretrained=False,
+        type='TimmEncoder'),
+    data_preprocessor=dict(
+        mean=[
+            123.675,
+            116.28,
+            103.53,
+            ],
+        std=[
+            58.395,
+            57.120000000000005,
+            57.375,
+            ]),
+    frozen_backbone=True,
+    head=dict(
+        loss=dict(
+            smoothing=0.2,
+            type='SmoothedCELoss'),
+        num_classes=None,
+        num_reserved=4,
+        type='ExpandedLinearHead'),
+    loss_nc=dict(
+        loss_weight=1.0,
+        type='NegativeCorrelationLoss'),
+    loss_pcl=dict(
+        loss_weight=1.0,
+        type='PotentialConfounderLoss'),
+    neck=dict(
+        num_steps=2,
+        type='CounterfactualPoolNeck'),
+    score=dict(
+        shrinkage=0.1,
+        type='mahalanobis_pp'),
+    type='RCDClassifier')
+optim_wrapper=dict(
+    clip_grad=dict(
+        max_norm=5.0),
+    optimizer=dict(
+        lr=0.03,
+        momentum=0.9,
+        type='SGD',
+        weight_decay=0.0001))
+param_scheduler=[
+    dict(by_epoch=False,
+        type='WarmupCosineLR',
+        warmup=0.1),
+    ]
+randomness=dict(
+    seed=0)
+resume=False
+source=dict(
+    data_root='data/photos',
+    type='OpenSetFolders')
+test_cfg=None
+test_dataloader=None
+test_evaluator=None
+test_pipeline=[
+    dict(decoding=2,
+        short_side=28,
+        type='LoadPhoto',
+        whole=True),
+    dict(crop_size=28,
+        type='CenterCrop'),
+    dict(type='PackOpenSetInputs'),
+    ]
+train_cfg=dict(
+    cached_views=1,
+    counterfactual_epochs=1,
+    epochs=4,
+    precision='fp32',
+    type='RCDTrainLoop')
+train_dataloader=dict(
+    batch_size=9,
+    collate_fn=dict(
+        type='default_collate'),
+    dataset=dict(
+        data_root='/tmp/rcd_release/photos',
+        groups=[
+            [
+                    'train/blue/0.png',
+                    'train/blue/17.png',
+                    'train/blue/23.png',
+                    'train/blue/25.png',
+                    ],
+            [
+                    'train/blue/1.png',
+                    'train/blue/22.png',
+                    'train/blue/28.png',
+                    'train/blue/5.png',
+                    'train/blue/7.png',
+                    'train/blue/8.png',
+                    ],
+            [
+                    'train/blue/10.png',
+                    'train/blue/14.png',
+                    'train/blue/16.png',
+                    'train/blue/19.png',
+                    'train/blue/2.png',
+                    'train/blue/26.png',
+                    'train/blue/27.png',
+                    'train/blue/29.png',
+                    'train/blue/3.png',
+                    'train/blue/9.png',
+                    ],
+            [
+                    'train/blue/11.png',
+                    'train/blue/12.png',
+                    'train/blue/13.png',
+                    'train/blue/15.png',
+                    'train/blue/18.png',
+                    'train/blue/20.png',
+                    'train/blue/21.png',
+                    'train/blue/24.png',
+                    'train/blue/4.png',
+                    'train/blue/6.png',
+                    ],
+            [
+                    'train/green/0.png',
+                    'train/green/10.png',
+                    'train/green/13.png',
+                    'train/green/17.png',
+                    'train/green/21.png',
+                    'train/green/29.png',
+                    'train/green/4.png',
+                    'train/green/5.png',
+                    'train/green/7.png',
+                    'train/green/8.png',
+                    ],
+            [
+                    'train/green/1.png',
+                    'train/green/12.png',
+                    'train/green/14.png',
+                    'train/green/16.png',
+                    'train/green/18.png',
+                    'train/green/22.png',
+                    ],
+            [
+                    'train/green/11.png',
+                    'train/green/15.png',
+                    'train/green/23.png',
+                    'train/green/25.png',
+                    'train/green/26.png',
+                    'train/green/27.png',
+                    'train/green/28.png',
+                    'train/green/3.png',
+                    'train/green/6.png',
+                    'train/green/9.png',
+                    ],
+            [
+                    'train/green/2.png',
+                    'train/green/20.png',
+                    'train/green/24.png',
+                    ],
+            [
+                    'train/teal/0.png',
+                    'train/teal/10.png',
+                    'train/teal/15.png',
+                    'train/teal/28.png',
+                    'train/teal/6.png',
+                    ],
+            [
+                    'train/teal/1.png',
+                    'train/teal/12.png',
+                    'train/teal/17.png',
+                    'train/teal/22.png',
+                    'train/teal/23.png',
+                    'train/teal/3.png',
+                    'train/teal/4.png',
+                    'train/teal/5.png',
+                    'train/teal/7.png',
+                    'train/teal/9.png',
+                    ],
+            [
+                    'train/teal/13.png',
+                    'train/teal/18.png',
+                    'train/teal/19.png',
+                    'train/teal/2.png',
+                    'train/teal/20.png',
+                    'train/teal/21.png',
+                    'train/teal/24.png',
+                    'train/teal/25.png',
+                    'train/teal/8.png',
+                    ],
+            [
+                    'train/teal/14.png',
+                    'train/teal/16.png',
+                    ],
+            ],
+        holdout=0.2,
+        part='train',
+        pipeline=[
+            dict(decoding=2,
+                short_side=28,
+                type='LoadPhoto',
+                whole=True),
+            dict(crop_size=28,
+                type='CenterCrop'),
+            dict(type='PackOpenSetInputs'),
+            ],
+        seed=0,
+        type='OpenSetFolders'),
+    drop_last=True,
+    num_workers=8,
+    persistent_workers=False,
+    sampler=dict(
+        shuffle=True,
+        type='EvenClassSampler'),
+    worker_init_fn=dict(
+        type='seed_worker'))
+train_pipeline=[
+    dict(decoding=2,
+        short_side=28,
+        type='LoadPhoto',
+        whole=True),
+    dict(crop_size=28,
+        type='CenterCrop'),
+    dict(type='PackOpenSetInputs'),
+    ]
+val_cfg=None
+val_dataloader=None
+val_evaluator=None
+visualizer=dict(
+    type='UniversalVisualizer',
+    vis_backends=[
+        dict(type='LocalVisBackend'),
+        ])
