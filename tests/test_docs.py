@@ -17,7 +17,7 @@ from rcd_mm.apis.configs import load_config, method_names
 from rcd_mm.cli import main
 from rcd_mm.osr.scores import SCORES, build_score
 from tests.models.parts import classifier
-from tests.tiny import BACKBONE, KNOWN, SIDE, without_lookalikes
+from tests.tiny import BACKBONE, KNOWN, SIDE, without_near_duplicates
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "my_method"
@@ -98,7 +98,7 @@ def forget_example(monkeypatch):
     forget()
 
 
-@without_lookalikes()
+@without_near_duplicates()
 def test_the_guides_commands_train_and_use_a_method_from_outside(photos, tmp_path, monkeypatch, capsys, forget_example):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "photos").symlink_to(photos)

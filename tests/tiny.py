@@ -21,7 +21,7 @@ def photo(colour, rng, size=(48, 40)):
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-def without_lookalikes():
+def without_near_duplicates():
     """A context or decorator in which only copies are grouped. Plain colours vary so little that most would be."""
     return mock.patch.dict(vars(DEFAULT_RULE), closeness=0, closeness_between=0)
 

@@ -1,1 +1,1 @@
-"""The measurements behind the kernel head and the rule that finds look-alikes."""
+"""The measurements behind the kernel head and the rule that finds near-duplicates."""

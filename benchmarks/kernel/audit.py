@@ -1,7 +1,7 @@
-"""Plant strays and wrong labels in clean features, and compare the audit with cleanlab's Datalab.
+"""Plant outliers and wrong labels in clean features, and compare the audit with cleanlab's Datalab.
 
 The folder holds files named BACKBONE_SET_train.npz, with features `x` and labels `y`; rows labelled -1 are not used.
-Strays are photos of the other sets of the same backbone. Install `cleanlab[datalab]` for the comparison.
+Outliers are photos of the other sets of the same backbone. Install `cleanlab[datalab]` for the comparison.
 """
 
 import argparse
@@ -22,8 +22,8 @@ from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.kernel import fit_kernel, kernel_outputs, unit_rows
 from rcd_mm.osr.thresholds import fit_threshold
 
-STRAY_SHARE, WRONG_SHARE, LEVEL = 0.04, 0.05, 0.95
-LEAST_STRAYS = 10
+OUTLIER_SHARE, WRONG_SHARE, LEVEL = 0.04, 0.05, 0.95
+LEAST_OUTLIERS = 10
 FOLDS = 4
 """A quarter of the classes plays unknown. A set with few classes takes each quarter in turn."""
 FEW_CLASSES = 8
@@ -66,7 +66,7 @@ def read_sets(folder: Path) -> dict[str, dict[str, Photos]]:
     return sets
 
 
-def stray_sources(sets: dict[str, Photos], name: str, rng: torch.Generator) -> Iterator[tuple[str, Tensor]]:
+def outlier_sources(sets: dict[str, Photos], name: str, rng: torch.Generator) -> Iterator[tuple[str, Tensor]]:
     """Shuffled features of each other set, and then of all of them in turn."""
     others = {
         other: photos.features[torch.randperm(len(photos.labels), generator=rng)]
@@ -80,9 +80,9 @@ def stray_sources(sets: dict[str, Photos], name: str, rng: torch.Generator) -> I
 
 
 def with_strays(photos: Photos, source: Tensor, rng: torch.Generator) -> Photos:
-    strays = source[: max(round(STRAY_SHARE * len(photos.labels)), LEAST_STRAYS)]
-    labels = torch.randint(photos.classes, (len(strays),), generator=rng)
-    return Photos(torch.cat([photos.features, strays]), torch.cat([photos.labels, labels]))
+    outliers = source[: max(round(OUTLIER_SHARE * len(photos.labels)), LEAST_OUTLIERS)]
+    labels = torch.randint(photos.classes, (len(outliers),), generator=rng)
+    return Photos(torch.cat([photos.features, outliers]), torch.cat([photos.labels, labels]))
 
 
 def datalab_rankings(photos: Photos) -> dict[str, list[list[int]]]:
@@ -117,7 +117,7 @@ def precision(ranking: list[int], planted: set[int], excused: set[int]) -> float
 
 
 def compare_precision(clean: Photos, source: Tensor, rng: torch.Generator, datalab: bool) -> list[float]:
-    """Our precision and that of Datalab's better ranking, for strays and then for wrong labels."""
+    """Our precision and that of Datalab's better ranking, for outliers and then for wrong labels."""
     count = len(clean.labels)
     photos = with_strays(clean, source, rng)
     wrong = torch.randperm(count, generator=rng)[: round(WRONG_SHARE * count)]
@@ -135,7 +135,7 @@ def compare_precision(clean: Photos, source: Tensor, rng: torch.Generator, datal
 
 
 def rejection_figures(photos: Photos, genuine: int, unknown: Tensor) -> list[float]:
-    """Rejection before and after leaving out plain strays, the share of genuine photos accepted, and who left."""
+    """Rejection before and after leaving out plain outliers, the share of genuine photos accepted, and who left."""
     before = Fitted(photos)
     kept = torch.ones(len(photos.labels), dtype=torch.bool)
     kept[[one.row for one in before.findings() if one.is_clear_outlier]] = False
@@ -162,8 +162,8 @@ def print_row(*cells: object) -> None:
 
 
 COLUMNS = {
-    "precision": ["strays, ours", "strays, Datalab", "wrong labels, ours", "wrong labels, Datalab"],
-    "rejection": ["rejected, all kept", "rejected, audited", "accepted", "strays left out", "genuine left out"],
+    "precision": ["outliers, ours", "outliers, Datalab", "wrong labels, ours", "wrong labels, Datalab"],
+    "rejection": ["rejected, all kept", "rejected, audited", "accepted", "outliers left out", "genuine left out"],
 }
 
 
@@ -177,7 +177,7 @@ def main() -> None:
     args = parser.parse_args()
     backbones = read_sets(args.features)
     for table in args.tables:
-        print_row("set", "strays from", *COLUMNS[table])
+        print_row("set", "outliers from", *COLUMNS[table])
         print_row(*["---"] * (len(COLUMNS[table]) + 2))
         for backbone, sets in backbones.items():
             for name, clean in sets.items():
@@ -186,7 +186,7 @@ def main() -> None:
                     continue
                 if table == "rejection":
                     print_row(title, "none", *compare_rejection(clean, None, rng))
-                for origin, source in stray_sources(sets, name, rng):
+                for origin, source in outlier_sources(sets, name, rng):
                     if table == "rejection":
                         print_row(title, origin, *compare_rejection(clean, source, rng))
                     else:

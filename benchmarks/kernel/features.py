@@ -35,7 +35,7 @@ def augmented(photo: Image.Image, rng: np.random.Generator) -> Image.Image:
     return ImageEnhance.Brightness(photo.crop(box)).enhance(rng.uniform(0.85, 1.15))
 
 
-def junk_images() -> list[np.ndarray]:
+def blank_images() -> list[np.ndarray]:
     """Blank and noise images, of other colours and strengths than those which `fit` may teach a model."""
     rng = np.random.default_rng(1)
     colours = [(2, 2, 2), (252, 252, 252), (100, 100, 100), *rng.integers(256, size=(5, 3))]
@@ -83,7 +83,7 @@ def main() -> None:
                 sources = [each for each in sources for _ in range(COPIES)]
                 copies = [Sample(augmented(each.open(), rng), label=each.label) for each in sources]
                 write(args.out / f"{prefix}_{name}_copies.npz", predictor, copies, sources=[s.path for s in sources])
-        write(args.out / f"{prefix}_junk.npz", predictor, [Sample(image, label=0) for image in junk_images()])
+        write(args.out / f"{prefix}_blanks.npz", predictor, [Sample(image, label=0) for image in blank_images()])
 
 
 if __name__ == "__main__":

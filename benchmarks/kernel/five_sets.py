@@ -1,6 +1,6 @@
 """Fit with no options and test on the whole test sets, with clean and with untidy training photos.
 
-    python -m benchmarks.kernel.five_sets DATA [--only default strays copies junk second_fit] [--sets NAME ...]
+    python -m benchmarks.kernel.five_sets DATA [--only default outliers copies blanks second_fit] [--sets NAME ...]
 
 DATA holds a folder for each set, with `train/`, `test/` and `split.json`.
 """
@@ -18,14 +18,14 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import rcd_mm
-from benchmarks.kernel.features import COPIES, SETS, augmented, junk_images, known_samples, selection_of
+from benchmarks.kernel.features import COPIES, SETS, augmented, blank_images, known_samples, selection_of
 from benchmarks.kernel.validation import logistic_head, neighbours_head
 from rcd_mm.features.predictor import Predictor, labels_of
 from rcd_mm.fitting.assessment import Assessment
 from rcd_mm.osr.metrics import oscr
 from rcd_runtime.utils.tabular import markdown_table, write_csv
 
-STRAY_SHARE = 0.04
+OUTLIER_SHARE = 0.04
 # The strongest of those that validation.py tries.
 RIVALS = {"logistic regression": partial(logistic_head, strength=100), "5 nearest neighbours": neighbours_head}
 Row = dict[str, str]
@@ -69,15 +69,15 @@ def difference_bound(stated: Assessment, tested: float, test_photos: int) -> flo
     return 2.576 * sum(share * (1 - share) / photos for share, photos in shares) ** 0.5
 
 
-def strays(root: Path, work: Path, others: Sequence[Path]) -> Row:
+def outliers(root: Path, work: Path, others: Sequence[Path]) -> Row:
     """Training photos of the other sets, put into random classes."""
     rng, own = np.random.default_rng(0), known_samples(selection := selection_of(root), "train")
     pool = [each.path for other in others for each in known_samples(selection_of(other), "train")]
-    planted = rng.choice(pool, round(STRAY_SHARE * len(own)), replace=False).tolist()
+    planted = rng.choice(pool, round(OUTLIER_SHARE * len(own)), replace=False).tolist()
     rows = [(each.path, each.label_name) for each in own] + [(path, rng.choice(selection.classes)) for path in planted]
     write_csv(work / "labels.csv", ("path", "label"), ((Path(path).absolute(), str(name)) for path, name in rows))
-    runs = {"clean": {}, "4% strays": {"data": work / "labels.csv"}}
-    runs["4% strays, `--keep-all`"] = {"data": work / "labels.csv", "keep_all": True}
+    runs = {"clean": {}, "4% outliers": {"data": work / "labels.csv"}}
+    runs["4% outliers, `--keep-all`"] = {"data": work / "labels.csv", "keep_all": True}
     return {
         f"unknown rejected, {name}": f"{fit_and_test(root, work, **options)[1]['reject_rate/all']:.3f}"
         for name, options in runs.items()
@@ -94,11 +94,11 @@ def copies(root: Path, work: Path, others: Sequence[Path]) -> Row:
     return {"known accepted, three copies": f"{fit_and_test(root, work, work / 'copies')[1]['accept_rate']:.3f}"}
 
 
-def junk(root: Path, work: Path, others: Sequence[Path]) -> Row:
+def blanks(root: Path, work: Path, others: Sequence[Path]) -> Row:
     row = {}
     for backbone in ("facebook/dinov2-small", "resnet18.a1_in1k"):
         model = rcd_mm.fit(root, work / "model", split=root / "split.json", backbone=backbone, overwrite=True)
-        answers = model.predict(junk_images())
+        answers = model.predict(blank_images())
         row[f"blank and noise rejected, {backbone}"] = f"{sum(not each.known for each in answers)} of {len(answers)}"
     return row
 
@@ -118,7 +118,7 @@ def second_fit(root: Path, work: Path, others: Sequence[Path]) -> Row:
     return {"seconds of a second fit": f"{whole:.1f}", "seconds of the imports": f"{imports:.1f}"}
 
 
-MEASUREMENTS = {each.__name__: each for each in (default, strays, copies, junk, second_fit)}
+MEASUREMENTS = {each.__name__: each for each in (default, outliers, copies, blanks, second_fit)}
 
 
 def measure(name: str, data: Path, sets: Sequence[str]) -> Iterator[Row]:

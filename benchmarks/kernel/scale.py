@@ -44,7 +44,7 @@ def measure(photos: int, classes: int, width: int = 384) -> dict[str, str]:
         line[f"{name}, s"] = f"{time.process_time() - start:.3g}"
         return result
 
-    groups = timed("look-alikes", lambda: find_near_duplicates(features, labels, torch.full_like(labels, -1)))
+    groups = timed("near-duplicates", lambda: find_near_duplicates(features, labels, torch.full_like(labels, -1)))
     fit = timed("fit", lambda: fit_kernel(features, labels, classes, groups))
     answers = timed("left out", fit.left_out)
     timed("classes left out", fit.class_left_out)

@@ -1,13 +1,13 @@
-"""Check the kernel head's settings, its rivals and the look-alike rule on training photos. No test photo is read.
+"""Check the kernel head's settings, its rivals and the near-duplicate rule on training photos. No test photo is read.
 
-    python -m benchmarks.kernel.validation FOLDER [--only heads settings lookalikes junk]
+    python -m benchmarks.kernel.validation FOLDER [--only heads settings near_duplicates blanks]
 
 FOLDER holds raw features `x` and labels `y`, where -1 marks a class that is not known:
 
     BACKBONE_SET_train.npz     the training photos, with their `paths`
     BACKBONE_SET_val.npz       optional: photos taken elsewhere
     BACKBONE_SET_copies.npz    optional: augmented copies of some training photos, whose paths are in `sources`
-    BACKBONE_junk.npz          optional: blank and noise images
+    BACKBONE_blanks.npz          optional: blank and noise images
 """
 
 import argparse
@@ -54,8 +54,10 @@ class Photos:
 
     @cached_property
     def folds(self) -> Tensor:
-        """The fold of each photo. Look-alikes share one."""
-        splits = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0).split(*self.train, lookalikes(*self.train))
+        """The fold of each photo. Near-duplicates share one."""
+        splits = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0).split(
+            *self.train, near_duplicates(*self.train)
+        )
         folds = torch.empty_like(self.train[1])
         for fold, (_, held_out) in enumerate(splits):
             folds[held_out] = fold
@@ -66,7 +68,7 @@ def tensors(arrays: dict[str, np.ndarray]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(arrays["x"]), torch.from_numpy(arrays["y"])
 
 
-def lookalikes(features: Tensor, labels: Tensor, rule: NearDuplicateRule | None = DEFAULT_RULE) -> Tensor:
+def near_duplicates(features: Tensor, labels: Tensor, rule: NearDuplicateRule | None = DEFAULT_RULE) -> Tensor:
     if rule is None:
         return torch.arange(len(labels))
     return find_near_duplicates(features, labels, torch.full_like(labels, -1), rule)
@@ -140,7 +142,7 @@ def accepted(fit: KernelFit, new: Tensor) -> Tensor:
 
 
 def grouped_fit(features: Tensor, labels: Tensor, rule: NearDuplicateRule | None = DEFAULT_RULE) -> KernelFit:
-    return fit_kernel(features, labels, int(labels.max()) + 1, lookalikes(features, labels, rule))
+    return fit_kernel(features, labels, int(labels.max()) + 1, near_duplicates(features, labels, rule))
 
 
 def accept_rates(photos: Photos, rule: NearDuplicateRule | None) -> Iterator[tuple[str, float]]:
@@ -148,7 +150,7 @@ def accept_rates(photos: Photos, rule: NearDuplicateRule | None) -> Iterator[tup
     features, labels = photos.train
     if val := photos.read("val"):
         yield "val", accepted(grouped_fit(features, labels, rule), tensors(val)[0]).double().mean().item()
-    else:  # These folds ignore look-alikes, so that the rule under test does not choose its own fresh photos.
+    else:  # These folds ignore near-duplicates, so that the rule under test does not choose its own fresh photos.
         folds = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) % FOLDS
         held_out = [folds == fold for fold in range(FOLDS)]
         verdicts = [accepted(grouped_fit(features[~new], labels[~new], rule), features[new]) for new in held_out]
@@ -159,8 +161,8 @@ def accept_rates(photos: Photos, rule: NearDuplicateRule | None) -> Iterator[tup
         yield "copies", accepted(grouped_fit(*tensors(copies), rule), features[fresh]).double().mean().item()
 
 
-def junk_rejected(photos: Photos) -> dict[str, float]:
-    path = photos.folder / f"{photos.name.rpartition('_')[0]}_junk.npz"
+def blanks_rejected(photos: Photos) -> dict[str, float]:
+    path = photos.folder / f"{photos.name.rpartition('_')[0]}_blanks.npz"
     if not path.exists():
         return {}
     return {photos.name: 1 - accepted(grouped_fit(*photos.train), tensors(np.load(path))[0]).double().mean().item()}
@@ -177,7 +179,7 @@ def print_table(title: str, lines: dict[str, dict[str, float]]) -> None:
 
 
 def main() -> None:
-    tables = ("heads", "settings", "lookalikes", "junk")
+    tables = ("heads", "settings", "near_duplicates", "blanks")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
@@ -190,14 +192,16 @@ def main() -> None:
         if table in options.only:
             lines = {name: {each.name: open_set_oscr(each, head) for each in sets} for name, head in heads.items()}
             print_table("OSCR", lines)
-    if "lookalikes" in options.only:
+    if "near_duplicates" in options.only:
         lines = {
             name: {f"{each.name} {kind}": rate for each in sets for kind, rate in accept_rates(each, rule)}
             for name, rule in RULES.items()
         }
         print_table(f"accepted at {LEVEL}", lines)
-    if "junk" in options.only:
-        print_table("junk", {"rejected": {name: rate for each in sets for name, rate in junk_rejected(each).items()}})
+    if "blanks" in options.only:
+        print_table(
+            "blanks", {"rejected": {name: rate for each in sets for name, rate in blanks_rejected(each).items()}}
+        )
 
 
 if __name__ == "__main__":

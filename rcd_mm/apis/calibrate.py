@@ -76,6 +76,7 @@ def calibrate(
                 fit_scores(predictor, scores, training)
             (classifier.decision,) = calibrate_scores(predictor, scores, targets, held_out, in_turn, training)
             stored = stored and stored.holding_out(predictor, held_out)
-        beside = {} if in_place else dict.fromkeys(FIT_FILES)
-        save_assessed(classifier, folder, description.origin, beside | {FEATURES_FILE: stored and stored.to_bytes()})
+        beside: dict[str, bytes | None] = {} if in_place else dict.fromkeys(FIT_FILES)
+        beside[FEATURES_FILE] = stored.to_bytes() if stored else None
+        save_assessed(classifier, folder, description.origin, beside)
         return Model(folder, device)

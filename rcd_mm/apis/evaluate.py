@@ -157,7 +157,7 @@ def _describe(model: OpenSetClassifier, samples: list[Sample]) -> None:
     for keys, use in (
         (model.provenance.training_images, "the model was trained on"),
         (
-            model.decision.evidence.held_out_images if threshold and threshold.exact else None,
+            model.decision.calibration.held_out_images if threshold and threshold.exact else None,
             "set the model's threshold",
         ),
     ):
@@ -166,7 +166,7 @@ def _describe(model: OpenSetClassifier, samples: list[Sample]) -> None:
 
 
 def _levels(decision: Decision, predictions: Predictions, logits: torch.Tensor) -> list[Level]:
-    held_out, known = decision.evidence.held_out_scores, predictions.known_rows()
+    held_out, known = decision.calibration.held_out_scores, predictions.known_rows()
     if held_out is None or len(known) == len(predictions.ids):
         return []
     levels = []

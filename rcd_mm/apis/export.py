@@ -49,7 +49,7 @@ def export(
         classifier, description = load_model(source)
         if not (score := classifier.decision.score).exportable:
             raise RCDError(f"ONNX cannot express the score {score.name}. Choose another with `rcd calibrate --score`.")
-        target, kind = path / MODEL_FILE if bundle else path, export_of(source, model_id(description))
+        target, kind = path / MODEL_FILE if bundle else path, export_of(source, description.id)
         check_output(target, kind, overwrite)
         _check_installed()
         from rcd_mm.exporting.exporter import Exporter

@@ -47,8 +47,8 @@ class Model(BaseModel):
             self.classifier.classes,
             self.description.id,
             decision.threshold_value,
-            _array(decision.evidence.held_out_scores),
-            _array(decision.evidence.groups),
+            _array(decision.calibration.held_out_scores),
+            _array(decision.calibration.groups),
         )
         self._preprocess = Preprocessing(self.classifier.pipeline)
         probe = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)

@@ -57,8 +57,8 @@ class Update:
     """Given photos that the model held already, under the same label."""
     left_out: int
     """Given photos that were unreadable, repeats, given under two labels, or clear outliers."""
-    junk_before: int
-    junk_after: int
+    negatives_before: int
+    negatives_after: int
     """How many photos of no class each model learnt from."""
     needs_calibration: bool
     """Whether photos that the old model had not trained on set its threshold, and it had not stored their features."""
@@ -150,8 +150,8 @@ def update(
             relabelled=merged.relabelled,
             unchanged=merged.unchanged,
             left_out=len(training) - len(given) + len(head.outliers),
-            junk_before=sizes[0][UNKNOWN_NAME],
-            junk_after=sizes[1][UNKNOWN_NAME],
+            negatives_before=sizes[0][UNKNOWN_NAME],
+            negatives_after=sizes[1][UNKNOWN_NAME],
             needs_calibration=needs_calibration,
             notes=notes,
         )

@@ -20,7 +20,6 @@ from pydantic import (
 
 from rcd_mm.evaluation.summary import TITLES
 from rcd_mm.osr.scores import SCORES, build_score
-from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, PublishedRow
 from rcd_mm.report.ranking import RANKED_BY
 from rcd_runtime.data.labels.columns import columns_text
@@ -51,9 +50,7 @@ def _as_list(value: Any) -> list[Any]:
 def _scores(specs: list[Any]) -> list[ScoreSpec]:
     """The scores without repeats. "all" stands for those that need neither the images nor a training of their own."""
     if specs == ["all"]:
-        return sorted(
-            name for name, kind in SCORES.items() if not (kind.perturbs_input or issubclass(kind, TrainedScore))
-        )
+        return [name for name, kind in sorted(SCORES.items()) if not kind.is_slow()]
     built = [build_score(spec).spec() for spec in specs if specs != [None]]
     return [specs[place] for place, spec in enumerate(built) if spec not in built[:place]]
 

@@ -105,7 +105,6 @@ class _Scorer:
             decision = decide(score, CalibrationScores.from_answers(answers, rows, labels, rows), targets, exact=True)
         if self.writes:
             features, logits, _ = outputs.of(TEST)
-            decision = Decision(score, threshold)
             verdicts = verdicts_of(decision, values, logits)
             predictions = predictions_of(run.classes, outputs.tested, logits.argmax(1).tolist(), values, verdicts)
             record = {key: value for key, value in run.record.items() if key != SPEED}

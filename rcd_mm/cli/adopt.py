@@ -3,7 +3,7 @@
 import argparse
 
 from rcd_mm.apis.adopt import DEFAULT_SCORE, adopt
-from rcd_mm.cli.common import ACCEPT_HELP, add_device, promises, results_only_on_stdout
+from rcd_mm.cli.common import ACCEPT_HELP, add_device, describe_decision, results_only_on_stdout
 from rcd_runtime.cli.common import add_columns
 
 
@@ -34,5 +34,5 @@ def run(args: argparse.Namespace) -> int:
     with results_only_on_stdout():
         model = adopt(args.config, args.checkpoint, args.data, args.out, classes=classes, **options)
     print(f"Saved the model in {model.folder}: {len(model.classes)} classes, with the same logits as the original.")
-    print(promises(model))
+    print(describe_decision(model))
     return 0

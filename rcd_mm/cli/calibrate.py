@@ -3,7 +3,7 @@
 import argparse
 
 from rcd_mm.apis.calibrate import calibrate
-from rcd_mm.cli.common import ACCEPT_HELP, MAX_ERROR_HELP, add_model, promises
+from rcd_mm.cli.common import ACCEPT_HELP, MAX_ERROR_HELP, add_model, describe_decision
 from rcd_runtime.cli.common import add_columns
 
 
@@ -24,5 +24,5 @@ def run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in ("accept", "max_error", "score", "out", "overwrite", "device")}
     model = calibrate(args.model, args.data, columns=args.columns, **options)
     print(f"Saved the model in {model.folder}, with the score {model.classifier.decision.score.name}.")
-    print(promises(model))
+    print(describe_decision(model))
     return 0

@@ -101,9 +101,9 @@ def with_resume_flag(words: list[str]) -> list[str]:
     return [*kept, "--resume"]
 
 
-def promises(model: Model) -> str:
+def describe_decision(model: Model) -> str:
     """What the model's threshold and any cap on errors promise, as wrapped paragraphs."""
-    paragraphs = [promise(model.threshold)]
+    paragraphs = [describe_threshold(model.threshold)]
     if cap := model.error_cap:
         approximate = " It is approximate, since the same photos also fitted the model or its confidence."
         paragraphs.append(
@@ -114,7 +114,7 @@ def promises(model: Model) -> str:
     return "\n".join(textwrap.fill(paragraph, LINE_WIDTH) for paragraph in paragraphs)
 
 
-def promise(threshold: Threshold | None) -> str:
+def describe_threshold(threshold: Threshold | None) -> str:
     if threshold is None:
         return (
             "No photo could set a threshold, so the model has no threshold and accepts everything. Run `rcd calibrate`."
@@ -122,7 +122,7 @@ def promise(threshold: Threshold | None) -> str:
     if not threshold.exact:
         return (
             f"The threshold is set to accept {threshold.level * 100:g}% of future photos of the known classes, if they "
-            f"resemble these {threshold.images:,}. Each was scored with its look-alikes left out, so this is an "
+            f"resemble these {threshold.images:,}. Each was scored with its near-duplicates left out, so this is an "
             "estimate and no exact guarantee: a val/ folder, or `rcd calibrate` on new photos, gives one."
         )
     level, (low, high) = f"{threshold.level * 100:g}%", accept_range(threshold)

@@ -8,7 +8,7 @@ from typing import Any
 from rich.table import Column, Table
 
 from rcd_mm.apis.export import export
-from rcd_mm.cli.common import promise, results_only_on_stdout
+from rcd_mm.cli.common import describe_threshold, results_only_on_stdout
 from rcd_mm.exporting.bundle import MODEL_FILE, REQUIREMENTS_FILE
 from rcd_mm.fitting.saving import LINE_WIDTH
 from rcd_mm.osr.thresholds import Threshold
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     if args.int8:
         _print_gains_and_losses(metadata)
     if metadata["threshold"] is None:
-        console.print(f"Warning: {promise(None)}")
+        console.print(f"Warning: {describe_threshold(None)}")
     return 0
 
 
@@ -88,6 +88,6 @@ def _print_gains_and_losses(metadata: dict[str, Any]) -> None:
             table.add_row(title, *("none" if value is None else format(value, style) for value in report[key]))
     results_console().print("", table)
     print(f"Both decide alike on {report['same_decision']:.1%} of these {report['photos']:,} photos of known classes.")
-    print(textwrap.fill(promise(Threshold(metadata["threshold"], **metadata["calibration"])), LINE_WIDTH))
+    print(textwrap.fill(describe_threshold(Threshold(metadata["threshold"], **metadata["calibration"])), LINE_WIDTH))
     if cap := metadata["error_cap"]:
         print(f"The cap of {cap['max_error'] * 100:g}% on wrong answers was set again too.")

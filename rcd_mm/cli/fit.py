@@ -10,7 +10,7 @@ from rcd_mm.cli.common import (
     MAX_ERROR_HELP,
     add_device,
     add_training_inputs,
-    promises,
+    describe_decision,
     results_only_on_stdout,
     with_resume_flag,
 )
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"An approximation: {approximation}.")
     if (assessment := model.folder / ASSESSMENT_FILE).is_file():
         print(f"\n{assessment.read_text(encoding='utf-8')}", end="")
-    print(f"\n{promises(model)}\n\nNext:")
+    print(f"\n{describe_decision(model)}\n\nNext:")
     print(f"  rcd predict {folder} PHOTO_OR_FOLDER")
     print(f"  rcd evaluate {folder} {test_data}{split}{columns if catalogue.part(TEST) else ''}")
     if model.assessment and model.assessment.verdict in (POOR, NOT_MEASURED):

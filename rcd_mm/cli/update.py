@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 
 from rcd_mm.apis.update import ClassChange, Update, update
-from rcd_mm.cli.common import ACCEPT_HELP, MAX_ERROR_HELP, add_model, promises
+from rcd_mm.cli.common import ACCEPT_HELP, MAX_ERROR_HELP, add_model, describe_decision
 from rcd_mm.fitting.assessment import describe
 from rcd_mm.fitting.saving import LINE_WIDTH
 from rcd_runtime.cli.common import add_columns, add_split, results_console
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     print()
     for paragraph in describe(result.after):
         print(textwrap.fill(paragraph, LINE_WIDTH))
-    print(f"\n{promises(result.model)}")
+    print(f"\n{describe_decision(result.model)}")
     return 0
 
 
@@ -53,8 +53,8 @@ def _table(result: Update) -> Table:
         column.overflow = "fold"
     for change in result.classes:
         table.add_row(change.name, *_cells(change))
-    if result.junk_before or result.junk_after:
-        table.add_row("(no class)", f"{result.junk_before:,} > {result.junk_after:,}")
+    if result.negatives_before or result.negatives_after:
+        table.add_row("(no class)", f"{result.negatives_before:,} > {result.negatives_after:,}")
     table.add_section()
     photos = [sum(getattr(change, name) for change in result.classes) for name in ("photos_before", "photos_after")]
     table.add_row("All classes", "{:,} > {:,}".format(*photos), *_shares(result.before, result.after))

@@ -41,7 +41,7 @@ def training_recipe(cfg: Config, partition: Partition, batch: BatchPlan | None =
 
 def result_settings(recipe: Mapping[str, str], model: OpenSetClassifier) -> dict[str, str]:
     """All that shapes a model's results, other than its seed. Only runs that agree in this are averaged."""
-    parts = model.provenance.training_images, model.decision.evidence.held_out_images
+    parts = model.provenance.training_images, model.decision.calibration.held_out_images
     # The seed moves photos between these parts, and keeps their union.
     photos = torch.cat([torch.zeros(0, dtype=torch.long), *(keys for keys in parts if keys is not None)])
     return {**recipe, **flat_settings({"images": describe_images(photos), "test_pipeline": model.pipeline})}

@@ -119,7 +119,7 @@ class Exporter:
 
 
 def _decision_metadata(decision: Decision) -> dict[str, Any]:
-    scores, groups = decision.evidence.held_out_scores, decision.evidence.groups
+    scores, groups = decision.calibration.held_out_scores, decision.calibration.groups
     threshold, confidence, cap = decision.threshold, decision.confidence, decision.error_cap
     return {
         "calibration": threshold and {name: value for name, value in vars(threshold).items() if name != "value"},
@@ -133,7 +133,7 @@ def _decision_metadata(decision: Decision) -> dict[str, Any]:
 
 def _warn_of_ties(decision: Decision) -> None:
     """Say so if float32 cannot tell the scores around the threshold apart, as with probabilities just below 1."""
-    scores, threshold = decision.evidence.held_out_scores, decision.threshold_value
+    scores, threshold = decision.calibration.held_out_scores, decision.threshold_value
     if scores is None or threshold is None:
         return
     gaps = np.abs(scores.numpy() - threshold)

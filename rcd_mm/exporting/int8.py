@@ -82,9 +82,9 @@ def quantised(
 
     predictor = Predictor(twin)
     if in_turn and stored:
-        if len(compared) < len(present.evidence):
+        if len(compared) < len(present.calibration):
             log.warning(
-                f"--data holds {len(compared):,} of the {len(present.evidence):,} photos that set the model's "
+                f"--data holds {len(compared):,} of the {len(present.calibration):,} photos that set the model's "
                 "threshold, so the new one rests on those alone. Give all of them, or it may not suit every class."
             )
         # A training photo that is not given keeps its float32 vector, and gives no calibration score.
@@ -130,7 +130,7 @@ def _comparison(
 ) -> dict[str, Any]:
     """Both models on the same photos, each with its own cut-offs."""
     keys, score = keys_of(photos), original.decision.score
-    before, after = (model.decision.evidence.of_photos(keys) for model in (original, twin))
+    before, after = (model.decision.calibration.of_photos(keys) for model in (original, twin))
     if not is_refitted and (before.labelled() is None or len(before) < len(after)):
         before = held_out_scores(Predictor(original), [score], photos)[score.name].of_photos(keys)
     old_keys, new_keys = before.held_out_images, after.held_out_images
@@ -138,8 +138,8 @@ def _comparison(
     assert new_keys is not None
     before, after = before.of_photos(new_keys), after.of_photos(old_keys)
     accuracy, answered, given = [], [], []
-    for model, evidence in ((original, before), (twin, after)):
-        labelled = evidence.labelled()
+    for model, calibration in ((original, before), (twin, after)):
+        labelled = calibration.labelled()
         assert labelled is not None
         answers, labels, _ = labelled
         places = model.decision.apply(answers.scores, answers.best_logits).labels

@@ -104,7 +104,7 @@ def _from_other_photos(present: Decision, held_out: Sequence[Sample], head: Fitt
     confidence = fit_confidence(head.calibration_scores()) if head else present.confidence
     if confidence is None:
         return None
-    shares_photos = not head and confidence.from_evidence and len(present.evidence.of_photos(keys_of(held_out))) > 0
+    shares_photos = not head and confidence.from_evidence and len(present.calibration.of_photos(keys_of(held_out))) > 0
     return None if shares_photos else replace(confidence, from_evidence=False)
 
 

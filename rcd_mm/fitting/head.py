@@ -68,15 +68,13 @@ class FittedHead:
         """The audit's findings, the most suspect first."""
 
         def row(finding: Finding) -> tuple[str | None, ...]:
-            sample, twin = (
-                self.samples[finding.row],
-                None if finding.duplicate_of is None else self.samples[finding.duplicate_of],
-            )
+            sample = self.samples[finding.row]
+            twin = None if finding.duplicate_of is None else self.samples[finding.duplicate_of]
             if finding.suggested is not None:
                 suggestion: str | None = self.classes[finding.suggested]
             else:
                 suggestion = _location(twin) if twin else UNKNOWN_NAME if finding.is_clear_outlier else None
-            keys = [each and key_text(each.key()) for each in (sample, twin)]
+            keys = [key_text(each.key()) if each else None for each in (sample, twin)]
             return _location(sample), sample.label_name, finding.kind, suggestion, *keys
 
         return csv_text(AUDIT_COLUMNS, map(row, self.estimator.findings_)).encode()

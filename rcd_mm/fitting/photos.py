@@ -77,7 +77,7 @@ class KnownPhotos:
 
     def __init__(self, model: OpenSetClassifier, catalogue: Catalogue) -> None:
         self.classes, self.catalogue = model.classes, catalogue
-        self._calibration_keys = model.decision.evidence.held_out_images
+        self._calibration_keys = model.decision.calibration.held_out_images
         self.provenance, self._threshold = model.provenance, model.decision.threshold
         self._pipeline = model.pipeline
         self._selection = Selection(catalogue, classes=model.classes)

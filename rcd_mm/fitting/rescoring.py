@@ -5,7 +5,6 @@ from rcd_mm.fitting.calibration import calibrate_scores, fit_scores
 from rcd_mm.fitting.photos import KnownPhotos
 from rcd_mm.osr.decision import CalibrationTargets, Decision
 from rcd_mm.osr.scores import SCORES, Score
-from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
@@ -53,7 +52,7 @@ def _quick_scores(predictor: Predictor, photos: KnownPhotos) -> list[Score]:
             or (kind.needs_training_images and not has_training)
         ):
             continue
-        if kind.perturbs_input or issubclass(kind, TrainedScore):
+        if kind.is_slow():
             log.info(f"Left out {name}, which takes minutes: ask for it with --score {name}.")
         else:
             scores.append(kind())

@@ -34,7 +34,7 @@ LINE_WIDTH = 100
 def assessment_of(model: OpenSetClassifier) -> Assessment | None:
     """How good the model is, by its calibration scores. A model of format 1 kept no labels, and has none."""
     decision = model.decision
-    labelled = decision.evidence.labelled()
+    labelled = decision.calibration.labelled()
     if labelled is None:
         return None if decision.threshold else Assessment(NOT_MEASURED, not_measured=list(model.classes))
     answers, labels, groups = labelled

@@ -73,7 +73,7 @@ class Explanation:
 
 def score_percentile(decision: Decision, score: float | None) -> float | None:
     """The percentage of the known photos that set the threshold which score lower. Ties count half."""
-    known = decision.evidence.held_out_scores
+    known = decision.calibration.held_out_scores
     if score is None or known is None or not len(known):
         return None
     return 50 * int((known.double() < score).sum() + (known.double() <= score).sum()) / len(known)
@@ -107,7 +107,7 @@ def _standing(decision: Decision, score: float | None) -> str:
         return ""
     if percentile in (0, 100):
         side = "higher" if percentile else "lower"
-        return f"It scores {side} than all {len(decision.evidence):,} known photos that set the threshold. "
+        return f"It scores {side} than all {len(decision.calibration):,} known photos that set the threshold. "
     share = f"{percentile:.0f}" if 10 <= percentile <= 99 else f"{min(max(percentile, 0.1), 99.9):.1f}"
     return f"It scores higher than {share}% of known photos. "
 

@@ -61,7 +61,7 @@ def to_target(logits: Tensor, real: bool) -> Tensor:
 
 
 def image_layers(side: int, width: int) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The authors' DCGAN for images of 32 or 64 pixels: the generator, whose values are from 0 to 1, and its judge."""
+    """The authors' DCGAN for images of 32 or 64 pixels: a generator of values from 0 to 1, and a discriminator."""
     if side not in (32, 64):
         raise RCDError(f"model.loss_confusing.side must be 32 or 64; got {side}.")
 
@@ -72,11 +72,11 @@ def image_layers(side: int, width: int) -> tuple[list[nn.Module], list[nn.Module
     generator: list[nn.Module] = [nn.Unflatten(1, (NOISE, 1, 1))]
     for depth, (a, b) in enumerate(pairwise(widths)):
         generator += [nn.ConvTranspose2d(a, b, 4, *((2, 1) if depth else (1, 0)), bias=False), norm(b), nn.ReLU()]
-    judge: list[nn.Module] = [nn.Conv2d(3, 2 * width, 4, 2, 1, bias=False), nn.LeakyReLU(0.2)]
+    critic: list[nn.Module] = [nn.Conv2d(3, 2 * width, 4, 2, 1, bias=False), nn.LeakyReLU(0.2)]
     for a in (2 * width, 4 * width):
-        judge += [nn.Conv2d(a, 2 * a, 4, 2, 1, bias=False), norm(2 * a), nn.LeakyReLU(0.2)]
-    judge += [nn.Conv2d(8 * width, 16 * width, 4, bias=False), nn.Sigmoid(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-    return [*generator[:-2], nn.Sigmoid()], [*judge, nn.Linear(16 * width, 1)]
+        critic += [nn.Conv2d(a, 2 * a, 4, 2, 1, bias=False), norm(2 * a), nn.LeakyReLU(0.2)]
+    critic += [nn.Conv2d(8 * width, 16 * width, 4, bias=False), nn.Sigmoid(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return [*generator[:-2], nn.Sigmoid()], [*critic, nn.Linear(16 * width, 1)]
 
 
 def vector_layers(channels: int, width: int) -> tuple[list[nn.Module], list[nn.Module]]:

@@ -24,9 +24,8 @@ class _WithoutTF32:
         cudnn: Any = torch.backends.cudnn
         # From 2.9 torch has a new flag, and refuses to read the old one once a program has set that.
         new = hasattr(cudnn, "conv")
-        self._owner, self._flag, self._off = (
-            (cudnn.conv, "fp32_precision", "ieee") if new else (cudnn, "allow_tf32", False)
-        )
+        self._owner, self._flag = (cudnn.conv, "fp32_precision") if new else (cudnn, "allow_tf32")
+        self._off = "ieee" if new else False
 
     def __enter__(self) -> None:
         with self._lock:

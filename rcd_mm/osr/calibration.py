@@ -64,7 +64,7 @@ def retarget(decision: Decision, targets: CalibrationTargets) -> Decision:
         targets: What the new one must meet.
     """
     is_exact = decision.threshold is not None and decision.threshold.exact
-    return decide(decision.score, decision.evidence, targets, is_exact, decision.confidence)
+    return decide(decision.score, decision.calibration, targets, is_exact, decision.confidence)
 
 
 def fit_confidence(calibration: CalibrationScores) -> Confidence | None:

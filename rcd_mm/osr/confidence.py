@@ -5,7 +5,6 @@ confidence = softmax(best_logits / temperature)[0]
 Only the t largest logits take part, so a confidence is never below 1 / t.
 """
 
-
 import torch
 from torch import Tensor
 

@@ -141,7 +141,7 @@ class Decision:
 
     score: Score
     threshold: Threshold | None = None
-    evidence: CalibrationScores = field(default_factory=CalibrationScores)
+    calibration: CalibrationScores = field(default_factory=CalibrationScores)
     confidence: Confidence | None = None
     error_cap: ErrorCap | None = None
     targets: CalibrationTargets = field(default_factory=CalibrationTargets)

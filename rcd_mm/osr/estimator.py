@@ -146,17 +146,16 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
             blanks: Embeddings of blank and noise images. They become negatives only if the head would accept one.
             always_keep: The numbers of rows that are never left out as outliers.
         """
-        X, y = validate_data(self, X, y, dtype=np.float32, ensure_all_finite=False)
-        check_classification_targets(y)
-        vectors, labels, given_groups = torch.tensor(X), self._number_classes(y), _number_groups(groups, len(y))
+        X, names = validate_data(self, X, y, dtype=np.float32, ensure_all_finite=False)
+        check_classification_targets(names)
+        vectors, labels, given_groups = torch.tensor(X), self._number_classes(names), _number_groups(groups, len(names))
         targets = self._targets()
 
         self._audited = solution = self._solve(_Rows.grouped(vectors, labels, given_groups))
         is_kept = torch.ones_like(labels, dtype=torch.bool)
         if self.drop_outliers:
-            is_kept[[each.row for each in self.findings_ if each.is_clear_outlier and each.row not in always_keep]] = (
-                False
-            )
+            outliers = [each.row for each in self.findings_ if each.is_clear_outlier and each.row not in always_keep]
+            is_kept[outliers] = False
         if not is_kept.all():
             solution = self._solve(_Rows.grouped(vectors[is_kept], labels[is_kept], given_groups[is_kept]))
         self.kept_rows_, self.groups_ = is_kept.nonzero().flatten().numpy(), solution.rows.groups.numpy()
@@ -274,7 +273,7 @@ def _number_groups(groups: ArrayLike | None, rows: int) -> Tensor:
     """Each row's group by number, and -1 for none."""
     names = [None] * rows if groups is None else column_or_1d(np.asarray(groups, dtype=object)).tolist()
     numbers: dict[Any, int] = {}
-    is_named = (name not in (None, "") and (not isinstance(name, Real) or name >= 0) for name in names)
+    is_named = (name not in (None, "") and (not isinstance(name, Real) or float(name) >= 0) for name in names)
     return torch.tensor(
         [numbers.setdefault(name, len(numbers)) if named else -1 for name, named in zip(names, is_named, strict=True)]
     )

@@ -33,7 +33,7 @@ class Levels:
 
     def __init__(self, model: Model) -> None:
         self._model, own = model, model.classifier.decision
-        by_level = {own.threshold.level if own.threshold else None: own}
+        by_level = {own.threshold.level if own.threshold else 1.0: own}
         for level in set(LEVELS) - by_level.keys() if own.threshold else ():
             with suppress(RCDError):  # Too few photos support this level, or the cap at this level.
                 by_level[level] = retarget(own, own.targets.changed(level, None))
@@ -73,8 +73,8 @@ class Levels:
 
     def held_out(self, photos: ReviewPhotos) -> Json:
         """As columns, the answers for the known photos that set the threshold. One that is not here has no `id`."""
-        evidence = self._model.classifier.decision.evidence
-        labelled, keys = evidence.labelled(), evidence.held_out_images
+        calibration = self._model.classifier.decision.calibration
+        labelled, keys = calibration.labelled(), calibration.held_out_images
         if labelled is None or keys is None:
             return {"id": []}
         is_known = labelled[1] != UNKNOWN

@@ -41,7 +41,7 @@ def save_model(
 ) -> None:
     """Write the model into a folder that the caller holds. Files `beside` it are replaced with it, or None deleted."""
     decision, beside = model.decision, beside or {}
-    evidence = {**tensors_of(decision.evidence), **tensors_of(model.provenance)}
+    evidence = {**tensors_of(decision.calibration), **tensors_of(model.provenance)}
     kept = (pair for pair in model.state_dict().items() if pair[0].partition(".")[0] not in model.unsaved_parts)
     tensors = {f"network.{name}": value for name, value in kept}
     tensors |= {f"score.{name}": value for name, value in decision.score.fitted_state().items()}

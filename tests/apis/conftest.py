@@ -5,7 +5,7 @@ import pytest
 
 from tests.apis.commands import QUICK, TINY, rcd
 from tests.runtime.data.layouts import write_folders
-from tests.tiny import without_lookalikes, write_class
+from tests.tiny import without_near_duplicates, write_class
 
 OLD = {"blue": (40, 60, 200), "green": (50, 190, 60), "red": (200, 50, 40)}
 NEW = {"amber": (230, 200, 30), "cyan": (40, 215, 220), "magenta": (220, 40, 220)}
@@ -17,7 +17,7 @@ def fitted(photos, tmp_path_factory):
     """Shared, so do not change it. It accepts only 70% of known photos, so both answers occur among them."""
     folder = tmp_path_factory.mktemp("fitted")
     recipe = ("--method", "rcd", "--score", "max_logit", "--epochs", 10, "--accept", 0.7)
-    with without_lookalikes():
+    with without_near_duplicates():
         rcd("fit", photos, "--split", photos / "split.json", "--out", folder, *TINY, *recipe)
     return folder
 

@@ -18,7 +18,7 @@ from rcd_mm.features.blanks import blanks_and_noise
 from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE
 from tests.apis.commands import QUICK, TINY, csv_rows, predicted, rcd, refusal
 from tests.runtime.data.layouts import write_folders
-from tests.tiny import KNOWN, UNKNOWN, photo, tiny_config, without_lookalikes, write_class
+from tests.tiny import KNOWN, UNKNOWN, photo, tiny_config, without_near_duplicates, write_class
 
 
 def write_colours(root, images=40, colours=KNOWN, seed=0):
@@ -165,7 +165,7 @@ def test_the_whole_picture_is_seen_unless_a_crop_is_asked_for(method, tmp_path):
     assert "rcd export" not in said
 
 
-@without_lookalikes()
+@without_near_duplicates()
 def test_a_stray_is_named_and_left_out_and_a_wrong_label_is_ranked(colours, tmp_path, monkeypatch):
     # A class of these photos has too few groups for plain strays, and random weights find little strange.
     monkeypatch.setattr("rcd_mm.osr.audit.findings.LEAST_GROUPS", 2)

@@ -19,17 +19,17 @@ from rcd_runtime.data.samples import Sample
 from tests.apis.commands import QUICK, TINY, csv_rows, model_bytes, predicted, rcd, refusal
 from tests.interop.stock import shipped_weights
 from tests.runtime.data.layouts import write_folders, write_lines
-from tests.tiny import BACKBONE, KNOWN, SIDE, photo, without_lookalikes, write_class
+from tests.tiny import BACKBONE, KNOWN, SIDE, photo, without_near_duplicates, write_class
 
 
 def roles(model, role, paths):
     keys = getattr(
-        model.classifier.provenance if role == "training" else model.classifier.decision.evidence, f"{role}_images"
+        model.classifier.provenance if role == "training" else model.classifier.decision.calibration, f"{role}_images"
     )
     return [bool(among(keys, [Sample(path)])) for path in paths]
 
 
-@without_lookalikes()
+@without_near_duplicates()
 def test_the_summary_states_the_promise_and_its_next_commands_run(photos, tmp_path):
     outcome = rcd("fit", photos, "--out", tmp_path / "my model", *TINY, "--method", "rcd")
     assert "3 classes, trained on 96 images" in outcome.out
@@ -54,7 +54,7 @@ def test_the_threshold_is_the_conformal_rank_of_images_that_were_not_trained_on(
     assert model.threshold.value == pytest.approx(scores[math.ceil(0.7 * 25) - 1], abs=1e-4)
 
 
-@without_lookalikes()
+@without_near_duplicates()
 def test_too_few_images_lower_the_default_level_and_refuse_a_stated_one(tmp_path):
     data = write_folders(tmp_path / "photos", {"cat": 25, "dog": 25})
     error = refusal("fit", data, "--out", tmp_path / "model", *QUICK, "--accept", 0.95)
@@ -74,7 +74,7 @@ def test_without_held_out_images_the_model_says_that_it_accepts_everything(uncal
     assert "35 known." in outcome.err
 
 
-@without_lookalikes()
+@without_near_duplicates()
 def test_a_csvs_groups_are_held_out_whole(photos, tmp_path):
     rows = [(photos / "train" / name / f"{n}.png", name, f"{name} {n // 4}") for name in KNOWN for n in range(40)]
     labels = write_lines(tmp_path / "labels.csv", ["path,label,group", *(",".join(map(str, row)) for row in rows)])
@@ -136,7 +136,7 @@ def test_a_finished_model_is_replaced_only_when_asked(own_model, photos):
     assert rcd_mm.load(own_model).threshold.level == 0.95
 
 
-@without_lookalikes()
+@without_near_duplicates()
 def test_its_config_trains_the_same_model_again(fitted, tmp_path):
     description, weights = model_bytes(fitted)
     rcd("train", fitted / "fit_config.py", "--work-dir", tmp_path)
@@ -155,7 +155,7 @@ def test_a_second_fit_does_not_run_the_backbone_on_the_photos(photos, tmp_path, 
     assert rcd_mm.load(tmp_path / "second").classifier.decision.score.name == "knn"
 
 
-@without_lookalikes()
+@without_near_duplicates()
 def test_check_foretells_what_fit_uses(photos, tmp_path):
     data = shutil.copytree(photos / "train", tmp_path / "photos", ignore=shutil.ignore_patterns("unknown"))
     write_lines(data / "red" / "broken.jpg", ["<html>"])
@@ -199,7 +199,7 @@ def test_mistakes_are_named(options, message, photos, tmp_path):
 
 
 @pytest.mark.parametrize(("photos_a_class", "batch"), [(2, 4), (5, 4), (50, 10)])
-@without_lookalikes()
+@without_near_duplicates()
 def test_rcd_takes_a_few_photos_in_batches_that_suit_its_adapter(tmp_path, photos_a_class, batch):
     names, rng = list(KNOWN)[:2], np.random.default_rng(0)
     for name in names:

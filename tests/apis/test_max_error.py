@@ -6,14 +6,14 @@ import pytest
 import rcd_mm
 from tests.apis.commands import TINY, model_bytes, rcd, refusal
 from tests.apis.test_default_fit import write_colours
-from tests.tiny import KNOWN, SIDE, photo, without_lookalikes
+from tests.tiny import KNOWN, SIDE, photo, without_near_duplicates
 
 OVERLAPPING = {"blue": KNOWN["blue"], "red": KNOWN["red"], "rust": (200, 70, 40)}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _no_lookalikes():
-    with without_lookalikes():
+def _no_near_duplicates():
+    with without_near_duplicates():
         yield
 
 

@@ -69,7 +69,7 @@ def test_a_photo_that_the_model_holds_is_relabelled_and_never_added_twice(old_mo
     result = rcd_mm.update(old_model, write_lines(tmp_path / "d.csv", ["path,label", *rows]), out=tmp_path / "m")
     assert (result.added, result.relabelled, result.unchanged, result.left_out) == (1, 2, 1, 1)
     assert sizes(result) == {"blue": (20, 18), "green": (20, 20), "red": (20, 21)}
-    assert (result.junk_before, result.junk_after) == (0, 2)
+    assert (result.negatives_before, result.negatives_after) == (0, 2)
     table = stored(result.model)
     assert len(table.keys.unique()) == len(table.keys) == 61
     assert table.labels[table.keys == Sample(old / "blue/0.png").key()].tolist() == [2]
@@ -78,7 +78,7 @@ def test_a_photo_that_the_model_holds_is_relabelled_and_never_added_twice(old_mo
     assert (suspect["path"], suspect["suggested"]) == (str(old / "blue/0.png"), "blue")
 
     again = rcd_mm.update(tmp_path / "m", remove="unknown", out=tmp_path / "again")
-    assert (again.junk_before, again.junk_after) == (2, 0)
+    assert (again.negatives_before, again.negatives_after) == (2, 0)
     assert csv_rows(tmp_path / "again/audit.csv")[0] == suspect
 
 
@@ -96,7 +96,7 @@ def test_junk_is_rejected_from_then_on(old_model, tmp_path):
     result = rcd_mm.update(old_model, background=tmp_path / "junk", out=tmp_path / "m")
     before, after = ([each.score for each in model.predict(unseen)] for model in (rcd_mm.load(old_model), result.model))
     assert np.mean(after) < np.mean(before) - 0.3
-    assert (result.junk_after, result.model.classes) == (20, list(OLD))
+    assert (result.negatives_after, result.model.classes) == (20, list(OLD))
 
 
 def test_our_blank_images_never_count_as_the_users_photos(old_model, colours, tmp_path, monkeypatch):
@@ -105,7 +105,7 @@ def test_our_blank_images_never_count_as_the_users_photos(old_model, colours, tm
     rcd("update", old_model, colours / "new", "--out", tmp_path / "first")
     result = rcd_mm.update(tmp_path / "first", remove="cyan", out=tmp_path / "second")
     assert len(result.model.classifier.head.centres) == 100 + len(blanks_and_noise())
-    assert (result.junk_before, result.junk_after) == (0, 0)
+    assert (result.negatives_before, result.negatives_after) == (0, 0)
 
 
 def test_a_given_group_carries_over_and_a_candidate_is_no_group(old_model, colours, tmp_path):

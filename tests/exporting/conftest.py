@@ -4,7 +4,7 @@ import pytest
 from tests.apis.commands import TINY, rcd
 from tests.apis.test_default_fit import write_colours
 from tests.apis.test_max_error import OVERLAPPING
-from tests.tiny import UNKNOWN, photo, without_lookalikes
+from tests.tiny import UNKNOWN, photo, without_near_duplicates
 
 
 @pytest.fixture(scope="package")
@@ -16,7 +16,7 @@ def overlapping(tmp_path_factory):
 def capped(overlapping, tmp_path_factory):
     """Shared, so do not change it: a default model with a cap on errors, which gives all three verdicts."""
     folder = tmp_path_factory.mktemp("capped")
-    with without_lookalikes():
+    with without_near_duplicates():
         rcd("fit", overlapping, "--out", folder, *TINY, "--max-error", 0.1, "--accept", 0.9)
     return folder
 

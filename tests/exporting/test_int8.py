@@ -14,7 +14,7 @@ from rcd_runtime.predict.onnx_model import open_session
 from tests.apis.commands import rcd, refusal
 from tests.apis.test_default_fit import write_colours
 from tests.apis.test_max_error import OVERLAPPING
-from tests.tiny import without_lookalikes
+from tests.tiny import without_near_duplicates
 
 graphs = pytest.importorskip("rcd_mm.exporting.graphs")
 quantising = pytest.importorskip("rcd_mm.exporting.quantising")
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.onnx
 
 
 @pytest.fixture(autouse=True)
-def _no_lookalikes():
-    with without_lookalikes():
+def _no_near_duplicates():
+    with without_near_duplicates():
         yield
 
 

@@ -162,9 +162,9 @@ def test_a_self_trained_network_follows_torchs_adam():
 
 @pytest.mark.parametrize("side", [32, 64])
 def test_the_gan_draws_and_judges_images_of_its_side(side):
-    generator, judge = (nn.Sequential(*layers) for layers in image_layers(side, 2))
+    generator, discriminator = (nn.Sequential(*layers) for layers in image_layers(side, 2))
     fake = generator(randn(4, 100))
-    assert (fake.shape, judge(fake).shape) == ((4, 3, side, side), (4, 1))
+    assert (fake.shape, discriminator(fake).shape) == ((4, 3, side, side), (4, 1))
 
 
 def test_confusing_samples_train_the_backbone_and_leave_its_batch_norms_alone():

@@ -8,7 +8,7 @@ import rcd_mm
 from benchmarks.review_browser import CHROMIUM, chromium
 from tests.apis.commands import TINY, rcd
 from tests.reviewing.scene import ARABIC, KNOWN, MARKUP, MISLABELLED, NEW, NEW_PHOTOS, ODD_FILE, finish_reading
-from tests.tiny import photo, without_lookalikes, write_class
+from tests.tiny import photo, without_near_duplicates, write_class
 
 
 @pytest.fixture(scope="package")
@@ -22,7 +22,7 @@ def scene(tmp_path_factory):
         write_class(root / "inbox" / name, colour, NEW_PHOTOS, rng)
     photo(KNOWN[MARKUP], rng).save(root / "train" / ARABIC / MISLABELLED)
     photo(KNOWN[MARKUP], rng).save(root / "inbox" / ODD_FILE)
-    with without_lookalikes():
+    with without_near_duplicates():
         rcd("fit", root / "train", "--out", root / "model", "--accept", 0.9, *TINY)
     return root
 

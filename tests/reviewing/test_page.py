@@ -26,7 +26,7 @@ from tests.reviewing.scene import (
     saved,
     until,
 )
-from tests.tiny import photo, without_lookalikes, write_class
+from tests.tiny import photo, without_near_duplicates, write_class
 
 expect.set_options(timeout=1000 * SECONDS_UNTIL_HUNG)
 
@@ -150,7 +150,7 @@ def test_suspects_and_the_matrix_open_training_photos_that_have_moved(start, vis
     assert {name.partition("/")[0] for name in shown(page)} == {QUOTES}
 
 
-@without_lookalikes()  # As the model was fitted.
+@without_near_duplicates()  # As the model was fitted.
 def test_the_slider_shows_what_calibrate_would_do_and_an_update_keeps_it(start, visit, scene, answers, tmp_path):
     rcd("calibrate", scene / "model", "--accept", 0.5, "--out", tmp_path / "strict")
     strict = rcd_mm.load(tmp_path / "strict")
@@ -168,7 +168,7 @@ def test_the_slider_shows_what_calibrate_would_do_and_an_update_keeps_it(start, 
     assert rcd_mm.load(tmp_path / "new").threshold_value == pytest.approx(strict.threshold_value, abs=1e-4)
 
 
-@without_lookalikes()
+@without_near_duplicates()
 def test_under_a_cap_on_errors_every_tile_has_the_verdict_of_predict(start, visit, tmp_path):
     rng, colours = np.random.default_rng(0), {"red": (200, 50, 40), "rust": (185, 70, 40), "blue": (40, 60, 200)}
     for name, colour in (colours | NEW).items():

@@ -15,7 +15,7 @@ from rcd_mm.store import ownership
 from rcd_runtime.data.samples import Sample
 from tests.apis.commands import QUICK, TINY, model_bytes, rcd, refusal
 from tests.runtime.data.layouts import write_folders
-from tests.tiny import BACKBONE, SIDE, tiny_config, without_lookalikes
+from tests.tiny import BACKBONE, SIDE, tiny_config, without_near_duplicates
 
 USERS_FILES = ("model.safetensors", "epoch_100.pth", "epoch_12.pth.bak", "metrics.json")
 FITTED_WITH = ("--method", "rcd", "--score", "max_logit", "--epochs", 10, "--accept", 0.7)
@@ -170,7 +170,7 @@ def test_a_fit_cannot_finish_between_the_reading_and_the_writing_of_a_calibratio
         (("--cfg-options", "optim_wrapper.optimizer.lr=0.5"), "optim_wrapper.optimizer.lr: 0.03; this fit's: 0.5"),
     ],
 )
-@without_lookalikes()
+@without_near_duplicates()
 def test_resuming_a_finished_model_with_another_option_names_it(change, difference, own_model, photos):
     before, words = contents(own_model), ["fit", photos, "--out", own_model, *TINY, *FITTED_WITH, "--resume"]
     assert "already holds the finished model" in rcd(*words).err

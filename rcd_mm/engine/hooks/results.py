@@ -57,7 +57,7 @@ class ResultsHook(Hook):
         predictions = predictions_of(model.classes, samples, closest, scores, list(verdicts) if all(verdicts) else None)
         plotted = torch.stack([each for each in features if each is not None])
         state.metrics = write_test(
-            runner.work_dir, model.classes, model.decision, samples, predictions, plotted, record, state.history
+            runner.work_dir, model.classes, model.decision, samples, predictions, plotted, record, state.history or ()
         )
         # MMEngine prints a test's metrics, and hands only those of training and validation to TensorBoard or wandb.
         figures = {key: value for key, value in (metrics or {}).items() if isinstance(value, float)}

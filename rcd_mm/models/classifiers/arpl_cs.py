@@ -89,9 +89,9 @@ class ConfusedClassifier(OpenSetClassifier):
             return to_target(gan.discriminator(fake), real=True) + certainty(fake)
 
         noise, fresh_noise = torch.randn(2, len(inputs), NOISE, device=inputs.device)
-        judge, fake = gan.discriminator, gan.generator(noise)
+        critic, fake = gan.discriminator, gan.generator(noise)
         return terms | {
-            "discriminator": judge.step(lambda: to_target(judge(real), True) + to_target(judge(fake), False)),
+            "discriminator": critic.step(lambda: to_target(critic(real), True) + to_target(critic(fake), False)),
             "generator": gan.generator.step(generator_loss),
             "loss_confusing": certainty(gan.generator(fresh_noise)),
         }

@@ -82,6 +82,11 @@ class Score(nn.Module):
         """What `compute` gets in the place of `outputs` if `perturbs_input` is set: by default those of `perturb`."""
         return network(self.perturb(lambda images: network(images).logits, inputs, std))
 
+    @classmethod
+    def is_slow(cls) -> bool:
+        """Whether it takes a training or a pass over the images of its own, so that "all" scores leaves it out."""
+        return cls.perturbs_input
+
     def chunk_rows(self, outputs: Outputs) -> int:
         """How many images `compute` receives at once."""
         return rows_per_chunk(max(outputs.features.shape[1], outputs.logits.shape[1]), outputs.logits.device)

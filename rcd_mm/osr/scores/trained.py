@@ -20,6 +20,10 @@ class TrainedScore(Score):
         super().__init__()
         self.iterations = count_option("iterations", iterations)
 
+    @classmethod
+    def is_slow(cls) -> bool:
+        return True
+
     def learn(self, data: FitData) -> dict[str, Tensor]:
         """Train, and return the fitted state. Draw random numbers on the CPU, whose generator is the seeded one."""
         raise NotImplementedError

@@ -44,7 +44,7 @@ function change(before, after, text, moreIsBetter = null) {
   return [el("s", text(before)), " → ", el(`span${isJudged ? (after > before === moreIsBetter ? ".better" : ".worse") : ""}`, text(after))];
 }
 
-function showResult({ folder, before, after, classes, added, relabelled, unchanged, left_out: leftOut, junk_before: negativesBefore, junk_after: negativesAfter, notes, level, level_before }) {
+function showResult({ folder, before, after, classes, added, relabelled, unchanged, left_out: leftOut, negatives_before: negativesBefore, negatives_after: negativesAfter, notes, level, level_before }) {
   const compared = (name, key, moreIsBetter) => figure(change(before[key], after[key], percent, moreIsBetter), name);
   const sizes = ["photos_before", "photos_after"].map((key) => classes.filter((each) => each[key]).length);
   const moved = (each) => Math.abs(each.photos_after - each.photos_before) + Math.abs((each.after?.accuracy ?? 0) - (each.before?.accuracy ?? 0));
