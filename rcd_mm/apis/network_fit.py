@@ -27,9 +27,8 @@ from rcd_mm.osr.scores import build_score
 from rcd_mm.store.checkpoints import check_weights_fit, read_checkpoint
 from rcd_mm.store.description import Origin
 from rcd_mm.store.model_folder import FIT_CONFIG_FILE, FIT_LOG_FILE
-from rcd_runtime.data.holdout import FIT_HOLDOUT
 from rcd_runtime.data.samples import Partition
-from rcd_runtime.data.selection import Selection
+from rcd_runtime.data.selection import FIT_HOLDOUT, Selection
 from rcd_runtime.utils.progress import log
 
 # At the rate that suits a ResNet, a network without BatchNorm forgets its pretraining.

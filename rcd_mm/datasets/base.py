@@ -12,12 +12,11 @@ from mmengine.dataset.base_dataset import force_full_init
 from mmpretrain.registry import DATASETS, TRANSFORMS
 
 from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue, Entry
-from rcd_runtime.data.folds import validation_fold
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import read_data
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.data.selection import Selection, unknown_samples
+from rcd_runtime.data.selection import Selection, unknown_samples, validation_fold
 from rcd_runtime.data.splits import Split, check_tier_name, read_split
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rcd_runtime.data.catalogue import TRAIN, class_name
-from rcd_runtime.data.labels.labels_csv import names_in
+from rcd_runtime.data.labels.tables import names_in
 from rcd_runtime.data.meanings import means_not_labelled
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import remove_partials, write_bytes

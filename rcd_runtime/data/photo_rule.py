@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rcd_runtime.images.decoding import ImageSource, header_of, load_image, stored_values
-from rcd_runtime.images.pixels import SIXTEEN_BITS, WHITE
+from rcd_runtime.images.decoding import SIXTEEN_BITS, WHITE, ImageSource, header_of, load_image, stored_values
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.threads import prefetched
 

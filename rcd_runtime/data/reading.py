@@ -1,18 +1,25 @@
-"""Listing what a command calls DATA."""
+"""Listing what a command calls DATA: class folders, a label file, a folder of label files or a published data set."""
 
+import os
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
-from rcd_runtime.data.class_folders import LAYOUT, read_class_folders
-from rcd_runtime.data.discovery import read_folder
-from rcd_runtime.data.labels.assembly import assemble, locate
+from rcd_runtime.data.class_folders import LAYOUT, list_data_folder, read_class_folders
+from rcd_runtime.data.labels.assembly import Located, assemble, locate
 from rcd_runtime.data.labels.columns import Columns, columns_text, parse_columns, wants_class_folders
-from rcd_runtime.data.labels.formats import read_labels
-from rcd_runtime.data.labels.label_file import LabelFile
+from rcd_runtime.data.labels.formats import NAME_FILES, read_labels
+from rcd_runtime.data.labels.label_file import SUFFIXES, LabelFile, NoImagesError, NoLabelsError, Trust
 from rcd_runtime.data.labels.locating import Locator
-from rcd_runtime.data.meanings import doubts_about, part_within
-from rcd_runtime.scan import IMAGE_SUFFIXES
+from rcd_runtime.data.meanings import doubts_about, only_holds_files, part_within
+from rcd_runtime.data.names import loose_key, quoted
+from rcd_runtime.data.published import FINE_GRAINED, find_fine_grained
+from rcd_runtime.scan import IMAGE_SUFFIXES, Listing
+from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
 Data = str | Path | Catalogue
@@ -23,6 +30,9 @@ _REMEDY_BY_SUFFIX = {
     ".parquet": "a Parquet file. Save its images as files, and its labels as CSV",
     ".xml": "XML, which is not read. Export the labels as COCO, ImageNet or CSV",
 }
+DEEPEST_FOLDER = 3
+MOST_FILES = 200
+_FOLDERS_INSTEAD = "To read the class folders, pass --columns none."
 
 
 def read_data(data: Data, columns: Columns = None) -> Catalogue:
@@ -82,3 +92,225 @@ def _training_entries(file: LabelFile, locator: Locator) -> list[Entry]:
                 if labels := read_labels(sibling := LabelFile(path, file.columns)):
                     return [entry._replace(part=TRAIN) for entry in locate(sibling, labels, locator).entries]
     return []
+
+
+@dataclass(eq=False)
+class _Export:
+    """Label files that belong together, one for each part."""
+
+    root: Path
+    files: list[Located]
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        return assemble(self.root, self.files)
+
+    @cached_property
+    def facts(self) -> set[tuple]:
+        return {(entry.path, entry.box, entry.label) for entry in self.catalogue.entries}
+
+    @property
+    def trust(self) -> Trust:
+        return self.files[0].labels.trust
+
+    @property
+    def parts(self) -> set[str]:
+        return {entry.part or file.part or TRAIN for file in self.files for entry in file.entries}
+
+    @property
+    def names_its_parts(self) -> bool:
+        return any(file.part for file in self.files)
+
+    def overlaps(self, other: "_Export") -> bool:
+        return not {path for path, _, _ in self.facts}.isdisjoint(path for path, _, _ in other.facts)
+
+    def __str__(self) -> str:
+        return ", ".join(str(file.path) for file in self.files)
+
+
+def read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
+    """List a folder in the one way that suits it. If there are two that differ, this raises an `RCDError`.
+
+    Args:
+        root: The folder.
+        columns: The parsed `--columns`. With any, a label file is read.
+    """
+    listing = list_data_folder(root)
+    published, published_root = (not columns and find_fine_grained(root, listing.images)) or (None, root)
+    label_files = [path for path in listing.other_files if not (published and published.is_own_file(path))]
+    exports, failures = _read_exports(root, listing, _candidates(label_files, listing.images), columns)
+    try:
+        folders = read_class_folders(root, listing)
+        folders.notes += [
+            f"{root / data.folder} is read as one class. To read it as {data.name}, give that folder as DATA."
+            for data in FINE_GRAINED.values()
+            if data.is_in(root / data.folder)
+        ]
+    except RCDError:
+        if not (exports or failures or published):
+            raise
+        folders = None
+    # Label files or parts that a user has made within a published data set come before its own annotations.
+    if published and not exports and not (folders and folders.has_parts and _are_classes(folders)):
+        catalogue = published.read(published_root)
+        catalogue.notes += [f"Not read: {failure}" for failure in filter(_deserves_a_warning, failures)]
+        return _noting_unused(catalogue, root, listing)
+    if not exports:
+        if failures and (columns or not folders or not _are_classes(folders)):
+            raise max(failures, key=_deserves_a_warning)
+        if columns or not folders:
+            raise RCDError(f"{root} holds no label file with the columns that --columns names. Give the file as DATA.")
+        folders.notes += [f"Read the class folders and not this file: {failure}" for failure in failures]
+        return folders
+
+    export, others = _choose(exports)
+    unread = [f"Not read: {failure}" for failure in filter(_deserves_a_warning, failures)]
+    if folders and not columns and _folders_win(folders, export, unread):
+        folders.notes += unread
+        return folders
+    catalogue = export.catalogue
+    for failure in failures:
+        is_warning = _deserves_a_warning(failure) or TRAIN not in export.parts
+        (catalogue.notes if is_warning else catalogue.understood).append(f"Not read: {failure}")
+    catalogue.notes += [f"Not read: {other}. To use such a file, give it as DATA." for other in others]
+    return _noting_unused(catalogue, root, listing)
+
+
+def _noting_unused(catalogue: Catalogue, root: Path, listing: Listing) -> Catalogue:
+    used = {os.path.normpath(entry.path) for entry in catalogue.entries}
+    if unused := [image for image in listing.images if os.path.normpath(os.path.join(root, image)) not in used]:
+        catalogue.understood.append(f"Ignored the other images ({len(unused)}): {quoted(unused, 3)}.")
+    return catalogue
+
+
+def _deserves_a_warning(failure: RCDError) -> bool:
+    """A table without labels, such as Kaggle's test.csv, does not."""
+    return isinstance(failure, NoImagesError) or not isinstance(failure, NoLabelsError)
+
+
+def _are_classes(folders: Catalogue) -> bool:
+    """Whether these folders can be meant as classes. A lone one beside a label file cannot, nor images/ and masks/."""
+    names = folders.class_names(TRAIN) or folders.class_names()
+    return len(names) > 1 and not all(map(only_holds_files, names))
+
+
+def _candidates(paths: Iterable[str], images: Iterable[str]) -> list[str]:
+    """The files that may hold a data set's labels: no note on a single image, no result and no Kaggle submission."""
+    files = [path for path in paths if path.count("/") <= DEEPEST_FOLDER and path.lower().endswith(SUFFIXES)]
+    stems = {Path(image).stem for image in images} if files else set()
+    ours = {os.path.dirname(path) for path in files if os.path.basename(path) in ("model.json", "run.json")} - {""}
+    files = [
+        path
+        for path in files
+        if Path(path).stem not in stems
+        and os.path.dirname(path) not in ours
+        and not any(word in path.casefold() for word in ("submission", "readme", "licen"))
+    ]
+    return sorted(files, key=lambda path: path.count("/"))[:MOST_FILES]
+
+
+def _read_exports(
+    root: Path, listing: Listing, paths: list[str], columns: Mapping[str, str]
+) -> tuple[list[_Export], list[RCDError]]:
+    """The sets of label files whose images are here, and why other files that look like label files were not read."""
+    locator, located, failed = Locator(root, listing), defaultdict(list), defaultdict(list)
+    for path in (path for path in paths if (root / path).is_file()):
+        file, (part, family), labels = LabelFile(root / path, columns), part_within(path), None
+        try:
+            if labels := read_labels(file):
+                found = locate(file, labels, locator)
+                found.part = part
+                located[family, bool(part), labels.format].append(found)
+        except RCDError as error:
+            is_relevant = (labels and _deserves_a_warning(error)) or _mentions_images(file)
+            if is_relevant and file.path.name not in NAME_FILES[:-1]:
+                failed[family].append(error)
+    # A data set without one of its parts would pass for a whole one.
+    spoilt = {family for family, errors in failed.items() if not all(isinstance(e, NoLabelsError) for e in errors)}
+    for family in spoilt & {family for family, _, _ in located}:
+        raise next(error for error in failed[family] if not isinstance(error, NoLabelsError))
+    exports = [_Export(root, _with_the_same_labels(files)) for files in located.values()]
+    return exports, [error for errors in failed.values() for error in errors]
+
+
+def _mentions_images(file: LabelFile) -> bool:
+    """Whether a file that could not be read deserves a word. Notes and settings do not."""
+    if file.path.suffix.lower() in (".csv", ".tsv", ".jsonl") or "content" not in vars(file):
+        return True
+    if file.is_blank:
+        return file.is_json or bool(part_within(file.path.name)[0]) or file.path.name in NAME_FILES
+    start = file.content[:100_000].replace(b"\0", b"").lower()
+    return any(sign in start for sign in (b".jp", b".png", b".tif", b".webp", b".bmp", b"annotations"))
+
+
+def _with_the_same_labels(files: list[Located]) -> list[Located]:
+    """Kaggle's test.csv has no labels, so the one column that it has left must not be taken for them."""
+    model = next((file for file in files if file.part == TRAIN), files[0])
+    return [file for file in files if file.labels.trust != Trust.GUESSED or file.labels.taken == model.labels.taken]
+
+
+def _choose(exports: list[_Export]) -> tuple[_Export, list[_Export]]:
+    """The one reading of the label files, and those that it leaves aside."""
+    trainable = [export for export in exports if TRAIN in export.parts] or exports
+    surest = max(export.trust for export in trainable)
+    rivals = [export for export in trainable if export.trust == surest]
+    main = max(rivals, key=lambda export: (len(export.parts), export.names_its_parts, len(export.facts)))
+    others = [export for export in exports if export is not main and not export.facts <= main.facts]
+    # Beside a file that is called train, one that lists other images is no second reading of the training data.
+    rivals = [export for export in rivals if export.names_its_parts >= main.names_its_parts or export.overlaps(main)]
+    if rival := next((export for export in others if export in rivals), None):
+        raise RCDError(f"{main.root} can be read by {main} or by {rival}, which differ. Give one such file as DATA.")
+    files, aside = list(main.files), []
+    for other in others:
+        # OpenOOD keeps each set of unknown images in a list of its own.
+        are_unknown = all(label == UNKNOWN_NAME for _, _, label in other.facts)
+        is_only_one = all(each is other or not each.parts & other.parts for each in (main, *others))
+        if TRAIN not in other.parts and (are_unknown or (is_only_one and other.trust >= surest)):
+            files += other.files
+        else:
+            aside.append(other)
+    return (main if len(files) == len(main.files) else _Export(main.root, files)), aside
+
+
+def _any_exists(listed: Catalogue, besides: Container[str]) -> bool:
+    return any(os.path.abspath(entry.path) not in besides and os.path.isfile(entry.path) for entry in listed.entries)
+
+
+def _folders_win(folders: Catalogue, export: _Export, unread: list[str]) -> bool:
+    """Whether to read the class folders rather than the label files beside them. If it is unclear, this stops."""
+    listed = export.catalogue
+    if not _are_classes(folders) or any(entry.box for entry in listed.entries):
+        return False
+    in_folders = {os.path.abspath(entry.path): entry for entry in folders.entries}
+    pairs = [
+        (in_folders[path], entry) for entry in listed.entries if (path := os.path.abspath(entry.path)) in in_folders
+    ]
+    covered = len(pairs) + sum(file.left_out for file in export.files)
+    differing = [(own, entry) for own, entry in pairs if loose_key(own.label) != loose_key(entry.label)]
+    names = {(own.label, entry.label) for own, entry in pairs}
+    is_renaming = len(names) == len(dict(names)) == len({name for _, name in names})
+    shares_names = bool(set(map(loose_key, folders.class_names())) & set(map(loose_key, listed.class_names())))
+    agrees = not differing or (is_renaming and not shares_names)
+    # MMPretrain's val/ is flat, so only the list knows the classes of those images.
+    says_more = _any_exists(listed, in_folders)
+    says_more |= any(entry.group or (listed.has_parts and own.part != entry.part) for own, entry in pairs)
+
+    if export.trust == Trust.EXPORTED and not (differing and shares_names):
+        return False
+    if agrees and says_more and covered >= len(in_folders):
+        return False
+    if (agrees and not says_more) or export.trust == Trust.GUESSED or 2 * covered < len(in_folders):
+        # What a file says of its rows may matter, even where the rest of it agrees with the folders.
+        is_redundant = agrees and not says_more and not any(file.left_out for file in export.files)
+        said = folders.understood if is_redundant else folders.notes
+        said.append(f"Read the class folders and not {export}. To use that, give it as DATA.")
+        folders.notes += [] if is_redundant else [f"It would say: {note}" for note in listed.notes]
+        return True
+    if not shares_names and all(Path(entry.path).parent.name == entry.label for entry in listed.entries):
+        return False
+    difference = f"the folders hold {len(in_folders) - len(pairs)} images that are not listed"
+    if moved := differing or [(own, entry) for own, entry in pairs if own.part != entry.part]:
+        own, entry = moved[0]
+        difference = f"{own.path} is {own.label!r} in {own.part} or {entry.label!r} in {entry.part}"
+    choice = f"{export.root} can be read as class folders or by {export}, which differ: {difference}."
+    raise RCDError(" ".join([choice, *unread, "To read a label file, give it as DATA.", _FOLDERS_INSTEAD]))

@@ -1,17 +1,25 @@
-"""Applying a split to a catalogue: which classes are known, and which images each step may use."""
+"""Which classes of a catalogue are known, and which images train, set the threshold, validate and test."""
 
+import hashlib
 import os
+import random
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 
 from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry, portable_ids
-from rcd_runtime.data.holdout import draw_holdout
 from rcd_runtime.data.names import group_by_loose_key, loose_key, match_names, portable, quoted
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.splits import Split
 from rcd_runtime.scan import list_folder
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
+
+FIT_HOLDOUT = 0.2
+"""The share that `rcd fit` holds out."""
+TRAINING_SHARE = 0.7
 
 
 class Selection:
@@ -145,3 +153,80 @@ def _respell(split: Split, choices: list[str], source: str) -> Split:
         raise RCDError(f"The split {split.name} names {quoted(missing, 1)}, not among the classes of {source}.{hint}")
     tier_by_class = {spelling[name]: tier for name, tier in split.tier_by_class.items()}
     return Split(split.name, [spelling[name] for name in split.known], tier_by_class)
+
+
+def draw_holdout(entries: list[Entry], share: float, seed: int) -> set[str]:
+    """The ids of floor(share * n) images of each class, or as near to that as whole groups allow.
+
+    Images are taken in the order of a hash of their class and name, so adding one moves at most one other.
+    Every class keeps a training image.
+    """
+    sizes = Counter(entry.label for entry in entries)
+    # In floats, 0.29 * 100 falls short of 29.
+    quota = {label: int(Fraction(str(share)) * size) for label, size in sizes.items()}
+    held: Counter[str] = Counter()
+    chosen: set[str] = set()
+
+    def take_if_classes_remain(unit: list[Entry]) -> None:
+        counts = Counter(entry.label for entry in unit)
+        if all(held[label] + count < sizes[label] for label, count in counts.items()):
+            held.update(counts)
+            chosen.update(entry.id for entry in unit)
+
+    units = _shuffled_units(entries, seed)
+    for unit in units:
+        gaps = [(quota[label] - held[label], count) for label, count in Counter(e.label for e in unit).items()]
+        if sum(abs(gap - count) - abs(gap) for gap, count in gaps) < 0:
+            take_if_classes_remain(unit)
+
+    # Groups that are too large for their own classes' quotas may still bring the total nearer to its share.
+    total = sum(quota.values())
+    groups = sorted((unit for unit in units if unit[0].group and unit[0].id not in chosen), key=len)
+    for group in groups:
+        is_nearer = len(group) < 2 * (total - len(chosen)) or (total > 0 and not chosen)
+        if is_nearer and any(held[entry.label] < quota[entry.label] for entry in group):
+            take_if_classes_remain(group)
+    return chosen
+
+
+def _shuffled_units(entries: list[Entry], seed: int) -> list[list[Entry]]:
+    """Each group, and each image that has none, in the order of a seeded hash."""
+
+    def rank(text: str) -> bytes:
+        return hashlib.sha256(f"{seed}/{portable(text)}".encode()).digest()
+
+    units = defaultdict(list)
+    for entry in entries:
+        stem = os.path.splitext(os.path.basename(entry.path))[0]
+        units[(rank(entry.group), "") if entry.group else (rank(f"{entry.label}/{stem}"), entry.id)].append(entry)
+    return [units[key] for key in sorted(units)]
+
+
+def validation_fold(selection: Selection, index: int, count: int, most_classes: int = 0) -> Catalogue:
+    """The fold `index` of `count`, whose test part holds no test image.
+
+    Each class plays unknown in one fold. Of the others, 30% of the groups are asked about, and the rest train.
+    `most_classes` limits the number of known classes, and 0 keeps all.
+    """
+    units: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for entry in selection.known(TRAIN):
+        units[entry.label][f"group {entry.group}" if entry.group else entry.id].append(entry)
+    names = random.Random(0).sample(sorted(units), len(units))
+    stand_ins = names[index::count]
+    known = [name for name in names if name not in stand_ins]
+    if not 0 <= index < count <= len(names) or len(known) < 2:
+        raise RCDError(
+            f"Cannot make {count} folds of the {len(names)} known classes of {selection.catalogue.source}: each fold "
+            "needs one class to play unknown and two to train on. Use fewer folds, or more classes."
+        )
+    rng, part_by_unit = random.Random(index), dict[str, str]()
+    entries = [entry._replace(part=TEST) for name in stand_ins for unit in units[name].values() for entry in unit]
+    for name in rng.sample(known, most_classes or len(known)):
+        cut = round(TRAINING_SHARE * len(units[name]))
+        for place, key in enumerate(rng.sample(list(units[name]), len(units[name]))):
+            # A group that spans classes stays where its first class put it.
+            part = part_by_unit.setdefault(key, TRAIN if place < cut else TEST)
+            entries += [entry._replace(part=part) for entry in units[name][key]]
+    if not any(entry.part == TEST and entry.label not in stand_ins for entry in entries):
+        raise RCDError(f"{selection.catalogue.source} has too few images or groups in a class to validate on some.")
+    return replace(selection.catalogue, entries=entries + selection.background(), has_parts=True)

@@ -1,11 +1,13 @@
-"""From uploaded bytes to predictions: decoding in threads, and one thread that runs the network on whatever waits."""
+"""The model in service: reloading it when its files change, and answering uploads with it in batches."""
 
 import asyncio
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 from fastapi import HTTPException
@@ -15,10 +17,11 @@ from prometheus_client.registry import Collector
 
 from rcd_runtime.images.batches import Batch
 from rcd_runtime.images.decoding import header_of
-from rcd_runtime.predict.drift import CAUSES
+from rcd_runtime.predict.base_model import BaseModel
+from rcd_runtime.predict.drift import CAUSES, Drift, DriftMonitor, NoReferenceError
+from rcd_runtime.predict.loading import FOLDER_FILES, is_onnx, load
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.server import Settings
-from rcd_runtime.server.reloading import ModelWatcher, Served
 from rcd_runtime.server.uploads import Upload, busy
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.utils.progress import log
@@ -26,6 +29,72 @@ from rcd_runtime.utils.threads import decoding_pool
 
 # An image with more pixels or bytes than this decodes in a lane of its own, where it holds up no small one.
 _LARGE_PIXELS, _LARGE_BYTES = 16_000_000, 8_000_000
+
+
+@dataclass(eq=False)
+class Served:
+    """A model with the drift of its own answers. A request keeps the one that it began with."""
+
+    model: BaseModel
+    monitor: DriftMonitor | None
+    drift: Drift | None
+
+
+class ModelWatcher:
+    """Holds the `current` model. Files that do not load leave the previous one in service."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._seen = self._tried = _fingerprint(settings.model)
+        self.current = self._load()
+        self.failure: str | None = None
+        """Why the files that are there now are not being served."""
+
+    def watch(self, stopped: threading.Event) -> None:
+        while not stopped.wait(self._settings.reload_seconds):
+            self.look()
+
+    def look(self) -> None:
+        """Load the files if they have changed and have then stayed the same for one look, as a finished copy does."""
+        before, self._seen = self._seen, _fingerprint(self._settings.model)
+        if self._seen != before or self._seen == self._tried:
+            return
+        self._tried = self._seen
+        try:
+            served = self._load()
+        except Exception as error:  # Whatever is wrong with the new files, the old model must go on answering.
+            self.failure = str(error) if isinstance(error, RCDError) else cause_of(error)
+            log.warning(f"Still serving the model {self.current.model.id}. {self.failure}")
+            return
+        if served.model.id == self.current.model.id:
+            served.monitor, served.drift = self.current.monitor, self.current.drift
+        self.current, self.failure = served, None
+        log.info(f"Now serving the model {served.model.id}.")
+
+    def _load(self) -> Served:
+        settings = self._settings
+        model = load(settings.model, settings.device, settings.precision)
+        # This shows that the model runs, and spares the first client the engine's start.
+        model.run([model.prepare(np.zeros((256, 256, 3), np.uint8))])
+        if model.threshold_value is None:
+            log.warning("The model has no threshold and accepts everything. Run `rcd calibrate`.")
+        try:
+            monitor = model.drift_monitor(settings.drift_tolerance)
+        except NoReferenceError as error:
+            log.warning(f"Drift is not watched. {error}")
+            return Served(model, None, None)
+        return Served(model, monitor, monitor.report())
+
+
+def _fingerprint(model: Path) -> list[tuple[int, ...]]:
+    """What changes when a model's files do, or when a link is turned to other ones."""
+    files = [model, Path(f"{model}.data")] if is_onnx(model) else [model / name for name in FOLDER_FILES]
+    found: list[tuple[int, ...]] = []
+    for file in files:
+        with suppress(OSError):
+            status = file.stat()
+            found.append((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return found
 
 
 class Metrics(Collector):

@@ -20,9 +20,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from rcd_runtime.predict.drift import Drift
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.server import TOKEN_VARIABLE, Settings
-from rcd_runtime.server.answering import Answerer, Metrics
+from rcd_runtime.server.answering import Answerer, Metrics, ModelWatcher
 from rcd_runtime.server.listening import address_of, is_loopback, listen
-from rcd_runtime.server.reloading import ModelWatcher
 from rcd_runtime.server.uploads import UploadReader
 from rcd_runtime.utils.progress import log
 from rcd_runtime.version import __version__

@@ -19,7 +19,7 @@ from rcd_mm.features import cache as feature_cache
 from rcd_mm.models.classifiers import open_set
 from rcd_mm.models.heads.linear import OpenSetLinearHead
 from rcd_mm.models.precision import float64_device
-from rcd_runtime.data import discovery
+from rcd_runtime.data import reading
 from tests.apis.commands import QUICK, TINY, rcd
 from tests.tiny import BACKBONE, KNOWN, SIDE, UNKNOWN, photo, tiny_config
 
@@ -34,7 +34,7 @@ def counted(monkeypatch, module, name):
 
 @pytest.mark.parametrize("command", ["fit", "train"])
 def test_the_data_is_listed_once_and_the_backbone_hashed_once(command, photos, tmp_path, monkeypatch):
-    listings = counted(monkeypatch, discovery, "list_data_folder")
+    listings = counted(monkeypatch, reading, "list_data_folder")
     hashes = counted(monkeypatch, feature_cache, "weights_digest")
     if command == "fit":
         rcd("fit", photos, "--out", tmp_path, *QUICK, "--method", "ce_plus", "--score", "knn")

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.review_browser import CHROMIUM, chromium
-from rcd_runtime.server import reloading
+from rcd_runtime.server import answering
 from tests.runtime.brightness import Brightness, png
 from tests.runtime.server.test_server import running
 
@@ -13,7 +13,7 @@ MARKUP = "<i>a</i> & 鳥"
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 def test_the_page_asks_for_the_token_and_shows_each_answer_as_text(monkeypatch):
-    monkeypatch.setattr(reloading, "load", lambda *_: Brightness(classes=(MARKUP, "green", "blue")))
+    monkeypatch.setattr(answering, "load", lambda *_: Brightness(classes=(MARKUP, "green", "blue")))
     photos = {"<b>.png": png(200), "dark.png": png(0, 9), "bad.png": b"no"}
     with running("m", token="secret") as client, chromium() as browser:
         page = browser.new_page()

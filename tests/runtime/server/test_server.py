@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import rcd_mm
 from rcd_runtime import RCDError
-from rcd_runtime.server import Settings, reloading
+from rcd_runtime.server import Settings, answering
 from rcd_runtime.server.app import Server
 from tests.apis.commands import rcd, refusal
 from tests.apis.conftest import fitted  # noqa: F401
@@ -45,7 +45,7 @@ def running(model, **options):
 @pytest.fixture
 def model(monkeypatch):
     model = Brightness()
-    monkeypatch.setattr(reloading, "load", lambda *_: model)
+    monkeypatch.setattr(answering, "load", lambda *_: model)
     return model
 
 
@@ -237,9 +237,9 @@ def test_sigterm_lets_a_begun_request_finish():
     program = """
 import sys
 from rcd_runtime.cli import main
-from rcd_runtime.server import reloading
+from rcd_runtime.server import answering
 from tests.runtime.brightness import Brightness
-reloading.load = lambda *_: Brightness()
+answering.load = lambda *_: Brightness()
 sys.exit(main(["serve", "m", "--port", "0"]))
 """
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:

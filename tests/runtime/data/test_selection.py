@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rcd_runtime.data.catalogue import Entry
-from rcd_runtime.data.holdout import draw_holdout
+from rcd_runtime.data.selection import draw_holdout
 
 quick = settings(derandomize=True, max_examples=50, deadline=None, database=None)
 

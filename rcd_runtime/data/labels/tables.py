@@ -1,15 +1,17 @@
-"""Reading a table of images and labels: the part that the readers of all such tables share."""
+"""Reading any table of images and labels: which columns hold paths, labels, parts and boxes, and what they mean."""
 
 import ast
 import json
+import math
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from rcd_runtime.data.catalogue import PART_BY_NAME, TEST, TRAIN, VAL
-from rcd_runtime.data.labels.box_columns import find_box_columns, in_their_units
+from rcd_runtime.data.labels.columns import BOX_LAYOUTS
 from rcd_runtime.data.labels.label_file import (
     FILE_COLUMNS,
     ID_COLUMNS,
@@ -24,7 +26,9 @@ from rcd_runtime.data.labels.label_file import (
 )
 from rcd_runtime.data.meanings import part_named
 from rcd_runtime.data.names import quoted
+from rcd_runtime.images.decoding import SHARES, Box
 from rcd_runtime.utils.errors import RCDError, suggest
+from rcd_runtime.utils.tabular import read_numbers
 
 _PART_COLUMNS = "split|subset|set|partition|dataset|datasplit|usage|phase|stage|fold|mode"
 _PARTS_IF_TRUE_AND_FALSE = {
@@ -37,6 +41,23 @@ TICK = re.compile("[01]([.,]0)?")
 _ROW_NUMBERS = r"|unnamed\d*|index"
 _MOST_JOINED = 30
 _LABEL_SEPARATORS = re.compile(r"\s*[|;,]\s*|\s+")
+_LEFT, _TOP = "xmin|minx|x0|x1|left|x", "ymin|miny|y0|y1|top|y"
+_SIZE = ("w|width", "h|height")
+_NAMES_BY_LAYOUT = (
+    ("xyxy", ("x0", "y0", "x1", "y1")),
+    ("xyxy", (_LEFT, _TOP, "xmax|maxx|x2|right", "ymax|maxy|y2|bottom")),
+    ("xyxy", ("xtl", "ytl", "xbr", "ybr")),
+    ("cxcywh", ("cx|xc|xcent(er|re)|cent(er|re)x", "cy|yc|ycent(er|re)|cent(er|re)y", *_SIZE)),
+    ("xywh", (_LEFT, _TOP, *_SIZE)),
+)
+_PREFIX = "(bbox|box|bb|roi)"
+_MEANINGS = {
+    "xyxy": "left, top, right and bottom",
+    "xywh": "left, top, width and height",
+    "cxcywh": "the centre, width and height",
+}
+# Rounding can take a share of the image a little past 1.
+_LARGEST_SHARE = 1.05
 
 
 def read_sheet(
@@ -279,3 +300,101 @@ def _two_readings(sheet: Sheet, what: str, key: str, columns: list[int]) -> str:
         f"{sheet.path}: the {what} may be in the column {' or in '.join(map(repr, names))}. "
         f"Choose one, as with --columns {shlex.quote(f'{key}={names[0]}')}."
     )
+
+
+class BoxColumns(NamedTuple):
+    layout: str
+    columns: list[int]
+    """Four, or one that holds all four numbers."""
+    frame: list[int]
+    """The columns of the image's width and height, if there are any."""
+
+    def described(self, sheet: Sheet) -> str:
+        return f"boxes from {quoted(sheet.names[column] for column in self.columns)} as {_MEANINGS[self.layout]}"
+
+    def box(self, cells: Sequence[str]) -> Box | None:
+        """The row's box, or None if its cells are empty."""
+        texts = [cells[column] for column in self.columns]
+        if not any(text.strip("[]() ") for text in texts):
+            return None
+        parts = re.split(r"[\s,;]+", texts[0].strip("[]() ")) if len(texts) == 1 else _numbers(texts, "in the box")
+        frame = [cells[column] for column in self.frame]
+        return make_box(self.layout, parts, _numbers(frame, "in the image's size") if all(frame) else ())
+
+
+def make_box(layout: str, numbers: Sequence[str | float], frame: Sequence[str | float] = ()) -> Box:
+    """A box from its four numbers. It raises `ValueError` with the cause if they make none.
+
+    >>> make_box("cxcywh", ["5", "5", "4", "2"])
+    Box(left=3.0, top=4.0, right=7.0, bottom=6.0, frame=())
+    """
+    try:
+        x, y, third, fourth = values = list(map(float, numbers))
+        size = tuple(map(float, frame))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"a box needs four numbers; got {quoted(map(str, numbers))}") from error
+    if not all(map(math.isfinite, [*values, *size])):
+        raise ValueError(f"a box needs four finite numbers; got {quoted(map(str, numbers))}")
+    if layout == "cxcywh":
+        x, y = x - third / 2, y - fourth / 2
+    right, bottom = (third, fourth) if layout == "xyxy" else (x + third, y + fourth)
+    if right < x or bottom < y:
+        raise ValueError(f"read as {_MEANINGS[layout]}, the box {', '.join(map(str, numbers))} ends before it starts")
+    return Box(x, y, right, bottom, size if all(side > 0 for side in size) else ())
+
+
+def find_box_columns(sheet: Sheet, chosen: Mapping[str, str]) -> BoxColumns | None:
+    if "box" in chosen:
+        return None
+    for layout in BOX_LAYOUTS:
+        if layout in chosen:
+            columns = [sheet.named(name.strip()) for name in chosen[layout].split(":")]
+            if len(columns) not in (1, 4):
+                raise RCDError(f"--columns {layout}= takes one column, or four with colons between them.")
+            return BoxColumns(layout, columns, _frame(sheet, layout, columns))
+    # Where both are there, `bbox_width` is the box's and `width` the image's.
+    for prefix in (_PREFIX, ""):
+        for layout, names in _NAMES_BY_LAYOUT:
+            found = [sheet.matching(f"{prefix}({name})") for name in names]
+            if all(len(columns) == 1 for columns in found):
+                columns = [columns[0] for columns in found]
+                return BoxColumns(layout, columns, _frame(sheet, layout, columns))
+    named = sheet.matching("b?box(es)?|boundingbox")
+    if whole := [at for at in named if any(len(re.findall(r"\d+", cell)) >= 4 for cell in sheet.sample(at))]:
+        name = sheet.names[whole[0]]
+        raise RCDError(
+            f"{sheet.path}: the column {name!r} may hold {_MEANINGS['xyxy']}, or {_MEANINGS['xywh']}. Pass --columns "
+            f"xyxy={name} or --columns xywh={name}, or --columns box=none for whole images."
+        )
+    return None
+
+
+def in_their_units(rows: list[Row]) -> tuple[list[Row], str]:
+    """The rows with their boxes as shares of the image if no number is larger than that, and the unit in words."""
+    if max((max(row.box[:4]) for row in rows if row.box), default=math.inf) > _LARGEST_SHARE:
+        return rows, "in pixels"
+    return [row._replace(box=row.box and row.box._replace(frame=SHARES)) for row in rows], "in shares of the image"
+
+
+def _frame(sheet: Sheet, layout: str, box_columns: list[int]) -> list[int]:
+    for prefix in ("(image|img)", ""):
+        found = [at for name in _SIZE for at in sheet.matching(f"{prefix}({name})") if at not in box_columns]
+        if len(found) == 2 and (
+            prefix or (len(box_columns) == 4 and _bound_the_boxes(sheet, layout, box_columns, found))
+        ):
+            return found
+    return []
+
+
+def _bound_the_boxes(sheet: Sheet, layout: str, box_columns: list[int], size_columns: list[int]) -> bool:
+    """Whether columns that are just called width and height are the image's, and not the box's own."""
+    try:
+        rows = zip(*(_numbers(sheet.sample(at), sheet.names[at]) for at in (*box_columns, *size_columns)), strict=True)
+        boxes = [make_box(layout, row[:4], row[4:]) for row in rows]
+    except ValueError:
+        return False
+    return all(box.frame and box.right <= box.frame[0] * _LARGEST_SHARE for box in boxes)
+
+
+def _numbers(cells: Sequence[str], place: str) -> list[str | float]:
+    return ["" if number is None else number for number in read_numbers(((place, cell) for cell in cells), "value")]
