@@ -13,7 +13,7 @@ from rcd_mm.apis.configs import read_config
 from rcd_mm.apis.model import Model
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.datasets.folders import OpenSetFolders
-from rcd_mm.engine.host import preserve_global_state
+from rcd_mm.engine.runner import preserve_global_state
 from rcd_mm.fitting.origin import model_record
 from rcd_mm.interop.adoption import rebuild, stated_classes
 from rcd_mm.store.checkpoints import read_checkpoint

@@ -13,8 +13,7 @@ import torch
 from rcd_mm.apis.configs import load_method
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, FitOptions
 from rcd_mm.apis.network_fit import NetworkFit
-from rcd_mm.engine.host import preserve_global_state
-from rcd_mm.engine.runner import naming_config_mistakes
+from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
 from rcd_mm.features.predictor import Predictor
 from rcd_mm.fitting.comparison import Figure, Fold, FoldAnswers, open_set_folds, resampled_figures_of, with_interval

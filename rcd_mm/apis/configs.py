@@ -1,18 +1,26 @@
-"""Finding a config, and the changes that commands make to one."""
+"""Finding a config, the changes that commands make to one, and completing it with what its backbone brings."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mmengine.config import Config, ConfigDict
 
 from rcd_mm.compat import without_reformatting
-from rcd_mm.engine.settings import inference_pipeline
+from rcd_mm.engine.settings import inference_pipeline, model_config
 from rcd_mm.fitting.origin import image_size
+from rcd_mm.models.backbones.choice import USUAL_IMAGE_SIZE, choose_backbone, fixes_size
+from rcd_mm.models.preprocessor import IMAGENET_MEAN, IMAGENET_STD
+from rcd_mm.store.checkpoints import read_checkpoint
 from rcd_mm.store.plain_config import SIZE_KEYS
 from rcd_runtime.data.labels.columns import Columns, columns_text
 from rcd_runtime.utils.errors import RCDError, cause_of, suggest
 
+__all__ = ["config_names", "load_config", "method_names", "set_data", "set_image_size", "set_method", "set_options"]
+
+Pipeline = list[dict[str, Any]]
 _PACKAGE = Path(__file__).parents[1]
 # In a wheel the configs lie inside the package; in a checkout, beside it.
 CONFIGS = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
@@ -25,6 +33,7 @@ _RECIPE_TRAINING_KEYS = ("epochs", "precision", "cached_views", "val_interval")
 
 
 def method_names() -> list[str]:
+    """The names of the shipped methods."""
     return sorted(path.parent.name for path in CONFIGS.glob(f"*/{METHOD_FILE}"))
 
 
@@ -42,7 +51,11 @@ def read_config(path: Path) -> Config:
 
 
 def load_config(config: str | Path) -> Config:
-    """Read a file, or `METHOD/RECIPE`: a shipped config, or that method on the recipe `plain/RECIPE`."""
+    """Read a config.
+
+    Args:
+        config: A file, or `METHOD/RECIPE`: a shipped config, or else that method on the recipe `plain/RECIPE`.
+    """
     path = Path(config)
     if path.is_file():
         return read_config(path)
@@ -68,7 +81,13 @@ def load_method(method: str | Path) -> Config:
 
 
 def set_method(cfg: Config, method: str | Path, for_fit: bool = False) -> None:
-    """Put another method on this recipe: its data, backbone, budget, optimiser and label smoothing stay."""
+    """Put another method on this recipe: its data, backbone, budget, optimiser and label smoothing stay.
+
+    Args:
+        cfg: The recipe, which is changed in place.
+        method: A method's name or file, or a whole config, of which only the method is taken.
+        for_fit: Use the method's settings for `rcd fit`, where it has any.
+    """
     overlay = load_method(method).to_dict()
     if not {"method", "model"} <= overlay.keys():
         raise RCDError(
@@ -107,7 +126,12 @@ def set_method(cfg: Config, method: str | Path, for_fit: bool = False) -> None:
 
 
 def set_options(cfg: Config, options: Mapping[str, Any]) -> None:
-    """Change the config by dotted keys, as `--cfg-options` takes them."""
+    """Change single settings.
+
+    Args:
+        cfg: The config, which is changed in place.
+        options: Values by dotted keys, as `--cfg-options` takes them.
+    """
     options = dict(options)
     if "model.score" in options:
         cfg.model.score = options.pop("model.score")
@@ -130,6 +154,14 @@ def dataset_configs(cfg: Config) -> Iterator[ConfigDict]:
 def set_data(
     cfg: Config, data_root: str | Path | None = None, split: str | Path | None = None, columns: Columns = None
 ) -> None:
+    """Point every loader at other data. What is None stays as it is.
+
+    Args:
+        cfg: The config, which is changed in place.
+        data_root: A folder of photos, or a label file.
+        split: The name or the file of a split into known and unknown classes.
+        columns: How to read a label file, as `--columns` says it.
+    """
     for dataset in dataset_configs(cfg):
         if columns:
             dataset.columns = columns_text(columns)
@@ -169,19 +201,28 @@ def set_seed(cfg: Config, seed: int) -> None:
     cfg.merge_from_dict({"randomness.seed": seed, "train_dataloader.dataset.seed": seed})
 
 
-def set_pipelines(cfg: Config, training: list[dict[str, Any]], testing: list[dict[str, Any]]) -> None:
+def set_pipelines(cfg: Config, training: Pipeline, testing: Pipeline) -> None:
     cfg.train_pipeline, cfg.test_pipeline = training, testing
     for dataset in dataset_configs(cfg):
         dataset.pipeline = training if dataset.part == "train" else testing
 
 
+def _change_pipelines(cfg: Config, change: Callable[[Pipeline], Pipeline]) -> None:
+    set_pipelines(cfg, change(cfg.train_dataloader.dataset.pipeline), change(inference_pipeline(cfg)))
+
+
 def set_image_size(cfg: Config, side: int | None) -> None:
-    """Scale every size in the pipelines, so that they end in a square of this side."""
+    """Scale every size in the pipelines, so that they end in a square.
+
+    Args:
+        cfg: The config, which is changed in place.
+        side: That of the square, in pixels. With None, nothing changes.
+    """
     if side is None:
         return
     check_image_size(side)
 
-    def scaled(pipeline: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def scaled(pipeline: Pipeline) -> Pipeline:
         present = image_size(pipeline) or side
 
         def resized(size: Any) -> Any:
@@ -191,7 +232,7 @@ def set_image_size(cfg: Config, side: int | None) -> None:
             {key: resized(value) if key in SIZE_KEYS else value for key, value in step.items()} for step in pipeline
         ]
 
-    set_pipelines(cfg, scaled(cfg.train_dataloader.dataset.pipeline), scaled(inference_pipeline(cfg)))
+    _change_pipelines(cfg, scaled)
     if "img_size" in cfg.model.backbone or cfg.model.backbone.type == "TimmEncoder":
         cfg.model.backbone.img_size = side
 
@@ -199,7 +240,7 @@ def set_image_size(cfg: Config, side: int | None) -> None:
 def show_whole_picture(cfg: Config) -> None:
     """Squeeze each photo to a square in the place of cutting out its centre. Training keeps its augmentation."""
 
-    def squeezed(pipeline: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def squeezed(pipeline: Pipeline) -> Pipeline:
         loader, *steps = pipeline
         if loader["type"] != "LoadPhoto" or not loader.get("short_side"):
             raise RCDError(
@@ -209,16 +250,16 @@ def show_whole_picture(cfg: Config) -> None:
         side = image_size(pipeline) if only_crops else None
         return [{**loader, "short_side": side or loader["short_side"], "whole": True}, *steps]
 
-    set_pipelines(cfg, squeezed(cfg.train_dataloader.dataset.pipeline), squeezed(inference_pipeline(cfg)))
+    _change_pipelines(cfg, squeezed)
 
 
 def set_photo_rule(cfg: Config, rule: Mapping[str, Any]) -> None:
     """Give `LoadPhoto` these arguments in every pipeline, unless the config has set them."""
 
-    def with_rule(pipeline: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def with_rule(pipeline: Pipeline) -> Pipeline:
         return [{**step, **rule, **step} if step["type"] == "LoadPhoto" else step for step in pipeline]
 
-    set_pipelines(cfg, with_rule(cfg.train_dataloader.dataset.pipeline), with_rule(inference_pipeline(cfg)))
+    _change_pipelines(cfg, with_rule)
 
 
 def flips(cfg: Config) -> bool:
@@ -233,3 +274,61 @@ def remove_flips(cfg: Config) -> None:
 
 def _is_flip(step: dict[str, Any]) -> bool:
     return str(step["type"]).endswith("Flip")
+
+
+def complete_backbone(cfg: Config) -> None:
+    """Fill in the library, normalisation and size of `model.backbone.model_name`, once `load_from` is settled.
+
+    Values that equal the defaults are not written, so that such a run's settings stay those of its checkpoints.
+    """
+    backbone = cfg.model.get("backbone") or {}
+    scope, dot, kind = str(backbone.get("type")).rpartition(".")
+    if kind not in ("TimmEncoder", "TransformersEncoder") or "model_name" not in backbone:
+        return
+    stated_side = backbone.get("img_size")
+    choice = choose_backbone(backbone["model_name"])
+    is_timms = choice.config["type"] == "TimmEncoder"
+    stated = {key: value for key, value in backbone.items() if key not in ("type", "model_name", "img_size")}
+    if "architecture" in stated and not is_timms:
+        stated["architecture"] = {**choice.config["architecture"], **stated["architecture"]}
+    named = {key: value for key, value in choice.config.items() if key not in ("pretrained", "img_size")}
+    named["type"] = f"{scope}{dot}{named['type']}"
+    cfg.model.backbone = {**named, **stated, **({"img_size": stated_side} if stated_side else {})}
+
+    trained = _settings_of_checkpoint(cfg)
+
+    def as_trained(key: str, default: Any, brought: Any) -> Any:
+        """A checkpoint's weights expect the images that they were trained on, whatever the backbone brings today."""
+        return json.loads(trained.get(f"model.{key}", json.dumps(default))) if trained else brought
+
+    if "bgr" not in stated and not as_trained("backbone.bgr", False, True):
+        cfg.model.backbone.pop("bgr", None)
+    preprocessor = model_config(cfg).get("data_preprocessor") or {}
+    mean = as_trained("data_preprocessor.mean", IMAGENET_MEAN, choice.mean)
+    std = as_trained("data_preprocessor.std", IMAGENET_STD, choice.std)
+    if not (np.allclose([mean, std], [IMAGENET_MEAN, IMAGENET_STD]) or {"mean", "std"} & preprocessor.keys()):
+        cfg.model.data_preprocessor = {**preprocessor, "mean": mean, "std": std}
+    takes_any_size = stated.get("dynamic_img_size") or (is_timms and not fixes_size(named["model_name"]))
+    side = stated_side or as_trained("backbone.img_size", None if is_timms else USUAL_IMAGE_SIZE, choice.image_size)
+    if side and not takes_any_size:
+        _set_side(cfg, side)
+
+
+def _set_side(cfg: Config, side: int | Sequence[int]) -> None:
+    """Build the backbone for this side and scale the pipelines to it, if they are ours and end in a square."""
+    if not isinstance(side, int) or "part" not in cfg.train_dataloader.dataset:
+        return
+    present = image_size(inference_pipeline(cfg))
+    if present is not None and side != USUAL_IMAGE_SIZE:
+        cfg.model.backbone.img_size = side
+    if present not in (None, side):
+        set_image_size(cfg, side)
+
+
+def _settings_of_checkpoint(cfg: Config) -> dict[str, str]:
+    """The settings that the run's checkpoint was trained with, if it has this backbone."""
+    if not cfg.get("load_from") or "://" in cfg.load_from:
+        return {}
+    settings = read_checkpoint(Path(cfg.load_from).expanduser())[1].get("settings", {})
+    key = "model_name" if "model_name" in cfg.model.backbone else "hub_name"
+    return settings if settings.get(f"model.backbone.{key}") == json.dumps(cfg.model.backbone[key]) else {}

@@ -13,7 +13,7 @@ import torch
 from rcd_mm.apis.model import Model
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
-from rcd_mm.engine.record import result_settings
+from rcd_mm.engine.settings import result_settings
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.features.loading import load_classifier
@@ -107,7 +107,7 @@ def evaluate(
     _describe(classifier, samples)
     record = {**description.record, "data": data_name(catalogue), "paper_protocol": False}
     record.pop("data_title", None)
-    record["settings"] = result_settings(description.recipe or {}, classifier)
+    record["settings"] = result_settings(description.recipe, classifier)
     record["dataset"] = test_set(exclude=unreadable).describe()
 
     decisions = decisions_under(predictor, KnownPhotos(classifier, catalogue), score)

@@ -7,8 +7,7 @@ from typing import Any
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, FitOptions
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.network_fit import NetworkFit
-from rcd_mm.engine.host import preserve_global_state
-from rcd_mm.engine.runner import naming_config_mistakes
+from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
 from rcd_mm.fitting.kernel_model import KernelModelFit
 from rcd_mm.fitting.origin import refuse_another_fit

@@ -13,10 +13,9 @@ from rcd_mm.apis import configs
 from rcd_mm.apis.fit_options import FitOptions
 from rcd_mm.apis.runs import choose_checkpoint, prepared
 from rcd_mm.engine.hooks.calibration import CalibrationHook
-from rcd_mm.engine.record import origin_of
 from rcd_mm.engine.run_state import RunData, RunState, check_mixing
 from rcd_mm.engine.runner import open_runner
-from rcd_mm.engine.settings import inference_pipeline, model_config
+from rcd_mm.engine.settings import inference_pipeline, model_config, origin_of
 from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.fitting.head import FittedHead, audit_photos
 from rcd_mm.fitting.kernel_model import untrained_model

@@ -10,11 +10,9 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 
 from rcd_mm.apis import configs
-from rcd_mm.apis.backbone_defaults import complete_backbone
-from rcd_mm.engine.host import preserve_global_state
 from rcd_mm.engine.processes import exclusive, is_first_process, launcher_of, prepare_launcher, select_own_gpu
 from rcd_mm.engine.run_state import RunData, RunState
-from rcd_mm.engine.runner import naming_config_mistakes, open_runner
+from rcd_mm.engine.runner import naming_config_mistakes, open_runner, preserve_global_state
 from rcd_mm.features.loading import usable_device
 from rcd_mm.store.ownership import latest_checkpoint, refuse_foreign
 from rcd_mm.store.results import METRICS_FILE, RESULT_FILES
@@ -22,8 +20,16 @@ from rcd_runtime.data.catalogue import TEST, Catalogue
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
+__all__ = ["test", "train"]
 
-def train(cfg: Config, quiet: bool = False, resume: bool = False, device: str | None = None) -> dict[str, float]:
+
+def train(
+    cfg: Config,
+    quiet: bool = False,
+    resume: bool = False,
+    device: str | None = None,
+    catalogue: Catalogue | None = None,
+) -> dict[str, float]:
     """Train, calibrate, save and, if there are test images, test. Returns the metrics in the first process.
 
     Args:
@@ -32,8 +38,9 @@ def train(cfg: Config, quiet: bool = False, resume: bool = False, device: str | 
         resume: Goes on from the work directory's last checkpoint if there is one, and otherwise starts as the config
             says, from its `load_from` too.
         device: Such as "cpu" or "cuda:1"; by default a GPU if there is one.
+        catalogue: The listing of the training data, if the caller has read it already.
     """
-    state = RunState(RunData(cfg))
+    state = RunState(RunData(cfg, catalogue))
     with prepared(cfg, state.data, device):
         tested = has_test_images(cfg, state.data)
         if tested:
@@ -41,7 +48,7 @@ def train(cfg: Config, quiet: bool = False, resume: bool = False, device: str | 
         elif cfg.get("test_dataloader") and is_first_process(launcher_of(cfg)):
             log.warning("The data has no test part, so the model will be saved untested.")
         choose_checkpoint(cfg, resume, quiet)
-        complete_backbone(cfg)
+        configs.complete_backbone(cfg)
         with open_runner(cfg, state, quiet) as runner:
             runner.train()
             if tested:
@@ -61,7 +68,7 @@ def test(cfg: Config, checkpoint: str | Path, device: str | None = None) -> dict
     state = RunState(RunData(cfg))
     with prepared(cfg, state.data, device):
         refuse_foreign(Path(cfg.work_dir), RESULT_FILES)
-        complete_backbone(cfg)
+        configs.complete_backbone(cfg)
         with open_runner(cfg, state) as runner:
             runner.test()
     return state.metrics

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from rcd_mm.apis.backbone_defaults import complete_backbone
+from rcd_mm.apis.configs import complete_backbone
 from rcd_mm.apis.runs import choose_checkpoint, prepared
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.run_state import RunData, RunState, bound_model, predictor_of

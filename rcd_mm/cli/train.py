@@ -10,7 +10,7 @@ from rcd_mm.cli.common import add_config, config_from, print_metrics, results_on
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.engine.processes import is_first_process, launcher_of
 from rcd_mm.fitting.photos import list_with_warnings
-from rcd_runtime.data.catalogue import TRAIN
+from rcd_runtime.data.catalogue import TRAIN, Catalogue
 from rcd_runtime.data.photo_rule import choose_rule, rule_of, some_of
 from rcd_runtime.utils.progress import log
 
@@ -51,19 +51,18 @@ def run(args: argparse.Namespace) -> int:
         cfg.resume, cfg.load_from = True, args.resume
     if args.quiet and is_first_process(launcher_of(cfg)):
         log.info(f"Training {args.config}. The full log is in a dated folder in {cfg.work_dir}.")
-    if is_first_process(launcher_of(cfg)):
-        _say_what_is_read(cfg)
+    catalogue = _list_own_data(cfg) if is_first_process(launcher_of(cfg)) else None
     with results_only_on_stdout():
-        metrics = train(cfg, args.quiet, args.resume == "auto", args.device)
+        metrics = train(cfg, args.quiet, args.resume == "auto", args.device, catalogue)
     print_metrics(metrics)
     return 0
 
 
-def _say_what_is_read(cfg: Config) -> None:
+def _list_own_data(cfg: Config) -> Catalogue | None:
     """Name what was understood and skipped in a user's own data, and any way of decoding that it would need."""
     dataset = (cfg.get("train_dataloader") or {}).get("dataset", {})
     if dataset.get("type") != OpenSetFolders.__name__ or "data_root" not in dataset:
-        return
+        return None
     catalogue = list_with_warnings(dataset.data_root, dataset.get("columns"))
     needed = choose_rule([catalogue.image(entry) for entry in some_of(catalogue.part(TRAIN))])
     if needed.remarks and not needed.arguments.keys() <= rule_of(dataset.get("pipeline", ())).keys():
@@ -72,3 +71,4 @@ def _say_what_is_read(cfg: Config) -> None:
             f"These images lose most of their contrast as this config decodes them. Give LoadPhoto {arguments} in "
             "every pipeline, or use `rcd fit`, which does so itself."
         )
+    return catalogue

@@ -1,7 +1,4 @@
 """Training and testing under MMEngine. Importing this package registers its loops and hooks with MMPretrain."""
 
-from rcd_mm.engine import evaluation_loop, kernel_loop, optim, rcd_loop, staged_loop  # noqa: F401
+from rcd_mm.engine import cached_dataset, kernel_loop, optim, rcd_loop, staged_loop  # noqa: F401
 from rcd_mm.engine.hooks import calibration, checkpoints, results, visualization  # noqa: F401
-
-# `testing` has moved, and `rcd_mm.aliases` supplies it.
-__all__ = ["calibration", "checkpoints", "optim", "rcd_loop", "staged_loop", "testing"]

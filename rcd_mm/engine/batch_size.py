@@ -51,12 +51,8 @@ def plan_batch(cfg: Config, processes: int = 1, shared: bool = True) -> BatchPla
     """Share the step that one process would take. Where it does not divide, the batch and the rate grow together.
 
     A batch that already adds up to `auto_scale_lr.base_batch_size` over the processes stays as it is. With
-    `auto_scale_lr.enable`, each process takes the whole batch, and the rate follows the total.
-
-    Args:
-        cfg: The run's config.
-        processes: How many train together.
-        shared: False gives MMEngine's own rule.
+    `auto_scale_lr.enable`, each process takes the whole batch, and the rate follows the total. Without `shared`,
+    MMEngine's own rule holds.
 
     >>> cfg = Config({"train_dataloader": {"batch_size": 6}, "optim_wrapper": {"accumulative_counts": 4}})
     >>> print(plan_batch(cfg, 8), plan_batch(cfg, 16), sep="\\n")
@@ -85,16 +81,12 @@ def plan_batch(cfg: Config, processes: int = 1, shared: bool = True) -> BatchPla
 
 
 def apply_batch_plan(runner: Runner) -> BatchPlan | None:
-    """Set the batch, the accumulation and the rate of a runner that has yet to build them.
-
-    Args:
-        runner: One with no training data gets no plan. One on a stock data set keeps MMEngine's rule.
-    """
+    """Set the batch, the accumulation and the rate of a runner that has yet to build them."""
     cfg, loader = runner.cfg, unbuilt_train_loader(runner)
     if loader is None or not cfg.get("train_dataloader"):
         return None
     plan = plan_batch(cfg, runner.world_size, shared=False)
-    if "part" not in loader["dataset"]:
+    if "part" not in loader["dataset"]:  # A stock data set keeps MMEngine's rule.
         return plan
     # A run goes on by the rule that it began with. A checkpoint that records no batch had MMEngine's.
     checkpoint = checkpoint_to_resume(runner)

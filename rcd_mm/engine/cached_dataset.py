@@ -1,15 +1,17 @@
-"""A data set that yields a frozen backbone's cached vectors in the place of images."""
+"""A frozen backbone's cached vectors in the place of images: the data set, and the test loop that chooses it."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from mmpretrain.registry import DATASETS
+from mmengine.runner import Runner, TestLoop
+from mmpretrain.registry import DATASETS, LOOPS
 from mmpretrain.structures import DataSample
 from torch import Tensor
 
 from rcd_mm.datasets.base import samples_of
+from rcd_mm.engine.run_state import bare_model, predictor_of, state_of
 from rcd_mm.features.batches import Preprocessing, read_in_batches
 from rcd_mm.features.predictor import Columns, Predictor, over_ranks
 from rcd_runtime.data.samples import Sample
@@ -63,3 +65,27 @@ def with_cached_features(dataloader_cfg: dict[str, Any], views: int = 1) -> dict
     """The loader's config, on cached vectors. They are in memory, so worker processes would only slow them down."""
     dataset = CachedFeatures(dataloader_cfg["dataset"], views)
     return {**dataloader_cfg, "dataset": dataset, "num_workers": 0, "persistent_workers": False}
+
+
+@LOOPS.register_module()
+class OpenSetTestLoop(TestLoop):
+    """MMEngine's test loop, on cached features where the backbone is frozen and the score needs no more.
+
+    Args:
+        runner: The runner, which MMEngine passes.
+        dataloader: The config's `test_dataloader`.
+        evaluator: The config's `test_evaluator`.
+        fp16: Run the backbone in mixed precision.
+    """
+
+    def __init__(self, runner: Runner, dataloader: Any, evaluator: Any, fp16: bool = False) -> None:
+        state_of(runner)  # Under a stock script, this is where the data is listed.
+        model = bare_model(runner)
+        if model.frozen_backbone and not model.score_needs_images(model.decision.score):
+            dataloader = with_cached_features(dataloader)
+        super().__init__(runner, dataloader, evaluator, fp16)
+
+    def run(self) -> dict[str, float]:
+        if isinstance(self.dataloader.dataset, CachedFeatures):
+            self.dataloader.dataset.fill(predictor_of(self.runner))
+        return super().run()

@@ -18,10 +18,7 @@ class KernelTrainLoop(StagedTrainLoop):
     Args:
         runner: The runner, which passes itself.
         dataloader: The config of the training loader.
-        epochs: Taken from the recipe, and without effect. So are `precision`, `cached_views` and `val_interval`.
-        precision: See `epochs`.
-        cached_views: See `epochs`.
-        val_interval: See `epochs`.
+        epochs, precision, cached_views, val_interval: A recipe brings these, and they have no effect here.
     """
 
     has_epochs = False

@@ -89,12 +89,7 @@ def has_fast_bf16() -> bool:
 
 
 def with_precision(optim_wrapper: dict[str, Any], precision: str) -> dict[str, Any]:
-    """The wrapper's config for this precision.
-
-    Args:
-        optim_wrapper: The config. `--amp` asks for `AmpOptimWrapper`, which on a CPU or Apple's GPU becomes bf16.
-        precision: "auto" for bf16 where it is faster, "bf16" or "fp32".
-    """
+    """The wrapper's config for this precision. The `AmpOptimWrapper` of `--amp` is bf16 on a CPU or Apple's GPU."""
     if precision not in PRECISIONS:
         raise RCDError(f"train_cfg.precision must be one of {', '.join(PRECISIONS)}; got {precision!r}.")
     wrapper = optim_wrapper.get("type", "OptimWrapper")

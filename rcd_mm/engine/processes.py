@@ -47,10 +47,6 @@ def select_own_gpu(launcher: str, device: str | None = None) -> None:
     """Check that the launcher has started this process, and make its own GPU the current one.
 
     MMEngine does that only as it builds a runner. Until then, every rank would take memory on the first GPU.
-
-    Args:
-        launcher: "pytorch", "slurm" or "mpi". With "none", nothing happens.
-        device: "cpu" leaves the GPUs alone.
     """
     if launcher not in _LAUNCHERS:
         return
@@ -66,12 +62,7 @@ def select_own_gpu(launcher: str, device: str | None = None) -> None:
 
 
 def prepare_launcher(cfg: Config, on_gpu: bool) -> None:
-    """Join the other processes of a run on CPUs, which MMEngine cannot do.
-
-    Args:
-        cfg: The run's config. It gets a model wrapper that suits a CPU.
-        on_gpu: Whether the run uses GPUs, where MMEngine needs no help.
-    """
+    """Join the other processes of a run on CPUs, which MMEngine cannot do, and set a model wrapper that suits them."""
     launcher = launcher_of(cfg)
     if on_gpu or launcher not in _LAUNCHERS:
         return

@@ -29,8 +29,7 @@ from rcd_runtime.utils.errors import RCDError
 class RunData:
     """The data sets of a config. A user's folder is listed once, so a photo added meanwhile changes no part of them.
 
-    Args:
-        catalogue: The listing of the training data, if the caller has it already.
+    A caller that has listed the training data already gives that `catalogue`.
     """
 
     def __init__(self, cfg: Config, catalogue: Catalogue | None = None) -> None:

@@ -1,36 +1,73 @@
-"""Building an MMEngine runner that reports a config's mistakes in one line, and replaces no file of the user's."""
+"""MMEngine's runner, made to name a mistake in one line, and to leave the process and the user's files alone."""
 
+import multiprocessing
 import os
 import pickle
+import random
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import cv2
+import numpy as np
+import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import all_gather_object, barrier, is_main_process
 from mmengine.runner import Runner
 from mmpretrain.registry import RUNNERS
 
-from rcd_mm.compat import built_train_loop, gather_in_memory, move_log_off_stdout, part_that_failed
+from rcd_mm.compat import (
+    default_device,
+    gather_in_memory,
+    ignore_noisy_warnings,
+    keeping_current_instances,
+    move_log_off_stdout,
+    part_that_failed,
+)
 from rcd_mm.engine.batch_size import BatchPlan
 from rcd_mm.engine.run_state import RunState, attach
 from rcd_mm.store.checkpoints import named_checkpoints, read_checkpoint, untrusted_checkpoint_error
 from rcd_mm.store.ownership import claim
 from rcd_runtime.utils.errors import RCDError, cause_of, is_out_of_gpu_memory
 
+# Training seeds the global generators and draws from them, so runs in several threads must take turns.
+_training = threading.RLock()
+
+
+@contextmanager
+def preserve_global_state(device: torch.device) -> Iterator[None]:
+    """Let the block train on `device`, and afterwards restore the random generators and every setting below."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with _training, torch.random.fork_rng(list(gpus)), warnings.catch_warnings(), ExitStack() as undo:
+        ignore_noisy_warnings()
+        undo.enter_context(keeping_current_instances())
+        undo.enter_context(default_device(device.type))
+        if device.type == "cuda" and device.index is not None:
+            undo.enter_context(torch.cuda.device(device))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
+        undo.callback(cv2.setNumThreads, cv2.getNumThreads())
+        for flag in ("benchmark", "deterministic"):
+            undo.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+        if not torch.are_deterministic_algorithms_enabled():
+            undo.callback(_allow_any_algorithm)
+        yield
+
+
+def _allow_any_algorithm() -> None:
+    if torch.are_deterministic_algorithms_enabled():  # Setting it imports torch's compiler, which takes a second.
+        torch.use_deterministic_algorithms(False)
+
 
 @contextmanager
 def open_runner(cfg: Config, state: RunState, quiet: bool = False) -> Iterator[Runner]:
-    """The config's runner.
-
-    Args:
-        cfg: The run's config.
-        state: What the runner's loops and hooks will share.
-        quiet: Logs to the file alone, and not to standard error too.
-    """
+    """The config's runner, whose loops and hooks share `state`. With `quiet` it logs to its file alone."""
     if cfg.get("load_from") and "://" not in cfg.load_from:
         read_checkpoint(Path(cfg.load_from).expanduser())  # It names what is wrong with the file; MMEngine does not.
     # MMEngine would hand a run the logger and the message hub of any other with its name.
@@ -44,8 +81,9 @@ def open_runner(cfg: Config, state: RunState, quiet: bool = False) -> Iterator[R
     except pickle.UnpicklingError as error:
         raise untrusted_checkpoint_error(" or ".join(named_checkpoints(cfg.to_dict()))) from error
     except RuntimeError as error:
-        if state.batch and built_train_loop(runner) and is_out_of_gpu_memory(error):
-            raise RCDError(f"The GPU ran out of memory. {_memory_advice(cfg, state.batch)}") from error
+        if is_out_of_gpu_memory(error):
+            advice = _memory_advice(cfg, state.batch, runner.message_hub.get_info("loop_stage"))
+            raise RCDError(f"The GPU ran out of memory. {advice}") from error
         raise
     finally:
         runner.visualizer.close()
@@ -55,10 +93,12 @@ def open_runner(cfg: Config, state: RunState, quiet: bool = False) -> Iterator[R
     barrier()
 
 
-def _memory_advice(cfg: Config, batch: BatchPlan) -> str:
-    """The settings that would need less memory for the same steps, as far as the run does not have them already."""
-    options = []
-    if smaller := next((size for size in range(batch.per_process // 2, 1, -1) if batch.per_process % size == 0), None):
+def _memory_advice(cfg: Config, batch: BatchPlan | None, loop: str | None) -> str:
+    """The settings with which this loop would need less memory, as far as the run does not have them already."""
+    if loop in ("val", "test"):
+        return f"Lower {loop}_dataloader.batch_size with --cfg-options, or pass --device cpu."
+    options, size = [], batch.per_process if batch and not cfg.train_cfg.get("cached_views") else 1
+    if smaller := next((part for part in range(size // 2, 1, -1) if size % part == 0), None):
         step = cfg.train_dataloader.batch_size * cfg.optim_wrapper.get("accumulative_counts", 1)
         options.append(f"train_dataloader.batch_size={smaller} optim_wrapper.accumulative_counts={-(-step // smaller)}")
     if not (cfg.model.get("frozen_backbone") or cfg.model.backbone.get("with_cp")):

@@ -1,11 +1,24 @@
-"""Reading a run's settings from its config, also as flat text that tells whether a run is still the run it was."""
+"""Reading a run's settings from its config: for its model, for resuming it, and for the record of its results."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from mmengine.config import Config
 from mmpretrain.registry import LOOPS
 
-from rcd_mm.fitting.origin import FREE_ON_RESUMING, flat_settings
+from rcd_mm.engine.batch_size import BatchPlan, plan_batch
+from rcd_mm.fitting.origin import (
+    FREE_ON_RESUMING,
+    describe_images,
+    flat_settings,
+    model_recipe,
+    model_record,
+    pretraining_of,
+)
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.store.description import Origin
+from rcd_runtime.data.samples import Partition
 
 
 def model_config(cfg: Config) -> dict[str, Any]:
@@ -36,3 +49,65 @@ def training_settings(cfg: Config) -> dict[str, str]:
         "train_dataloader.dataset.pipeline": plain["train_dataloader"]["dataset"].get("pipeline"),
     }
     return flat_settings(settings, FREE_ON_RESUMING)
+
+
+def pretraining(cfg: Config) -> str:
+    """Where the backbone's first weights come from in a new run. Resuming and testing reuse `load_from`."""
+    return "a checkpoint" if cfg.get("load_from") and not cfg.get("resume") else pretraining_of(cfg.model.backbone)
+
+
+def _recipe(cfg: Config, partition: Partition, batch: BatchPlan | None) -> dict[str, str]:
+    """Every setting that shapes the weights, as flat text. Of the batch, only its total and the rate's scale count."""
+    plain, batch = cfg.to_dict(), batch or plan_batch(cfg)
+    hooks = plain.get("custom_hooks") or []
+    more = {
+        "train_cfg": plain["train_cfg"],
+        "train_dataloader.batch_size": batch.total,
+        **({} if batch.rate_scale == 1 else {"rate scale": round(batch.rate_scale, 6)}),
+        "custom_hooks": [hook for hook in hooks if "CalibrationHook" not in str(hook["type"])],
+    }
+    recipe = model_recipe(model_config(cfg), partition.background, training_settings(cfg) | flat_settings(more))
+    return recipe | {"model.head.num_classes": str(len(partition.classes))}
+
+
+def result_settings(recipe: Mapping[str, str] | None, model: OpenSetClassifier) -> dict[str, str]:
+    """All that shapes a model's results, other than its seed. Only runs that agree in this are averaged."""
+    parts = model.provenance.training_images, model.decision.calibration.held_out_images
+    # The seed moves photos between these parts, and keeps their union.
+    photos = torch.cat([torch.zeros(0, dtype=torch.long), *(keys for keys in parts if keys is not None)])
+    return {**(recipe or {}), **flat_settings({"images": describe_images(photos), "test_pipeline": model.pipeline})}
+
+
+def origin_of(
+    cfg: Config, model: OpenSetClassifier, partition: Partition, started_from: str | None, batch: BatchPlan | None
+) -> Origin:
+    """All that is saved of how this model was made. The last two arguments are those of the run's `RunState`."""
+    config = model_config(cfg)
+    config["head"] = config["head"] | {"num_classes": model.head.num_classes}
+    return Origin(config, _record(cfg, model, started_from, batch), _recipe(cfg, partition, batch))
+
+
+def _record(cfg: Config, model: OpenSetClassifier, started_from: str | None, batch: BatchPlan | None) -> dict[str, Any]:
+    """What results and reports say of a model."""
+    training, dataset, seed = cfg.train_cfg, cfg.train_dataloader.dataset, cfg.get("randomness", {}).get("seed")
+    record = model_record(model, cfg.model.backbone, cfg.get("method", {}), cfg.get("data_name", "data"), seed)
+    record["approximations"] += cfg.get("approximations", [])
+    epochs = training.get("epochs", 100) if has_epochs(cfg) else None
+    if epochs and training.get("cached_views", 0) > 1:
+        record["approximations"].append(f"augmentation is {training.cached_views} fixed draws of each image")
+    if lengths := training.get("deconfound_epochs"):
+        epochs = sum(lengths) if isinstance(lengths, list | tuple) else lengths * model.neck.num_steps
+        epochs += training.get("warmup_epochs", 0)
+    record |= {
+        "backbone": cfg.get("backbone_name") or record["backbone"],
+        "pretraining": started_from or pretraining(cfg),
+        "epochs": epochs,
+        **({"batch": batch.record(cfg)} if batch and epochs else {}),
+        "holdout": {key: dataset[key] for key in ("holdout", "seed", "exclude") if key in dataset},
+        "options": dict(cfg.get("grid_point", {})),
+    }
+    record |= cfg.get("planned", {})
+    paper = cfg.get("paper", {})
+    as_published = all(record[key] == paper.get(key) for key in ("pretraining", "image_size"))
+    record["paper_protocol"] = as_published and not model.frozen_backbone and dataset.get("split") is None
+    return record

@@ -17,12 +17,11 @@ from mmpretrain.registry import LOOPS
 from torch import Tensor
 
 from rcd_mm.compat import compile_if_asked, divert_gradient_norms
+from rcd_mm.engine.asynchronous import UnreadLosses, copied_ahead
 from rcd_mm.engine.averaging import averaged_models, passing_changes_to_averages, restart_averages
 from rcd_mm.engine.cached_dataset import CachedFeatures, with_cached_features
 from rcd_mm.engine.optim import with_precision
 from rcd_mm.engine.run_state import bare_model, predictor_of, state_of
-from rcd_mm.engine.transfer import copied_ahead
-from rcd_mm.engine.unread_losses import UnreadLosses
 from rcd_mm.features.predictor import labels_of
 from rcd_mm.models.stage import Stage, StagedPart
 from rcd_runtime.utils.errors import RCDError

@@ -13,7 +13,7 @@ import rcd_mm
 from rcd_mm.apis import configs, runs
 from rcd_mm.apis.configs import dataset_configs
 from rcd_mm.datasets import OpenSetDataset
-from rcd_mm.engine.processes import prepare_launcher
+from rcd_mm.engine.processes import select_own_gpu
 from rcd_mm.engine.run_state import RunData
 from rcd_mm.features import cache as feature_cache
 from rcd_mm.models.classifiers import open_set
@@ -39,7 +39,9 @@ def test_the_data_is_listed_once_and_the_backbone_hashed_once(command, photos, t
     if command == "fit":
         rcd("fit", photos, "--out", tmp_path, *QUICK, "--method", "ce_plus", "--score", "knn")
     else:
-        assert runs.train(tiny_config(photos, tmp_path, frozen=True), quiet=True)["acc"] > 0.9
+        tiny_config(photos, tmp_path / "run", frozen=True).dump(tmp_path / "tiny.py")
+        rcd("train", tmp_path / "tiny.py", "--quiet")
+        assert json.loads((tmp_path / "run" / "metrics.json").read_bytes())["acc"] > 0.9
     assert (len(listings), len(hashes)) == (1, 1)
 
 
@@ -158,8 +160,8 @@ def test_fit_trains_on_the_named_device_and_not_on_the_machines_default(photos, 
     assert "3 classes" in rcd("fit", photos, "--out", tmp_path, *QUICK, "--device", "cpu").out
 
 
-def test_under_mpi_each_rank_has_its_own_gpu(photos, monkeypatch):
+def test_under_mpi_each_rank_has_its_own_gpu(monkeypatch):
     launched = {f"OMPI_COMM_WORLD_{name}": "3" for name in ("RANK", "LOCAL_RANK", "SIZE")}
     monkeypatch.setattr(os, "environ", {**os.environ, **launched, "MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "0"})
-    prepare_launcher(tiny_config(photos, "unused", options={"launcher": "mpi"}), on_gpu=True)
+    select_own_gpu("mpi", "cpu")
     assert os.environ["LOCAL_RANK"] == "3"

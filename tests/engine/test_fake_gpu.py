@@ -14,9 +14,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rcd_mm.apis.runs import train
+from rcd_mm.engine.asynchronous import UnreadLosses, copied_ahead
 from rcd_mm.engine.staged_loop import StagedTrainLoop
-from rcd_mm.engine.transfer import copied_ahead
-from rcd_mm.engine.unread_losses import UnreadLosses
 from rcd_mm.models.heads.linear import OpenSetLinearHead
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import SCORES

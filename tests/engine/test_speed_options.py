@@ -6,8 +6,8 @@ from torch._dynamo import register_backend
 
 import rcd_mm
 from rcd_mm.apis.runs import train
+from rcd_mm.engine.asynchronous import UnreadLosses
 from rcd_mm.engine.staged_loop import StagedTrainLoop
-from rcd_mm.engine.unread_losses import UnreadLosses
 from rcd_mm.evaluation.predictions import read_predictions
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 from tests.models.parts import randn, watch_training

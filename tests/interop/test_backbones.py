@@ -9,7 +9,7 @@ import rcd_mm
 from rcd_mm import RCDError
 from rcd_mm.apis import runs
 from rcd_mm.apis.runs import train
-from rcd_mm.engine.record import pretraining
+from rcd_mm.engine.settings import pretraining
 from rcd_mm.store.checkpoints import TRUST_VARIABLE
 from tests.interop.stock import (
     BACKBONES,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from rcd_mm.models.backbones import hub
+from rcd_mm.models.backbones import weights
 from rcd_mm.models.backbones.pooling import encode, feature_channels
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 from rcd_runtime.utils.errors import RCDError
@@ -200,7 +200,7 @@ def tiny_dinov2():
 def test_dinov2_from_hugging_face_computes_the_same_in_timm(tmp_path, monkeypatch):
     state, images = hugging_face_dinov2(), 0.1 * randn(3, 3, 2 * PATCH, 2 * PATCH)
     save_file(state, tmp_path / "model.safetensors")
-    monkeypatch.setattr(hub, "hf_hub_download", lambda repository, file, **_: {DINOV2: tmp_path / file}[repository])
+    monkeypatch.setattr(weights, "hf_hub_download", lambda repository, file, **_: {DINOV2: tmp_path / file}[repository])
     encoder = tiny_dinov2()
     encoder.init_weights()
     torch.testing.assert_close(encoder(images), dinov2_class_token(state, images), atol=1e-4, rtol=1e-4)
@@ -210,7 +210,7 @@ def test_weights_are_fetched_only_when_training_starts_and_a_failure_says_what_t
     def offline(*args, **options):
         raise ConnectionError
 
-    monkeypatch.setattr(hub, "hf_hub_download", offline)
+    monkeypatch.setattr(weights, "hf_hub_download", offline)
     encoder = tiny_dinov2()
     with pytest.raises(RCDError, match=r"ConnectionError.*--weights FILE"):
         encoder.init_weights()

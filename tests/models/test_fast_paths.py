@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rcd_mm.features.folding import fold_batch_norms
-from rcd_mm.models.backbones.cpu_linear import fast_linear
-from rcd_mm.models.backbones.pooling import encode
+from rcd_mm.models.backbones.pooling import encode, fast_linear
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 from tests.models.parts import build, copy_of_state, differences, randn
 

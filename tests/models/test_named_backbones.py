@@ -7,7 +7,7 @@ import timm
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from rcd_mm.models.backbones import hub, transformers_library
+from rcd_mm.models.backbones import transformers_encoder, weights
 from rcd_mm.models.backbones.choice import choose_backbone
 from rcd_mm.models.backbones.pooling import encode, feature_channels
 from rcd_mm.models.backbones.timm_encoder import TimmEncoder
@@ -83,8 +83,8 @@ def test_a_file_is_requested_only_once(monkeypatch):
             raise LocalEntryNotFoundError(file)
         return file
 
-    monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert [hub.model_file("a/b", ["weights"]).name for _ in range(2)] == ["weights"] * 2
+    monkeypatch.setattr(weights, "hf_hub_download", download)
+    assert [weights.model_file("a/b", ["weights"]).name for _ in range(2)] == ["weights"] * 2
     assert requests == ["weights"]
 
 
@@ -173,7 +173,7 @@ def test_code_that_a_published_config_names_is_dropped(tmp_path):
 def test_a_missing_library_or_file_is_named(tmp_path, monkeypatch):
     with pytest.raises(RCDError, match=r"Could not read config\.json"):
         choose_backbone(str(tmp_path))
-    monkeypatch.setattr(transformers_library, "find_spec", lambda name: None)
+    monkeypatch.setattr(transformers_encoder, "find_spec", lambda name: None)
     with pytest.raises(RCDError, match=r"rcd_mm\[transformers\]"):
         choose_backbone(str(tmp_path))
     assert choose_backbone("facebook/dinov2-base").config["type"] == "TimmEncoder"

@@ -8,9 +8,8 @@ from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 
 from rcd_mm.engine.averaging import swap_averaged_weights
-from rcd_mm.engine.record import origin_of
 from rcd_mm.engine.run_state import bound_model, predictor_of, state_of
-from rcd_mm.engine.settings import has_epochs, model_config
+from rcd_mm.engine.settings import has_epochs, model_config, origin_of
 from rcd_mm.fitting.calibration import calibrate_model
 from rcd_mm.fitting.saving import save_assessed
 from rcd_mm.osr.decision import CalibrationTargets

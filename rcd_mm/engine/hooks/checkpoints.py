@@ -16,9 +16,8 @@ from mmpretrain.registry import HOOKS
 
 from rcd_mm.compat import built_train_loop, is_resuming
 from rcd_mm.engine.batch_size import BatchPlan
-from rcd_mm.engine.record import pretraining
 from rcd_mm.engine.run_state import bare_model, bound_model, state_of
-from rcd_mm.engine.settings import training_settings
+from rcd_mm.engine.settings import pretraining, training_settings
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.features.cache import FeatureCache
 from rcd_mm.features.predictor import keys_of, over_ranks
@@ -93,7 +92,7 @@ def _refuse_another_rate(runner: Runner, checkpoint: dict[str, Any]) -> None:
 
 
 def _refuse_edited_images(saved_keys: list[int], samples: Sequence[Sample], keys: list[int]) -> None:
-    """Name the training images whose contents changed. A checkpoint of the first release has no keys to compare."""
+    """Name the training images whose contents changed. A checkpoint of format 1 has no keys to compare."""
     if edited := [sample.id for sample, then, now in zip(samples, saved_keys, keys, strict=False) if then != now]:
         raise RCDError(
             f"Training images have changed since the checkpoint ({len(edited)}): {quoted(edited)}. "
@@ -105,7 +104,7 @@ def _refuse_edited_images(saved_keys: list[int], samples: Sequence[Sample], keys
 class SafeCheckpointHook(Hook):
     """Writes the new checkpoint whole, then points to it, and only then deletes old ones.
 
-    It keeps no "best" checkpoint: choosing one on the held-out images would void the threshold's promise.
+    It keeps no "best" checkpoint: choosing one on the held-out images would void the threshold's guarantee.
 
     Args:
         interval: Epochs between checkpoints.
@@ -166,13 +165,14 @@ class SafeCheckpointHook(Hook):
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         self._identity = self._identity or _identity(runner)
-        if batch := state_of(runner).batch:
-            checkpoint["meta"]["batch"] = asdict(batch)
+        state = state_of(runner)
+        if state.batch:
+            checkpoint["meta"]["batch"] = asdict(state.batch)
         checkpoint["meta"].update(
             run=self._identity,
             settings=training_settings(runner.cfg),
             image_keys=self._training_keys(runner),
-            started_from=state_of(runner).started_from or pretraining(runner.cfg),
+            started_from=state.started_from or pretraining(runner.cfg),
             history=runner.train_loop.history,
         )
         # Safe loading refuses MMEngine's log buffers and NumPy's numbers.

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from mmpretrain.structures import DataSample
 
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.cached_dataset import CachedFeatures
-from rcd_mm.engine.record import result_settings, training_recipe, training_record
 from rcd_mm.engine.run_state import bound_model, state_of
+from rcd_mm.engine.settings import origin_of, result_settings
 from rcd_mm.store.results import plotted_rows, predictions_of, write_test
 
 
@@ -43,15 +42,14 @@ class ResultsHook(Hook):
 
     def after_test_epoch(self, runner: Runner, metrics: dict[str, float] | None = None) -> None:
         seconds, dataset = time.perf_counter() - self._started, runner.test_dataloader.dataset
-        rows = collect_results(self._rows, len(dataset), "cpu", str(Path(runner.work_dir, ".gathering")))
+        rows = collect_results(self._rows, len(dataset), "gpu")  # MMEngine's name for gathering in memory.
         model, state, samples = bound_model(runner), state_of(runner), samples_of(dataset)
         # It reads every background image, which no rank may do while the others wait.
-        recipe = training_recipe(runner.cfg, state.data.partition, state.batch)
+        origin = origin_of(runner.cfg, model, state.data.partition, state.started_from, state.batch)
         if not is_main_process():
             return
         _, closest, scores, verdicts, features = zip(*sorted(rows, key=lambda row: row[0]), strict=True)
-        record = training_record(runner.cfg, model, state.started_from, state.batch) | {"dataset": dataset.describe()}
-        record["settings"] = result_settings(recipe, model)
+        record = origin.record | {"dataset": dataset.describe(), "settings": result_settings(origin.recipe, model)}
         if not isinstance(dataset, CachedFeatures):
             record["images_per_second"] = len(dataset) / seconds / runner.world_size
         predictions = predictions_of(model.classes, samples, closest, scores, list(verdicts) if all(verdicts) else None)

@@ -10,7 +10,7 @@ from mmpretrain.registry import MODELS
 from torch import nn
 
 from rcd_mm.models.backbones.timm_encoder import timm_name, timm_settings
-from rcd_mm.models.backbones.transformers_library import read_model
+from rcd_mm.models.backbones.transformers_encoder import read_model
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES
 
 USUAL_IMAGE_SIZE = 224

@@ -10,8 +10,13 @@ from mmpretrain.registry import MODELS
 from timm.models import PretrainedCfg, get_pretrained_cfg
 from torch import Tensor, nn
 
-from rcd_mm.models.backbones.hub import model_file
-from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES, WithoutRandomWeights, load_weights_file
+from rcd_mm.models.backbones.weights import (
+    DINOV2_ARCHITECTURES,
+    WithoutRandomWeights,
+    fetching_weights,
+    load_weights_file,
+    model_file,
+)
 from rcd_runtime.utils.errors import RCDError, suggest
 
 
@@ -100,16 +105,11 @@ class TimmEncoder(nn.Module):
         elif isinstance(self.pretrained, str):
             load_weights_file(self.network, self.pretrained, **resizing)
         else:
-            try:
+            with fetching_weights(self.model_name):
                 if self.model_name in DINOV2_ARCHITECTURES:
                     load_weights_file(self.network, model_file(self.model_name, ["model.safetensors"]), **resizing)
                 else:
                     self.network.load_state_dict(self._create(pretrained=True).state_dict())
-            except Exception as error:
-                raise RCDError(
-                    f"Could not fetch the weights of {self.model_name} ({type(error).__name__}). Download them on "
-                    "another machine and pass --weights FILE, or set model.backbone.pretrained to the file."
-                ) from error
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.network.forward_features(images.contiguous(memory_format=torch.channels_last))

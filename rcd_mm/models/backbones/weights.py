@@ -1,13 +1,15 @@
-"""Pretrained weights that do not come from timm's own hub entries: local files, and DINOv2 as Meta publishes it."""
+"""A backbone's first weights: from a file or the Hugging Face hub, with DINOv2 as Meta publishes it."""
 
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -74,9 +76,23 @@ def reading_weights_file(path: str | Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        raise wrong_weights(path, cause_of(error)) from error
+
+
+@contextmanager
+def fetching_weights(name: str) -> Iterator[None]:
+    """Blame the download for whatever fails in the block."""
+    try:
+        yield
+    except Exception as error:
         raise RCDError(
-            f"{path} does not hold weights for this backbone ({cause_of(error)}). Check --backbone."
+            f"Could not fetch the weights of {name} ({cause_of(error, 80)}). Download them on another machine and "
+            "pass --weights FILE, or set model.backbone.pretrained to the file."
         ) from error
+
+
+def wrong_weights(source: str | Path, fault: str) -> RCDError:
+    return RCDError(f"{source} does not hold weights for this backbone: {fault}. Check --backbone.")
 
 
 def load_weights_file(network: Any, path: str | Path, **resizing: Any) -> None:
@@ -94,7 +110,7 @@ def load_weights_file(network: Any, path: str | Path, **resizing: Any) -> None:
     heads = {layer.partition(".")[0] for layer in layers}  # LeViT's `head.linear` has a `head.bn` beside it.
     spare = [key for key in spare if key.partition(".")[0] not in heads]
     if fault := misfit(missing, spare):
-        raise RCDError(f"{path} does not hold weights for this backbone: {fault}. Check --backbone.")
+        raise wrong_weights(path, fault)
 
 
 def misfit(missing: Sequence[str], spare: Sequence[str]) -> str | None:
@@ -103,3 +119,23 @@ def misfit(missing: Sequence[str], spare: Sequence[str]) -> str | None:
         if keys:
             return f"{fault} {len(keys)} tensors, such as {keys[0]}"
     return None
+
+
+def model_file(repository: str, names: Sequence[str]) -> Path:
+    """The first of these files that a model on the hub, or its folder, has. One that is cached costs no request."""
+    if Path(repository).is_dir():
+        for name in names:
+            if Path(repository, name).is_file():
+                return Path(repository, name)
+    else:
+        for name in names:
+            with suppress(LocalEntryNotFoundError):
+                return Path(hf_hub_download(repository, name, local_files_only=True))
+        for name in names:
+            try:
+                return Path(hf_hub_download(repository, name))
+            except LocalEntryNotFoundError:  # The hub is out of reach, so the other names would fail too.
+                raise
+            except EntryNotFoundError:
+                continue
+    raise FileNotFoundError(f"it has no {names[0]}")
