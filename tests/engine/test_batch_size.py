@@ -14,7 +14,7 @@ from mmengine.dist import get_rank
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rcd_mm.apis import runs
-from rcd_mm.engine.batch_size import plan_batch
+from rcd_mm.engine.batch_size import apply_batch_plan, plan_batch
 from rcd_mm.engine.hooks import checkpoints
 from rcd_mm.store.results import read_run
 from rcd_runtime.utils.errors import RCDError
@@ -64,6 +64,14 @@ def test_each_image_keeps_its_weight_and_no_process_needs_more_memory(size, accu
 def test_a_batch_that_is_no_count_is_refused(size):
     with pytest.raises(RCDError, match="whole numbers from 1"):
         plan_batch(stated(size))
+
+
+@pytest.mark.parametrize(("gpus", "images", "sync_bn"), [(1, 6, None), (4, 6, None), (8, 3, "torch")])
+def test_gpus_that_split_a_forward_pass_share_its_batch_norm(gpus, images, sync_bn, monkeypatch):
+    monkeypatch.setattr("mmengine.device.utils.DEVICE", "cuda")
+    cfg, loader = stated(6, 4), {"batch_size": 6, "dataset": {"part": "train"}}
+    apply_batch_plan(mock.Mock(cfg=cfg, world_size=gpus, optim_wrapper={}, _train_dataloader=loader, _resume=False))
+    assert (loader["batch_size"], cfg.get("sync_bn")) == (images, sync_bn)
 
 
 def config(photos, folder, options):

@@ -11,6 +11,7 @@ import torch
 
 from rcd_mm.apis import runs
 from rcd_mm.cli import main
+from rcd_mm.engine.hooks.visualization import OpenSetVisualizationHook
 from rcd_mm.models.backbones.pooling import encode
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.precision import true_float32
@@ -81,6 +82,15 @@ def test_training_that_runs_out_of_memory_names_settings_for_the_same_steps(phot
         pytest.raises(RCDError, match=re.escape(advice)),
     ):
         runs.train(tiny_config(photos, tmp_path, "plain", options=options), quiet=True)
+
+
+@pytest.mark.parametrize(("loop", "hook"), [("val", "after_val_iter"), ("test", "after_test_iter")])
+def test_a_validation_or_test_that_runs_out_of_memory_names_its_own_batch(loop, hook, photos, tmp_path):
+    with (
+        mock.patch.object(OpenSetVisualizationHook, hook, side_effect=FULL),
+        pytest.raises(RCDError, match=rf"out of memory\. Lower {loop}_dataloader\.batch_size"),
+    ):
+        runs.train(tiny_config(photos, tmp_path, "plain", options={"train_cfg.epochs": 1}), quiet=True)
 
 
 def test_a_command_that_runs_out_of_memory_names_its_own_options_in_one_line(photos, tmp_path, capsys):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,15 +22,25 @@ from rcd_mm.evaluation.predictions import read_predictions
 from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_runtime.utils.errors import RCDError
 from tests.engine import forked
-from tests.tiny import tiny_config
+from tests.tiny import SIDE, tiny_config
 
 TOOLS = Path(__file__).parents[2] / "tools"
 AVERAGED = [dict(type="CalibrationHook"), dict(type="EMAHook", momentum=0.5, update_buffers=True)]
+SIGLIP = dict(
+    _delete_=True,
+    type="TransformersEncoder",
+    architecture=dict(
+        model_type="siglip_vision_model", image_size=SIDE, hidden_size=12, intermediate_size=8, num_hidden_layers=1
+    ),
+    pretrained=False,
+    img_size=SIDE,
+)
 CASES = {method: dict(method=method) for method in method_names()} | {
     "frozen": dict(frozen=True, options={"model.score": "mahalanobis"}),
     "plain stage": dict(options={"train_cfg.warmup_epochs": 1, "train_cfg.deconfound_epochs": 1}),
-    # The backbone's last layers come after its map, and so get no gradient.
-    "unused layers": dict(method="cssr", options={"model.backbone.model_name": "test_convnext"}),
+    # These backbones' last layers come after their maps, and so get no gradient.
+    "unused norm": dict(method="cssr", options={"model.backbone.model_name": "test_convnext"}),
+    **({"unused pooler": dict(method="cssr", options={"model.backbone": SIGLIP})} if find_spec("transformers") else {}),
     "averaged": dict(method="chen_mean", options={"custom_hooks": AVERAGED}),
 }
 
