@@ -3,6 +3,7 @@ _base_ = ["loaders.py"]
 data_name = "aircraft"
 # The paper gives the split and the image size. The augmentation and the batch are those of the authors' scripts (see
 # ../schedules/paper.py). The copyright banner stays, as in other published code.
+# Ours: the backbone's own normalisation, where their scripts use CIFAR-10's.
 train_pipeline = [
     dict(type="LoadPhoto", short_side=448),
     dict(type="VazeRandAugment", count=2, magnitude=30),
