@@ -137,8 +137,7 @@ def _network_answers(
         job = NetworkFit(options, TrainingData(catalogue, photo_rule=photos.photo_rule), device, audits=False)
         with TemporaryDirectory() as work_dir:
             job.finish(Path(work_dir), resume=False)
-        score = job.predictor.model.decision.score
-        answers = job.predictor.answers([samples[row] for row in fold.asked], [score])[score.name]
+        (answers,) = job.predictor.answers([samples[row] for row in fold.asked], [job.predictor.model.decision.score])
         yield FoldAnswers(answers.scores.numpy(), fold.classes[answers.closest].numpy())
 
 

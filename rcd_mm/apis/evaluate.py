@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from rcd_mm.apis.model import Model
 from rcd_mm.datasets import OpenSetFolders
@@ -21,8 +20,9 @@ from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings, readable
 from rcd_mm.fitting.rescoring import ALL_SCORES, decisions_under
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.osr.answers import Answers
+from rcd_mm.osr.calibration import decisions_by_level
 from rcd_mm.osr.decision import Decision
-from rcd_mm.osr.thresholds import fit_threshold
 from rcd_mm.store.ownership import locked, refuse_foreign
 from rcd_mm.store.results import RESULT_FILES, plotted_rows, predictions_of, verdicts_of, write_test
 from rcd_runtime.data.labels.columns import Columns
@@ -31,7 +31,6 @@ from rcd_runtime.data.reading import Data, data_name
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.levels import images_needed
 from rcd_runtime.utils.progress import log
 
 OWN_TIER = "own"
@@ -57,7 +56,7 @@ class Evaluation:
     Args:
         metrics: The figures, under the keys of `metrics.json`.
         predictions: The columns of `predictions.csv`: `ids`, `tiers`, `labels`, `closest`, `scores` and `verdicts`.
-        levels: What other levels would do. A cap on errors keeps its present cut-off in them.
+        levels: What the model would do once `calibrate` had given it each other level.
         unreadable: How many test images could not be read, and were left out.
     """
 
@@ -116,18 +115,16 @@ def evaluate(
     for folder in folders.values():
         refuse_foreign(folder, RESULT_FILES)
     kept_rows = plotted_rows(len(samples)) if out else []
-    outputs = predictor.scores(samples, [decision.score for decision in decisions], kept_rows)
-    results = {}
-    for name, decision in zip(names, decisions, strict=True):
-        verdicts = verdicts_of(decision, outputs[name], outputs["best_logits"])
-        predictions = predictions_of(classifier.classes, samples, outputs["closest"], outputs[name], verdicts)
-        levels = _levels(decision, predictions, outputs["best_logits"])
-        results[name] = Evaluation(summarise(predictions, classifier.classes), predictions, levels, len(unreadable))
+    answers, features = predictor.answers_and_features(samples, [decision.score for decision in decisions], kept_rows)
+    classes, results = classifier.classes, {}
+    for name, decision, each in zip(names, decisions, answers, strict=True):
+        verdicts = verdicts_of(decision, each.scores, each.best_logits)
+        predictions = predictions_of(classes, samples, each.closest, each.scores, verdicts)
+        levels = _levels(decision, predictions, each)
+        results[name] = Evaluation(summarise(predictions, classes), predictions, levels, len(unreadable))
         if out:
             with locked(folders[name]):
-                write_test(
-                    folders[name], classifier.classes, decision, samples, predictions, outputs["features"], record
-                )
+                write_test(folders[name], classes, decision, samples, predictions, features, record)
     return results
 
 
@@ -153,29 +150,25 @@ def _describe(model: OpenSetClassifier, samples: list[Sample]) -> None:
             f"The same images count as known and as unknown, which no model can tell apart ({len(both)}): "
             f"{quoted(sample.id for sample in both)}. Take them out of one of the two."
         )
-    threshold = model.decision.threshold
-    for keys, use in (
-        (model.provenance.training_images, "the model was trained on"),
-        (
-            model.decision.calibration.held_out_images if threshold and threshold.exact else None,
-            "set the model's threshold",
-        ),
-    ):
+    decision = model.decision
+    held_out = decision.calibration.held_out_images if decision.is_exact else None
+    uses = {"the model was trained on": model.provenance.training_images, "set the model's threshold": held_out}
+    for use, keys in uses.items():
         if seen := len(among(keys, samples)):
             log.warning(f"{seen:,} of the {len(samples):,} test images are ones that {use}.")
 
 
-def _levels(decision: Decision, predictions: Predictions, logits: torch.Tensor) -> list[Level]:
-    held_out, known = decision.calibration.held_out_scores, predictions.known_rows()
-    if held_out is None or len(known) == len(predictions.ids):
+def _levels(decision: Decision, predictions: Predictions, answers: Answers) -> list[Level]:
+    known, levels = predictions.known_rows(), []
+    if len(known) == len(predictions.ids):
         return []
-    levels = []
-    for accept in (level for level in LEVELS if images_needed(level) <= len(held_out)):
-        threshold = fit_threshold(held_out.numpy(), accept)
-        batch = replace(decision, threshold=threshold).apply(torch.from_numpy(predictions.scores), logits)
+    for accept, other in decisions_by_level(decision, LEVELS).items():
+        assert other.threshold is not None
+        batch = other.apply(answers.scores, answers.best_logits)
         accepted, answered = batch.accepted.numpy(), batch.answered.numpy()
         right = (answered[known] & predictions.correct()).sum()
         known_accepted = float(accepted[known].mean()) if len(known) else None
         wrong = float(1 - right / answered.sum()) if answered.any() else None
-        levels.append(Level(accept, threshold.value, known_accepted, float(np.delete(~accepted, known).mean()), wrong))
+        unknown_rejected = float(np.delete(~accepted, known).mean())
+        levels.append(Level(accept, other.threshold.value, known_accepted, unknown_rejected, wrong))
     return levels

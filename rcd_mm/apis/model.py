@@ -11,8 +11,7 @@ from PIL import Image
 from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.folding import fold_batch_norms
 from rcd_mm.features.loading import load_classifier
-from rcd_mm.fitting.assessment import Assessment
-from rcd_mm.fitting.saving import assessment_of
+from rcd_mm.fitting.assessment import Assessment, assessment_of
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
 from rcd_runtime.data.samples import Sample

@@ -179,12 +179,7 @@ def _calibration_hook(cfg: Config) -> dict:
 
 
 def limit_batch_size(cfg: Config, images: int) -> None:
-    """Shrink the batches of a few photos, which in one large batch would get too few steps to learn from.
-
-    Args:
-        cfg: A config that trains.
-        images: How many it trains on.
-    """
+    """Shrink the batches of a few photos, which in one large batch would get too few steps to learn from."""
     most = max(min(images, _LEAST_BATCH_FOR_BATCH_NORM), images // _LEAST_STEPS_AN_EPOCH)
     cfg.train_dataloader.batch_size = min(cfg.train_dataloader.batch_size, most)
 

@@ -10,11 +10,11 @@ from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import Predictor
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.fitting.additions import classes_to_remove, each_once, given_photos, held_out_photos, merge, refit
-from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, ClassFigures
+from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, ClassFigures, assessment_of
 from rcd_mm.fitting.head import audited_paths
 from rcd_mm.fitting.origin import updated_origin
 from rcd_mm.fitting.photos import list_with_warnings
-from rcd_mm.fitting.saving import assessment_of, save_fitted
+from rcd_mm.fitting.saving import save_fitted
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.store.description import ModelDescription
@@ -133,7 +133,7 @@ def update(
         head.warn_of_findings(only=given)
         save_fitted(predictor, head, held_out, folder, updated_origin(description, head.partition))
 
-        needs_calibration = bool(old.threshold and old.threshold.exact) and not held_out
+        needs_calibration = old.is_exact and not held_out
         if needs_calibration:
             log.warning(
                 "The old model was calibrated on photos that it had not trained on, and that does not carry over: the "
@@ -158,11 +158,7 @@ def update(
 
 
 def why_not_updatable(model: Model) -> str | None:
-    """Why `update` would refuse this model and what to do instead, or None if it can be updated.
-
-    Args:
-        model: A loaded one.
-    """
+    """Why `update` would refuse this model and what to do instead, or None if it can be updated."""
     has_features = read_features(model.folder, model.description) is not None
     return _obstacle(model.classifier, model.folder, model.description, has_features)
 

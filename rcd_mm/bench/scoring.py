@@ -116,5 +116,5 @@ class _Scorer:
 
     def _values(self, score: Score, part: str) -> Tensor:
         if score.perturbs_input:
-            return self.predictor.scores(self.parts[part], [score])[score.name]
+            return self.predictor.answers(self.parts[part], [score])[0].scores
         return score(self.outputs.of(part))

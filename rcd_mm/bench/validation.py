@@ -49,6 +49,6 @@ def validate(cfg: Config, scores: Sequence[str | Mapping[str, Any] | None]) -> l
             suited = list(filter(model.suits, built))
             unfitted = [score for score in suited if score is not model.decision.score]
             fit_scores(predictor, unfitted, [*partition.training, *partition.background], runner.seed)
-            closest, values = predictor.each_score(asked, suited)
-    metrics = (summarise(predictions_of(model.classes, asked, closest, each)) for each in values)
+            answers = predictor.answers(asked, suited)
+    metrics = (summarise(predictions_of(model.classes, asked, each.closest, each.scores)) for each in answers)
     return [next(metrics) if score in suited else None for score in built]

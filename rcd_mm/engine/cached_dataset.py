@@ -12,9 +12,10 @@ from torch import Tensor
 
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.run_state import bare_model, predictor_of, state_of
-from rcd_mm.features.batches import Preprocessing, read_in_batches
+from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.predictor import Columns, Predictor, over_ranks
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.batches import read_in_batches
 
 
 class CachedFeatures(torch.utils.data.Dataset):
@@ -57,7 +58,7 @@ class CachedFeatures(torch.utils.data.Dataset):
 def _thumbnails(samples: Sequence[Sample], pipeline: Sequence[dict[str, Any]], side: int) -> Tensor:
     """N x 3 x side x side in RGB, for a head that reconstructs its image."""
     batches = read_in_batches(Preprocessing(pipeline), map(Sample.info, samples))
-    small = [F.interpolate(batch.pixels().float(), side, mode="area").round().byte() for batch in batches]
+    small = [F.interpolate(stack_pixels(batch.whole()).float(), side, mode="area").round().byte() for batch in batches]
     return torch.cat(small).flip(1)
 
 

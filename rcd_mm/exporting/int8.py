@@ -21,10 +21,10 @@ from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.features.table import encoded
+from rcd_mm.fitting.assessment import assessment_of
 from rcd_mm.fitting.calibration import calibrate_model, calibrate_scores, held_out_scores
 from rcd_mm.fitting.head import fit_head
 from rcd_mm.fitting.photos import KnownPhotos
-from rcd_mm.fitting.saving import assessment_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.preprocessor import OpenSetDataPreprocessor
 from rcd_mm.store.model_folder import FEATURES_FILE

@@ -1,7 +1,7 @@
-"""A model's pipeline and batches of its pixels as tensors, outside any data loader."""
+"""A model's pipeline and its pixels as tensors, outside any data loader."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +10,6 @@ from torch import Tensor
 
 from rcd_mm.compat import building_parts
 from rcd_mm.store.plain_config import SIZE_KEYS
-from rcd_runtime.images import batches
-from rcd_runtime.images.batches import BATCH_SIZE
-
-Item = TypeVar("Item")
 
 
 class Preprocessing:
@@ -36,19 +32,6 @@ def _with_tuples(step: dict[str, Any]) -> dict[str, Any]:
         **step,
         **{key: tuple(step[key]) for key in (*SIZE_KEYS, "scale_factor") if isinstance(step.get(key), list)},
     }
-
-
-class Batch(batches.Batch[Item]):
-    def pixels(self) -> Tensor:
-        """The pixels of all items as one tensor. It raises the first fault."""
-        return stack_pixels(self.whole())
-
-
-def read_in_batches(
-    prepare: Callable[[Item], np.ndarray], items: Iterable[Item], size: int = BATCH_SIZE, in_threads: bool = True
-) -> Iterator[Batch[Item]]:
-    """`rcd_runtime.images.batches.read_in_batches`, whose batches can become tensors."""
-    return (Batch(**vars(batch)) for batch in batches.read_in_batches(prepare, items, size, in_threads))
 
 
 def stack_pixels(images: Sequence[np.ndarray]) -> Tensor:

@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rcd_mm.features.batches import BATCH_SIZE, Preprocessing, read_in_batches
+from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.models.backbones.transformers_encoder import TransformersEncoder
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.batches import BATCH_SIZE, read_in_batches
 from rcd_runtime.images.decoding import header_of, reduction
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log, track
@@ -118,7 +119,7 @@ class FeatureCache:
         batches = read_in_batches(prepare, missing, in_threads=not is_random)
         for batch in track(batches, "Computing features", math.ceil(len(missing) / BATCH_SIZE)):
             with torch.no_grad():
-                vectors, _ = self.model.encode(self.model.data_preprocessor.normalise(batch.pixels()))
+                vectors, _ = self.model.encode(self.model.data_preprocessor.normalise(stack_pixels(batch.whole())))
             computed = {key: vector.tobytes() for key, vector in zip(batch.items, vectors.cpu().numpy(), strict=True)}
             table.write({key_as_read[key]: vector for key, vector in computed.items()})
             found |= computed

@@ -10,13 +10,14 @@ import torch
 from mmengine.dist import all_gather_object, get_dist_info
 from torch import Tensor
 
-from rcd_mm.features.batches import BATCH_SIZE, Preprocessing, read_in_batches
+from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.cache import FeatureCache
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.answers import BEST_CLASSES, Answers
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import Score
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.batches import BATCH_SIZE, read_in_batches
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.progress import track
 
@@ -92,30 +93,28 @@ class Predictor:
 
         return Outputs(**self.collect(samples, compute))
 
-    def answers(self, samples: Sequence[Sample], scores: Sequence[Score]) -> dict[str, Answers]:
-        """By the name of each score, its values with each image's best classes."""
-        columns = self.scores(samples, scores)
-        return {
-            each.name: Answers(columns[each.name], columns["best_classes"], columns["best_logits"]) for each in scores
-        }
+    def answers(self, samples: Sequence[Sample], scores: Sequence[Score]) -> list[Answers]:
+        """From one pass: the values of each score, with each image's best classes."""
+        return self.answers_and_features(samples, scores, ())[0]
 
-    def scores(self, samples: Sequence[Sample], scores: Sequence[Score], feature_rows: Collection[int] = ()) -> Columns:
-        """From one pass: each image's "closest", "best_classes" and "best_logits", and each score under its name.
-
-        In one process, "features" holds the head's and any counterfactual features of the images in `feature_rows`.
-        """
-        model, is_wanted = self.model, map(set(feature_rows).__contains__, count())
+    def answers_and_features(
+        self, samples: Sequence[Sample], scores: Sequence[Score], rows: Collection[int]
+    ) -> tuple[list[Answers], Tensor]:
+        """`answers` and, in one process, the head's and any counterfactual features of the images in `rows`."""
+        model, is_wanted = self.model, map(set(rows).__contains__, count())
 
         def compute(inputs: Tensor) -> Columns:
             outputs, pool = model.trace(inputs)
-            columns = {score.name: model.known_scores(score, inputs, outputs) for score in scores}
+            values = {str(place): model.known_scores(score, inputs, outputs) for place, score in enumerate(scores)}
             kept = torch.tensor(list(islice(is_wanted, len(inputs))), device=inputs.device)
             features = torch.stack([outputs.features, *pool], dim=1)[kept]
-            logits, classes = outputs.logits.sort(dim=1, descending=True, stable=True)
-            best = {"best_classes": classes[:, :BEST_CLASSES].clone(), "best_logits": logits[:, :BEST_CLASSES].clone()}
-            return {"closest": classes[:, 0].clone(), "features": features, **best, **columns}
+            ranked = outputs.logits.sort(dim=1, descending=True, stable=True)
+            logits, classes = (each[:, :BEST_CLASSES].clone() for each in ranked)
+            return {"features": features, "classes": classes, "logits": logits, **values}
 
-        return self.collect(samples, compute, any(map(model.score_needs_images, scores)))
+        columns = self.collect(samples, compute, any(map(model.score_needs_images, scores)))
+        features, classes, logits = map(columns.pop, ("features", "classes", "logits"))
+        return [Answers(values, classes, logits) for values in columns.values()], features
 
     def probe(self, samples: Sequence[Sample], score: Score, most: int) -> Tensor:
         """`FitData.probe`, on known samples that are evenly spread."""
@@ -128,18 +127,6 @@ class Predictor:
 
         return self.collect(known[:: math.ceil(len(known) / most)], compute, needs_images=True)["values"]
 
-    def each_score(self, samples: Sequence[Sample], scores: Sequence[Score]) -> tuple[list[int], list[Tensor]]:
-        """From one pass: the closest classes, and the values of each score, of which several may share a name."""
-        model = self.model
-
-        def compute(inputs: Tensor) -> Columns:
-            outputs = model.infer(inputs)
-            values = {str(place): model.known_scores(score, inputs, outputs) for place, score in enumerate(scores)}
-            return {"closest": outputs.logits.argmax(1), **values}
-
-        columns = self.collect(samples, compute, any(map(model.score_needs_images, scores)))
-        return columns.pop("closest").tolist(), list(columns.values())
-
     def _cached_vectors(self, samples: Sequence[Sample]) -> Tensor:
         at_hand = [sample.vector for sample in samples if isinstance(sample, EncodedSample)]
         if len(at_hand) == len(samples):
@@ -151,5 +138,5 @@ class Predictor:
         if model.frozen_backbone and not needs_images:
             return map(preprocessor.cast_data, self._cached_vectors(samples).split(_VECTORS_AT_ONCE))
         batches = read_in_batches(Preprocessing(model.pipeline), map(Sample.info, samples))
-        batches_to_read = math.ceil(len(samples) / BATCH_SIZE)
-        return (preprocessor.normalise(batch.pixels()) for batch in track(batches, "Reading images", batches_to_read))
+        batches = track(batches, "Reading images", math.ceil(len(samples) / BATCH_SIZE))
+        return (preprocessor.normalise(stack_pixels(batch.whole())) for batch in batches)

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from rcd_mm.features.blanks import blanks_and_noise
 from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of
 from rcd_mm.features.table import FeatureTable
 from rcd_mm.store.description import ModelDescription
@@ -18,6 +19,21 @@ from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 
 _COLUMNS = [each.name for each in fields(FeatureTable)]
 _HELD_OUT = "held_out."
+_SIDE = 224
+_GREYS = (64, 128, 192)
+_NOISES = ((10, 8), (128, 8), (245, 8), (128, 40), (128, 100))
+"""The mean level and the deviation of each."""
+_COARSE_SIDE = 32
+
+
+def blanks_and_noise() -> list[Sample]:
+    """What a covered lens or a dead camera gives, and no model should accept. They are the same every time."""
+    rng = np.random.default_rng(0)
+    colours = [*product((0, 255), repeat=3), *((grey,) * 3 for grey in _GREYS)]
+    images = [np.full((_SIDE, _SIDE, 3), colour) for colour in colours]
+    images += [rng.normal(level, deviation, (_SIDE, _SIDE, 3)) for level, deviation in _NOISES]
+    images += [rng.integers(256, size=shape) for shape in ((_SIDE, _SIDE), (_COARSE_SIDE, _COARSE_SIDE, 3))]
+    return [Sample(image.clip(0, 255).astype(np.uint8), f"blank/{number}") for number, image in enumerate(images)]
 
 
 @dataclass(frozen=True)

@@ -82,9 +82,3 @@ def encoded(predictor: Predictor, samples: Sequence[Sample]) -> list[EncodedSamp
 def key_text(key: int) -> str:
     """A photo's key as people see it: the first digits of its SHA-256."""
     return f"{key:0{_KEY_DIGITS}x}"
-
-
-def numbered_groups(samples: Sequence[Sample]) -> Tensor:
-    """Each sample's named group by number, and -1 for none."""
-    numbers: dict[str, int] = {}
-    return torch.tensor([numbers.setdefault(each.group, len(numbers)) if each.group else -1 for each in samples])

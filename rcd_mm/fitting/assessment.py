@@ -1,14 +1,13 @@
 """How good a model is, from its answers for photos that it had not seen: in figures and in plain words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-from rcd_mm.osr.answers import Answers
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.osr.decision import Decision
 from rcd_runtime.utils.constants import UNKNOWN
 
 GOOD, FAIR, POOR, NOT_MEASURED = "good", "fair", "poor", "not measured"
@@ -66,49 +65,37 @@ class Assessment:
     """Up to three classes that are right on under 90% of their photos, the worst first."""
     not_measured: list[str] = field(default_factory=list)
 
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Assessment":
-        """Undo `dataclasses.asdict`."""
-        return cls(**{**values, "classes": [ClassFigures(**figures) for figures in values["classes"]]})
+
+def assessment_of(model: OpenSetClassifier, decision: Decision | None = None) -> Assessment | None:
+    """How good the model is under its own decision, or another. A model of format 1 kept no labels, and has none."""
+    decision = decision or model.decision
+    if decision.threshold and decision.calibration.labelled() is None:
+        return None
+    return assess(model.classes, decision, model.provenance.class_left_out(decision.score))
 
 
 def assess(
-    classes: Sequence[str],
-    answers: Answers,
-    labels: Tensor,
-    groups: Tensor,
-    threshold: float | None,
-    *,
-    answered: Tensor | None = None,
-    class_left_out: tuple[Tensor, Tensor] | None = None,
+    classes: Sequence[str], decision: Decision, class_left_out: tuple[Tensor, Tensor] | None = None
 ) -> Assessment:
-    """Measure a model on its answers for unseen photos.
+    """Measure a decision on its own calibration scores. Photos of no class among them are ignored.
 
     Args:
         classes: The class names.
-        answers: One row a photo, as in the other tensors.
-        labels: The true classes. Photos of no class (-1) are ignored.
-        groups: Numbers shared by photos that may err together, which widens the interval.
-        threshold: The least score that is accepted. None accepts every photo.
-        answered: Marks the photos that pass a cap on errors, if there is one.
+        decision: It makes the verdicts. Photos of one group may err together, which widens the interval.
         class_left_out: Photos' scores had their class been unknown, or NaN, and their labels.
     """
-    is_known = labels != UNKNOWN
-    if not is_known.any():
+    labelled = decision.calibration.labelled()
+    if labelled is None or not (is_known := labelled[1] != UNKNOWN).any():
         return Assessment(NOT_MEASURED, not_measured=list(classes))
-    answers, labels = answers.take(is_known), labels[is_known]
-    groups = groups[is_known].unique(return_inverse=True)[1]
-    correct = answers.closest == labels
-    accepted = torch.ones_like(correct) if threshold is None else answers.scores >= threshold
-    given = accepted if answered is None else accepted & answered[is_known]
+    answers, labels = labelled[0].take(is_known), labelled[1][is_known]
+    groups = labelled[2][is_known].unique(return_inverse=True)[1]
+    verdicts = decision.apply(answers.scores, answers.best_logits)
+    correct, accepted, given = answers.closest == labels, verdicts.accepted, verdicts.answered
 
     figures = _class_figures(classes, answers.closest, labels, groups, accepted)
     measured = {one.name for one in figures}
     accuracy, effective_photos = _share(correct), _effective_photos(correct, groups)
     low, high = _interval(accuracy, effective_photos)
-    unknown_rejected = None
-    if threshold is not None and class_left_out is not None:
-        unknown_rejected = _rejected_share(*class_left_out, threshold)
     assessment = Assessment(
         NOT_MEASURED,
         photos=len(labels),
@@ -119,9 +106,9 @@ def assess(
         accuracy_high=high,
         mean_class_accuracy=sum(one.accuracy for one in figures) / len(figures),
         accepted=_share(accepted),
-        answered=None if answered is None else _share(given),
+        answered=_share(given) if decision.error_cap else None,
         wrong_among_accepted=_share(~correct[given]) if given.any() else None,
-        unknown_rejected=unknown_rejected,
+        unknown_rejected=_rejected_share(decision, *class_left_out) if class_left_out else None,
         classes=figures,
         weakest=_weakest(figures),
         not_measured=[name for name in classes if name not in measured],
@@ -130,11 +117,7 @@ def assess(
 
 
 def describe(assessment: Assessment) -> list[str]:
-    """The assessment as short paragraphs for someone who is no expert.
-
-    Args:
-        assessment: What `assess` gave.
-    """
+    """The assessment as short paragraphs for someone who is no expert."""
     if assessment.verdict == NOT_MEASURED:
         return [
             "This model could not be measured, so do not rely on it yet. That takes at least two photos of a class "
@@ -167,12 +150,12 @@ def _interval(accuracy: float, photos: float) -> tuple[float, float]:
     return low, high
 
 
-def _rejected_share(scores: Tensor, labels: Tensor, threshold: float) -> float | None:
+def _rejected_share(decision: Decision, scores: Tensor, labels: Tensor) -> float | None:
     has_score = ~scores.isnan()
-    if not has_score.any():
+    if not (decision.threshold and has_score.any()):
         return None
     photos = labels[has_score].bincount()
-    rejected = labels[has_score].bincount((scores[has_score] < threshold).double())
+    rejected = labels[has_score].bincount((~decision.accepts(scores[has_score])).double())
     return float((rejected / photos)[photos > 0].mean())
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rcd_mm.features.predictor import Predictor, keys_of, labels_of
-from rcd_mm.features.table import FeatureTable, numbered_groups
+from rcd_mm.features.table import FeatureTable
 from rcd_mm.fitting.head import FittedHead, fit_head_to_fold, kernel_head_of
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.calibration import decide, fit_confidence
@@ -135,15 +135,7 @@ def fit_scores(
 def score_inputs(
     outputs: Outputs, labels: Tensor, classes: Sequence[str], layer: LinearLayer | None, seed: int
 ) -> FitData:
-    """What scores are fitted on.
-
-    Args:
-        outputs: The head's features and logits for the training photos and negatives.
-        labels: Their labels.
-        classes: The names of the known classes.
-        layer: The head's last layer, if it is linear.
-        seed: For scores that draw random numbers.
-    """
+    """What scores are fitted on."""
     known = labels != UNKNOWN
     negatives = None if known.all() else outputs.features[~known]
     return FitData(
@@ -152,13 +144,7 @@ def score_inputs(
 
 
 def fit_scores_to(data: FitData, scores: Sequence[Score], skip_failures: bool) -> list[Score]:
-    """`fit_scores` for outputs that are at hand.
-
-    Args:
-        data: What `score_inputs` returns.
-        scores: The scores to fit.
-        skip_failures: Whether a score that cannot be fitted is left out with a warning, or is an error.
-    """
+    """`fit_scores` for outputs that are at hand."""
     fitted = []
     for score in track(scores, "Fitting scores") if len(scores) > 1 else scores:
         try:
@@ -174,22 +160,15 @@ def fit_scores_to(data: FitData, scores: Sequence[Score], skip_failures: bool) -
 def held_out_scores(
     predictor: Predictor, scores: Sequence[Score], samples: Sequence[Sample]
 ) -> dict[str, CalibrationScores]:
-    """The model's answers for photos that it has not seen, by the name of each score.
-
-    Args:
-        predictor: Its model has been trained.
-        scores: Fitted ones.
-        samples: Known photos that fitted neither the network nor the scores.
-    """
+    """The model's answers for photos that it has not seen, by the name of each score."""
     if predictor.model.frozen_backbone:
         groups = FeatureTable.of(predictor, samples).groups
     else:  # A trained backbone draws each class together, so its vectors no longer tell near-duplicates.
-        named = numbered_groups(samples)
-        groups = torch.where(named >= 0, named, len(samples) + torch.arange(len(samples)))
+        numbers: dict[str | int, int] = {}
+        groups = torch.tensor([numbers.setdefault(each.group or row, len(numbers)) for row, each in enumerate(samples)])
     photos = keys_of(samples), labels_of(samples), groups
-    return {
-        name: CalibrationScores.from_answers(each, *photos) for name, each in predictor.answers(samples, scores).items()
-    }
+    answers = zip(scores, predictor.answers(samples, scores), strict=True)
+    return {score.name: CalibrationScores.from_answers(each, *photos) for score, each in answers}
 
 
 def _scores_in_folds(
@@ -203,8 +182,9 @@ def _scores_in_folds(
             rest, asked = ([training[row] for row in rows.nonzero().flatten()] for rows in (~is_asked, is_asked))
             fit_head_to_fold(predictor, rest)
             copies = [build_score(score.spec()) for score in scores if score.name in parts]
-            answers = predictor.answers(asked, fit_scores(predictor, copies, rest, seed, skip_failures))
-            parts = {name: [*parts[name], each] for name, each in answers.items()}
+            fitted = fit_scores(predictor, copies, rest, seed, skip_failures)
+            answers = zip(fitted, predictor.answers(asked, fitted), strict=True)
+            parts = {score.name: [*parts[score.name], each] for score, each in answers}
     finally:
         head.adopt(whole)
     rows = torch.cat([torch.zeros(0, dtype=torch.long), *(each.nonzero().flatten() for each in folds)])

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from rcd_mm.features.blanks import blanks_and_noise
 from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of, labels_of
-from rcd_mm.features.stored import StoredFeatures
+from rcd_mm.features.stored import StoredFeatures, blanks_and_noise
 from rcd_mm.features.table import FeatureTable, encoded, key_text
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
@@ -101,11 +100,7 @@ class FittedHead:
 
 
 def audited_paths(folder: Path) -> dict[int, str]:
-    """Where a model's audit found its photos, by their keys. It only serves the next audit, so it may be missing.
-
-    Args:
-        folder: The model's.
-    """
+    """Where a model's audit found its photos, by their keys. It only serves the next audit, so it may be missing."""
     with suppress(ValueError):
         rows = read_table(folder / AUDIT_FILE, ("path", "key"))
         return {int(row["key"], 16): row["path"] for row in rows if Path(row["path"]).is_absolute()}
@@ -113,13 +108,7 @@ def audited_paths(folder: Path) -> dict[int, str]:
 
 
 def audit_photos(predictor: Predictor, samples: Sequence[Sample], keep_all: bool) -> FittedHead:
-    """Fit a kernel head beside the predictor's model, to find outliers, label errors and near-duplicates.
-
-    Args:
-        predictor: Its model has the backbone and the classes, and stays as it is.
-        samples: The training photos.
-        keep_all: Whether to keep the outliers.
-    """
+    """Fit a kernel head beside the predictor's model, to find outliers, label errors and near-duplicates."""
     return _fit(predictor, samples, kernel_estimator({}, keep_all))
 
 
@@ -147,34 +136,20 @@ def fit_head(
 
 
 def fit_head_to_fold(predictor: Predictor, samples: Sequence[Sample]) -> None:
-    """Fit the kernel head for one fold of a cross-validation, with no audit and no blanks.
-
-    Args:
-        predictor: Its model has the backbone and the classes.
-        samples: The fold's training photos and any negatives.
-    """
+    """Fit the kernel head for one fold of a cross-validation, with no audit and no blanks."""
     head = kernel_head_of(predictor.model)
     head.adopt(_fit(predictor, samples, kernel_estimator(head.options)).estimator.state_)
 
 
 def kernel_estimator(options: Mapping[str, float], keep_all: bool = True) -> "KernelClassifier":
-    """An estimator that sets no threshold, since a model's may rest on other photos or on another score.
-
-    Args:
-        options: Those of a `KernelHead`.
-        keep_all: Whether to keep the outliers.
-    """
+    """An estimator that sets no threshold, since a model's may rest on other photos or on another score."""
     from rcd_mm.osr.estimator import KernelClassifier  # scikit-learn is slow to import, and prediction needs none.
 
     return KernelClassifier(accept=None, drop_outliers=not keep_all, **options)
 
 
 def kernel_head_of(model: OpenSetClassifier) -> KernelHead:
-    """The model's kernel head, once it is certain that nothing before it would need training.
-
-    Args:
-        model: A model of the method `kernel`.
-    """
+    """The model's kernel head, once it is certain that nothing before it would need training."""
     is_bare = all(isinstance(part, torch.nn.Identity) for part in (model.adapter, model.neck))
     if not (isinstance(model.head, KernelHead) and model.frozen_backbone and is_bare):
         raise RCDError(

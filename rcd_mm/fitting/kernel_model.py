@@ -24,13 +24,7 @@ from rcd_runtime.data.reading import data_name
 
 
 def square_pipeline(side: int, whole: bool, photo_rule: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The preprocessing of a default model.
-
-    Args:
-        side: That of the square which the backbone sees, in pixels.
-        whole: Whether to squeeze the whole photo into it, or to cut out the centre.
-        photo_rule: More arguments of `LoadPhoto`.
-    """
+    """The preprocessing of a default model."""
     return [
         {"type": "LoadPhoto", "short_side": side, **({"whole": True} if whole else {}), **photo_rule},
         {"type": "CenterCrop", "crop_size": side},
@@ -41,14 +35,7 @@ def square_pipeline(side: int, whole: bool, photo_rule: Mapping[str, Any]) -> li
 def untrained_model(
     config: Mapping[str, Any], pipeline: list[dict[str, Any]], classes: list[str], seed: int | None
 ) -> OpenSetClassifier:
-    """A model with the first weights that a `Runner` would give it. One that could not be saved is refused.
-
-    Args:
-        config: What MMPretrain's registry builds it from.
-        pipeline: Its preprocessing.
-        classes: Their names.
-        seed: For the weights that are not pretrained.
-    """
+    """A model with the first weights that a `Runner` would give it. One that could not be saved is refused."""
     init_default_scope("mmpretrain")
     set_random_seed(seed)
     model = MODELS.build({**config, "head": {**config["head"], "num_classes": len(classes)}})

@@ -37,15 +37,7 @@ _CORRECTIONS = {('"SolarizeAdd"', '"AddThenSolarize"')}
 def model_record(
     model: OpenSetClassifier, backbone: Mapping[str, Any], method: Mapping[str, Any], data: str, seed: int | None
 ) -> dict[str, Any]:
-    """What results and reports say of any model. Training a network adds to it.
-
-    Args:
-        model: It has its pipeline.
-        backbone: The config of its backbone.
-        method: The facts in its method's file.
-        data: The name of its training data.
-        seed: That of its fit.
-    """
+    """What results and reports say of any model. Training a network adds to it."""
     libraries = (torch, timm, mmengine, mmpretrain)
     return {
         "method": {field: method[field] for field in _METHOD_FIELDS if field in method},
@@ -89,12 +81,7 @@ def model_recipe(
 
 
 def updated_origin(old: ModelDescription, partition: Partition) -> Origin:
-    """The origin of a model that `update` has made.
-
-    Args:
-        old: The model that it began with.
-        partition: The new model's photos.
-    """
+    """The origin of a model that `update` has made."""
     count, negatives = len(partition.classes), partition.background
     method = old.record["method"] | ({"extra_data": True} if negatives else {})
     changed = {"model.head.num_classes": count, "background images": describe_images(keys_of(negatives))}
@@ -108,15 +95,7 @@ def updated_origin(old: ModelDescription, partition: Partition) -> Origin:
 def refuse_another_fit(
     folder: Path, wanted: OpenSetClassifier, partition: Partition, targets: CalibrationTargets, origin: Origin
 ) -> None:
-    """Stop if the finished model in a folder is not the one that a fit would make.
-
-    Args:
-        folder: It holds a model.
-        wanted: The fit's model, which need not be trained yet.
-        partition: The fit's photos.
-        targets: Those of its decision.
-        origin: The fit's.
-    """
+    """Stop if the finished model in a folder is not the one that a fit would make."""
     model, stored = load_model(folder)
     threshold, cap, recipe = model.decision.threshold, model.decision.error_cap, origin.recipe or {}
     config = inference_config({**origin.config, "score": wanted.decision.score.spec()})
@@ -147,11 +126,7 @@ def _level_on(targets: CalibrationTargets, images: int) -> float:
 
 
 def pretraining_of(backbone: Mapping[str, Any]) -> str:
-    """Where a backbone's first weights come from.
-
-    Args:
-        backbone: Its config.
-    """
+    """Where a backbone's first weights come from."""
     if backbone.get("pretrained", "model_name" in backbone or "hub_name" in backbone) is True:
         return _backbone_name(backbone)
     return "a checkpoint" if backbone.get("pretrained") or any(named_checkpoints(backbone)) else "none"

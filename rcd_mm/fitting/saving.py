@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from torch import Tensor
-
 from rcd_mm.features.predictor import Predictor
-from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, assess, describe
+from rcd_mm.fitting.assessment import assess, assessment_of, describe
 from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.calibration import decide
@@ -25,24 +23,9 @@ from rcd_mm.store.model_folder import (
     save_model,
 )
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.levels import images_needed
 
 LINE_WIDTH = 100
-
-
-def assessment_of(model: OpenSetClassifier) -> Assessment | None:
-    """How good the model is, by its calibration scores. A model of format 1 kept no labels, and has none."""
-    decision = model.decision
-    labelled = decision.calibration.labelled()
-    if labelled is None:
-        return None if decision.threshold else Assessment(NOT_MEASURED, not_measured=list(model.classes))
-    answers, labels, groups = labelled
-    answered = decision.apply(answers.scores, answers.best_logits).labels != UNKNOWN if decision.error_cap else None
-    threshold = decision.threshold_value
-    return assess(
-        model.classes, answers, labels, groups, threshold, answered=answered, class_left_out=_class_left_out(model)
-    )
 
 
 def save_assessed(
@@ -85,25 +68,18 @@ def save_fitted(
         files[AUDIT_FILE] = head.audit_csv()
         if model.frozen_backbone:
             files[FEATURES_FILE] = head.features.holding_out(predictor, held_out).to_bytes()
-        if model.decision.threshold and _class_left_out(model) is None:
+        if model.decision.threshold and not model.provenance.class_left_out(model.decision.score):
             remarks = _rejection_by_stand_in(head, model.decision.threshold.level)
     save_assessed(model, folder, origin, files, remarks)
-
-
-def _class_left_out(model: OpenSetClassifier) -> tuple[Tensor, Tensor] | None:
-    """What the training photos scored without their class, if that was measured with the model's present score."""
-    scores, labels = model.provenance.absent_scores, model.provenance.absent_labels
-    return None if scores is None or labels is None or not model.decision.score.needs_head_score else (scores, labels)
 
 
 def _rejection_by_stand_in(head: FittedHead, level: float) -> list[str]:
     """A remark for a model whose classes cannot be left out, since each would take a training of its own."""
     calibration = head.calibration_scores()
-    labelled = calibration.labelled()
-    if labelled is None or len(calibration) < images_needed(level):
+    if len(calibration) < images_needed(level):
         return []
-    threshold = decide(HeadScore(), calibration, CalibrationTargets(level), exact=False).threshold_value
-    rejected = assess(head.classes, *labelled, threshold, class_left_out=head.class_left_out()).unknown_rejected
+    decision = decide(HeadScore(), calibration, CalibrationTargets(level), exact=False)
+    rejected = assess(head.classes, decision, head.class_left_out()).unknown_rejected
     return [
         f"How often this model rejects an unknown class was not measured. As a rough guide, the kernel head on the "
         f"backbone before training would reject about {rejected:.0%} of the photos of a class like yours."

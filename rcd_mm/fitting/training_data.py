@@ -65,12 +65,7 @@ class TrainingData:
 
 
 def usable_negatives(partition: Partition, pipeline: Sequence[Mapping[str, Any]]) -> list[Sample]:
-    """The negatives that can be read and are not also given as photos of a class. The others get a warning.
-
-    Args:
-        partition: The photos of a fit.
-        pipeline: That of its model.
-    """
+    """The negatives that can be read and are not also given as photos of a class. The others get a warning."""
     if not partition.background:
         return []
     usable = readable(partition.background, pipeline)

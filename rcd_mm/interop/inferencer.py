@@ -13,9 +13,10 @@ from mmpretrain.visualization import UniversalVisualizer
 
 from rcd_mm.compat import attach_inferencer_config
 from rcd_mm.datasets import find_images, load_image
-from rcd_mm.features.batches import Preprocessing, read_in_batches
+from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.loading import load_classifier
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.batches import read_in_batches
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
@@ -66,7 +67,7 @@ class OpenSetInferencer(ImageClassificationInferencer):
         infos = (Sample(_swap_channels(image)).info() for image in inputs)
         for batch in read_in_batches(self.pipeline, infos, batch_size):
             samples = [DataSample(metainfo={"img_path": info["img_path"]}) for info in batch.items]
-            yield {"inputs": batch.pixels(), "data_samples": samples}
+            yield {"inputs": stack_pixels(batch.whole()), "data_samples": samples}
 
     @torch.no_grad()
     def forward(self, inputs: dict[str, Any], **kwargs: Any) -> list[DataSample]:

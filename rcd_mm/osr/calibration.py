@@ -1,5 +1,7 @@
 """From calibration scores and the user's targets to a decision: the threshold, the confidence and the cap on errors."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -57,21 +59,20 @@ def decide(
 
 
 def retarget(decision: Decision, targets: CalibrationTargets) -> Decision:
-    """The decision that meets other targets on the same calibration scores.
+    """The decision that meets other targets on the same calibration scores."""
+    return decide(decision.score, decision.calibration, targets, decision.is_exact, decision.confidence)
 
-    Args:
-        decision: The present one.
-        targets: What the new one must meet.
-    """
-    is_exact = decision.threshold is not None and decision.threshold.exact
-    return decide(decision.score, decision.calibration, targets, is_exact, decision.confidence)
+
+def decisions_by_level(decision: Decision, levels: Iterable[float]) -> dict[float, Decision]:
+    """What `rcd calibrate --accept LEVEL` would make of the decision, for each level that its scores support."""
+    by_level = {}
+    for level in levels if decision.threshold else ():
+        with suppress(RCDError):  # There are too few photos for this level, or for the cap at this level.
+            by_level[level] = retarget(decision, replace(decision.targets, rule="conformal").changed(level, None))
+    return by_level
 
 
 def fit_confidence(calibration: CalibrationScores) -> Confidence | None:
-    """The temperature that suits these answers, or None if they have no labels.
-
-    Args:
-        calibration: A model's answers for known photos that it had not seen.
-    """
+    """The temperature that suits these answers, or None if they have no labels."""
     labelled = calibration.labelled()
     return Confidence(fit_temperature(*labelled[:2]), from_evidence=True) if labelled and len(calibration) else None

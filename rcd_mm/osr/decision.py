@@ -121,6 +121,11 @@ class Provenance:
     """For the kernel head's own score: what training photos scored once their whole class was left out."""
     absent_labels: Tensor | None = None
 
+    def class_left_out(self, score: Score) -> tuple[Tensor, Tensor] | None:
+        """`absent_scores` and their labels, if they were measured with this score."""
+        scores, labels = self.absent_scores, self.absent_labels
+        return None if scores is None or labels is None or not score.needs_head_score else (scores, labels)
+
 
 def tensors_of(value: CalibrationScores | Provenance) -> Mapping[str, Tensor]:
     return {name: tensor for name, tensor in vars(value).items() if tensor is not None}
@@ -149,6 +154,15 @@ class Decision:
     @property
     def threshold_value(self) -> float | None:
         return self.threshold.value if self.threshold else None
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it has a threshold, and the photos that set it fitted nothing of the model."""
+        return self.threshold is not None and self.threshold.exact
+
+    def accepts(self, scores: Tensor) -> Tensor:
+        """Which of these scores pass the threshold."""
+        return self.apply(scores, scores[:, None]).accepted
 
     def apply(self, scores: Tensor, logits: Tensor) -> BatchPrediction:
         """Make the verdicts: "unknown" below the threshold, "unsure" below the cap's cut-off, and else "known".

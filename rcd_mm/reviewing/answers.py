@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 
 from rcd_mm.apis.model import Model
-from rcd_mm.features.batches import BATCH_SIZE
 from rcd_mm.inspection.candidates import find_candidates
 from rcd_mm.inspection.explanation import score_percentile, verdict_in_words
 from rcd_mm.inspection.inspector import Embedded, HashedOnce, ModelInspector
@@ -21,6 +20,7 @@ from rcd_mm.reviewing.photos import ReviewPhotos, as_jpeg
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.names import portable
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.prediction import VERDICTS
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.utils.progress import log

@@ -1,7 +1,5 @@
 """What the page shows of a model itself: its levels, its answers for held-out photos, and its audit."""
 
-import copy
-from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -11,14 +9,12 @@ import torch
 from torch import Tensor
 
 from rcd_mm.apis.model import Model
-from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, describe
-from rcd_mm.fitting.saving import assessment_of
-from rcd_mm.osr.calibration import retarget
+from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, assessment_of, describe
+from rcd_mm.osr.calibration import decisions_by_level
 from rcd_mm.osr.decision import Decision
 from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_mm.store.model_folder import AUDIT_FILE
 from rcd_runtime.utils.constants import UNKNOWN
-from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 from rcd_runtime.utils.tabular import read_table
 
@@ -33,10 +29,7 @@ class Levels:
 
     def __init__(self, model: Model) -> None:
         self._model, own = model, model.classifier.decision
-        by_level = {own.threshold.level if own.threshold else 1.0: own}
-        for level in set(LEVELS) - by_level.keys() if own.threshold else ():
-            with suppress(RCDError):  # Too few photos support this level, or the cap at this level.
-                by_level[level] = retarget(own, own.targets.changed(level, None))
+        by_level = decisions_by_level(own, LEVELS) | {own.threshold.level if own.threshold else 1.0: own}
         self.decisions = [by_level[level] for level in sorted(by_level)]
         self._own = [each is own for each in self.decisions].index(True)
 
@@ -62,9 +55,7 @@ class Levels:
         }
 
     def _figures_at(self, decision: Decision) -> Json:
-        trial = copy.copy(self._model.classifier)
-        trial.decision = decision
-        assessment = assessment_of(trial) or Assessment(NOT_MEASURED)
+        assessment = assessment_of(self._model.classifier, decision) or Assessment(NOT_MEASURED)
         return {key: getattr(assessment, key) for key in _FIGURES_AT_A_LEVEL} | {
             "level": decision.threshold and decision.threshold.level,
             "threshold": decision.threshold_value,

@@ -106,11 +106,7 @@ class ModelDescription(BaseModel):
 
 
 def settings_checksum(contents: Mapping[str, Any]) -> int:
-    """A checksum of all that decides the answers. Another size or level would load, and void the threshold unseen.
-
-    Args:
-        contents: The JSON of `model.json`.
-    """
+    """A checksum of all that decides the answers. Another size or level would load, and void the threshold unseen."""
     settings = json.dumps([contents[key] for key in _CHECKED_KEYS[contents["format_version"]]])
     # A JSON tool may reorder keys and write 1.0 as 1.
     return zlib.crc32(json.dumps(json.loads(settings, parse_int=float), sort_keys=True).encode())

@@ -14,7 +14,7 @@ from sklearn.kernel_ridge import KernelRidge
 import rcd_mm
 from rcd_mm.apis.configs import load_config, set_data, set_pipelines
 from rcd_mm.apis.runs import train
-from rcd_mm.features.blanks import blanks_and_noise
+from rcd_mm.features.stored import blanks_and_noise
 from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE
 from tests.apis.commands import QUICK, TINY, csv_rows, predicted, rcd, refusal
 from tests.runtime.data.layouts import write_folders
@@ -47,10 +47,12 @@ def default(colours, tmp_path_factory):
 def test_the_saved_model_is_scikit_learns_kernel_ridge_on_all_photos(default, photos):
     model, stored = rcd_mm.load(default[0]), load_file(default[0] / "features.safetensors")
     assert (stored["labels"] >= 0).sum() == model.threshold.images == 120
-    units = torch.nn.functional.normalize(stored["vectors"].double()).numpy()
-    known = units[stored["labels"] >= 0]
+    # With random weights a blank image passes for a colour, so the head has learnt the blanks as negatives.
+    units = torch.nn.functional.normalize(torch.cat([stored["vectors"], stored["blank_vectors"]]).double()).numpy()
+    known = units[:120]
     width = (1 - known @ known.T)[~np.eye(len(known), dtype=bool)].mean()
-    targets = (stored["labels"][:, None] == torch.arange(3)).double().numpy()
+    targets = np.zeros((len(units), 3))
+    targets[range(120), stored["labels"]] = 1
     reference = KernelRidge(alpha=0.03, kernel="rbf", gamma=1 / (2 * width)).fit(units, targets)
 
     vectors = model.embed(sorted(photos.glob("test/*/*.png")))

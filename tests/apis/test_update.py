@@ -6,8 +6,7 @@ import torch
 
 import rcd_mm
 from rcd_mm.apis.update import why_not_updatable
-from rcd_mm.features.blanks import blanks_and_noise
-from rcd_mm.features.stored import StoredFeatures
+from rcd_mm.features.stored import StoredFeatures, blanks_and_noise
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.samples import Sample
 from tests.apis.commands import TINY, csv_rows, model_bytes, rcd, refusal
