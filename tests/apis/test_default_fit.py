@@ -168,10 +168,10 @@ def test_the_whole_picture_is_seen_unless_a_crop_is_asked_for(method, tmp_path):
 
 
 @without_near_duplicates()
-def test_a_stray_is_named_and_left_out_and_a_wrong_label_is_ranked(colours, tmp_path, monkeypatch):
-    # A class of these photos has too few groups for plain strays, and random weights find little strange.
+def test_an_outlier_is_named_and_left_out_and_a_wrong_label_is_ranked(colours, tmp_path, monkeypatch):
+    # A class of these photos has too few groups for clear outliers, and random weights find little strange.
     monkeypatch.setattr("rcd_mm.osr.audit.findings.LEAST_GROUPS", 2)
-    monkeypatch.setattr("rcd_mm.osr.audit.findings.PLAIN_STRANGENESS", 0.3)
+    monkeypatch.setattr("rcd_mm.osr.audit.findings.CLEAR_OUTLIER_SCORE", 0.3)
     data, rng = shutil.copytree(colours, tmp_path / "photos"), np.random.default_rng(1)
     Image.fromarray(rng.integers(2, size=(32, 32), dtype=np.uint8) * 255).save(data / "red" / "stray.png")
     photo(KNOWN["blue"], rng).save(data / "green" / "wrong.png")

@@ -166,9 +166,9 @@ def test_a_level_that_too_few_photos_lowered_is_tried_again(old_model, colours, 
 
 
 def test_only_new_photos_are_left_out_as_strays_and_keep_all_carries_over(old_model, tmp_path, monkeypatch):
-    # A class of these photos has too few groups for plain strays, and random weights find little strange.
+    # A class of these photos has too few groups for clear outliers, and random weights find little strange.
     monkeypatch.setattr("rcd_mm.osr.audit.findings.LEAST_GROUPS", 2)
-    monkeypatch.setattr("rcd_mm.osr.audit.findings.PLAIN_STRANGENESS", 0.3)
+    monkeypatch.setattr("rcd_mm.osr.audit.findings.CLEAR_OUTLIER_SCORE", 0.3)
     write_class(tmp_path / "odd/red", (0, 255, 255), 1, np.random.default_rng(3))
     assert "Left out photos that plainly" in rcd("update", old_model, tmp_path / "odd", "--out", tmp_path / "a").said
     assert len(rcd_mm.load(tmp_path / "a").classifier.provenance.stray_images) == 1

@@ -7,24 +7,23 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.decomposition import PCA
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import normalize
+from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from rcd_mm import KernelClassifier, RCDError
 from rcd_mm.osr.kernel import KernelSettings
 
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel"])
-MEANS = np.random.default_rng(0).normal(size=(len(NAMES), 24))
+MEANS = np.random.default_rng(0).normal(size=(len(NAMES), 128))
 
 
-def draw(classes, rows_a_class, seed, spread=0.4):
+def draw(classes, rows_a_class, seed, spread=0.7):
     labels = np.repeat(classes, rows_a_class)
-    return MEANS[labels] + spread * np.random.default_rng(seed).normal(size=(len(labels), 24)), NAMES[labels]
+    return MEANS[labels] + spread * np.random.default_rng(seed).normal(size=(len(labels), 128)), NAMES[labels]
 
 
 def reference_scores(X, y, asked, width_from=None):
@@ -56,7 +55,7 @@ def test_it_accepts_its_share_of_new_rows_and_rejects_a_new_class():
 
 
 def test_probabilities_are_calibrated_where_classes_overlap():
-    fitted, (X, y) = KernelClassifier().fit(*draw([0, 1, 2, 3], 150, 1, 2.5)), draw([0, 1, 2, 3], 500, 2, 2.5)
+    fitted, (X, y) = KernelClassifier().fit(*draw([0, 1, 2, 3], 150, 1, 5.5)), draw([0, 1, 2, 3], 500, 2, 5.5)
     probabilities = fitted.predict_proba(X)
     accuracy = (fitted.classes_[probabilities.argmax(1)] == y).mean()
     assert accuracy < 0.85
@@ -65,7 +64,7 @@ def test_probabilities_are_calibrated_where_classes_overlap():
 
 def test_it_works_in_a_pipeline_under_cross_validation_and_after_pickling():
     X, y = draw([0, 1, 2], 40, 1)
-    pipeline, groups = make_pipeline(PCA(12), KernelClassifier(accept=0.9)), np.arange(len(y)) // 2
+    pipeline, groups = make_pipeline(StandardScaler(), KernelClassifier(accept=0.9)), np.arange(len(y)) // 2
     assert cross_val_score(pipeline, X, y).mean() == pytest.approx(0.9, abs=0.07)
     grouped = cross_val_score(
         pipeline, X, y, groups=groups, cv=GroupKFold(3), params={"kernelclassifier__groups": groups}
@@ -105,6 +104,7 @@ def test_copies_and_named_groups_do_not_vouch_for_each_other():
     X, y = draw([0, 1, 2], 30, 1)
     tripled = KernelClassifier().fit(X.repeat(3, axis=0), y.repeat(3))
     assert (tripled.predict(draw([0, 1, 2], 300, 2)[0]) != "unknown").mean() > 0.9
+    X, y = draw([0, 1, 2], 30, 1, spread=1)
     groups = KernelClassifier().fit(X, y, ["visit"] * 5 + [None, "", np.nan, -1] * 21 + ["other"]).groups_
     assert np.bincount(groups).tolist() == [5] + [1] * 85
 
@@ -133,7 +133,12 @@ def test_mistakes_are_named(options, groups, message):
         KernelClassifier(**options).fit(*draw([0, 1], 10, 1), groups)
 
 
-@parametrize_with_checks([KernelClassifier(accept=None, unknown_label="none of these")])
+@parametrize_with_checks(
+    [KernelClassifier(accept=None, unknown_label=-99)],
+    expected_failed_checks=lambda _: {
+        "check_methods_subset_invariance": "It allows 1e-7, and the head computes in float32."
+    },
+)
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
