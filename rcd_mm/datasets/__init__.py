@@ -1,13 +1,12 @@
 """Image loading, data sets and class splits. Importing this package registers them with MMPretrain."""
 
-from rcd_mm.datasets.augmentation import AddThenSolarize, VazeRandAugment
 from rcd_mm.datasets.base import OpenSetDataset
 from rcd_mm.datasets.classic import OpenSetCIFAR10, OpenSetCIFARPlus, OpenSetMNIST, OpenSetSVHN, OpenSetTinyImageNet
 from rcd_mm.datasets.fine_grained import OpenSetAircraft, OpenSetCars, OpenSetCUB
 from rcd_mm.datasets.folders import OpenSetDigits, OpenSetFolders
 from rcd_mm.datasets.openood import OpenOODBenchmark
 from rcd_mm.datasets.sampler import EvenClassSampler, PairedBackgroundSampler, seed_worker
-from rcd_mm.datasets.transforms import LoadPhoto, PackOpenSetInputs
+from rcd_mm.datasets.transforms import AddThenSolarize, LoadPhoto, PackOpenSetInputs, VazeRandAugment
 from rcd_runtime.images.decoding import MAX_PIXELS, load_image
 from rcd_runtime.images.files import file_digest
 from rcd_runtime.scan import find_images

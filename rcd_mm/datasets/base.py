@@ -169,21 +169,12 @@ class OpenSetDataset(BaseDataset):
 
 
 def samples_of(dataset: Any) -> list[Sample]:
-    """The images of a data set, without running its pipeline.
-
-    Args:
-        dataset: Any built MMEngine data set.
-    """
+    """The images of any built MMEngine data set, without running its pipeline."""
     return [Sample.from_info(dataset.get_data_info(index)) for index in range(len(dataset))]
 
 
 def unknown_tier(tier: str, source: str | Path | dict) -> list[DataInfo]:
-    """The images of one entry of a data set's `unknown`, each labelled -1.
-
-    Args:
-        tier: The tier's name.
-        source: A folder of images, or the config of an open-set data set whose test images are taken.
-    """
+    """The images of one entry of a data set's `unknown`, each labelled -1."""
     check_tier_name(tier, "unknown")
     if isinstance(source, str | Path):
         return [sample.info() for sample in unknown_samples(source, f"{tier}:{TEST}", tier)]

@@ -171,8 +171,9 @@ def _cifar_part(files: Sequence[Path], names: Sequence[str]) -> Part:
 
 
 def _read_cifar(
-    folder: Path, training: Sequence[str], test: str, meta: str, names_file: str, key: str
+    training: Sequence[str], test: str, meta: str, key: str, names_file: str, folder: Path
 ) -> tuple[Part, Part]:
+    """The Python archive lists its classes under `key` in the file `meta`, and the binary one in `names_file`."""
     is_binary = (folder / f"{test}.bin").is_file()
     names = (folder / names_file).read_text().split() if is_binary else _unpickled(folder / meta)[key]
     train_files, test_files = ([folder / (each + ".bin" * is_binary) for each in part] for part in (training, [test]))
@@ -181,26 +182,12 @@ def _read_cifar(
 
 def _read_cifar10(root: Path) -> Catalogue:
     batches = [f"data_batch_{number}" for number in range(1, 6)]
-    read = partial(
-        _read_cifar,
-        training=batches,
-        test="test_batch",
-        meta="batches.meta",
-        names_file="batches.meta.txt",
-        key="label_names",
-    )
+    read = partial(_read_cifar, batches, "test_batch", "batches.meta", "label_names", "batches.meta.txt")
     return _official_or_folders(CIFAR10, _within(root, "cifar10"), ["test_batch*", "cifar-10-*/test_batch*"], read)
 
 
 def _read_cifar100(root: Path) -> Catalogue:
-    read = partial(
-        _read_cifar,
-        training=["train"],
-        test="test",
-        meta="meta",
-        names_file="fine_label_names.txt",
-        key="fine_label_names",
-    )
+    read = partial(_read_cifar, ["train"], "test", "meta", "fine_label_names", "fine_label_names.txt")
     markers = [f"{within}{name}" for within in ("", "cifar-100-*/") for name in ("meta", "fine_label_names.txt")]
     return _official_or_folders(CIFAR100, _within(root, "cifar100"), markers, read)
 

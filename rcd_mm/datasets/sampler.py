@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,14 +11,9 @@ from mmengine.registry import FUNCTIONS
 from mmpretrain.registry import DATA_SAMPLERS
 from torch.utils.data import Sampler
 
+from rcd_mm.datasets.base import OpenSetDataset
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
-
-
-class Labelled(Protocol):
-    def __len__(self) -> int: ...
-
-    def labels(self) -> np.ndarray: ...
 
 
 @DATA_SAMPLERS.register_module()
@@ -28,14 +22,16 @@ class EvenClassSampler(Sampler[int]):
 
     Each class is an endless series of permutations of its images, and an epoch takes the next stretch of it. So a
     large class shows all its images before any comes again, even when that takes several epochs.
-
-    Args:
-        dataset: An open-set data set. The data loader passes it.
-        shuffle: Whether to draw in a random order, which is new each epoch.
-        seed: The seed of that order. By default all processes agree on a random one.
     """
 
-    def __init__(self, dataset: Labelled, shuffle: bool = True, seed: int | None = None) -> None:
+    def __init__(self, dataset: OpenSetDataset, shuffle: bool = True, seed: int | None = None) -> None:
+        """Both samplers take these arguments.
+
+        Args:
+            dataset: An open-set data set. The data loader passes it.
+            shuffle: Whether to draw in a random order, which is new each epoch.
+            seed: The seed of that order. By default all processes agree on a random one.
+        """
         self.rank, self.world_size = get_dist_info()
         self.shuffle = shuffle
         self.seed = sync_random_seed() if seed is None else seed
@@ -71,15 +67,9 @@ class EvenClassSampler(Sampler[int]):
 
 @DATA_SAMPLERS.register_module()
 class PairedBackgroundSampler(EvenClassSampler):
-    """Draws each known image once an epoch, and a background image after each, so that half a batch is known.
+    """Draws each known image once an epoch, and a background image after each, so that half a batch is known."""
 
-    Args:
-        dataset: An open-set data set with background images. The data loader passes it.
-        shuffle: Whether to draw in a random order, which is new each epoch.
-        seed: The seed of that order. By default all processes agree on a random one.
-    """
-
-    def __init__(self, dataset: Labelled, shuffle: bool = True, seed: int | None = None) -> None:
+    def __init__(self, dataset: OpenSetDataset, shuffle: bool = True, seed: int | None = None) -> None:
         super().__init__(dataset, shuffle, seed)
         is_known = np.asarray(dataset.labels()) != UNKNOWN
         if is_known.all():

@@ -22,6 +22,13 @@ class SummaryMetric(BaseMetric):
     fpr95 = "known"
 
     def __init__(self, collect_device: str = "cpu", prefix: str | None = None, collect_dir: str | None = None) -> None:
+        """Every open-set metric takes these arguments.
+
+        Args:
+            collect_device: As in MMEngine. Either way, the ranks' answers are gathered in memory.
+            prefix: What the logged keys begin with; by default "osr".
+            collect_dir: A folder that all ranks share, through which to gather the answers instead.
+        """
         super().__init__(collect_device, prefix, collect_dir)
         gather_in_memory(self)
 
@@ -50,32 +57,19 @@ class OSRMetric(SummaryMetric):
     """Closed-set accuracy, and how well the score parts known images from each tier of unknown ones.
 
     Args:
-        collect_device: As in MMEngine. Either way, the ranks' answers are gathered in memory.
-        prefix: What the logged keys begin with; by default "osr".
-        collect_dir: A folder that all ranks share, through which to gather the answers instead.
         fpr95: "openood" adds `fpr95_out`, in which unknown is the positive class.
     """
 
     figures = ("acc", "auroc", "fpr95", "fpr95_out", "aupr_in", "aupr_out")
 
-    def __init__(
-        self,
-        collect_device: str = "cpu",
-        prefix: str | None = None,
-        collect_dir: str | None = None,
-        fpr95: str = "known",
-    ) -> None:
-        super().__init__(collect_device, prefix, collect_dir)
+    def __init__(self, *args: Any, fpr95: str = "known", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.fpr95 = fpr95
 
 
 @METRICS.register_module()
 class OSCRMetric(SummaryMetric):
-    """OSCR and AURC by tier: the areas that count both a wrong class and an accepted unknown image as errors.
-
-    Args:
-        collect_device: As in `OSRMetric`, and so are `prefix` and `collect_dir`.
-    """
+    """OSCR and AURC by tier: the areas that count both a wrong class and an accepted unknown image as errors."""
 
     figures = ("oscr", "aurc")
 
@@ -86,7 +80,6 @@ class OpenSetMacroF1(SummaryMetric):
 
     Args:
         threshold: The least score that is accepted; by default the model's own.
-        kwargs: `collect_device`, `prefix` and `collect_dir`, as in `OSRMetric`.
     """
 
     figures = ("macro_f1", "accept_rate", "reject_rate", "unsure_rate")

@@ -12,7 +12,7 @@ from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.calibration import decide
 from rcd_mm.osr.decision import CalibrationTargets
-from rcd_mm.osr.scores.head import HeadScore
+from rcd_mm.osr.scores.logits import HeadScore
 from rcd_mm.store.description import Origin
 from rcd_mm.store.model_folder import (
     ASSESSMENT_FIGURES_FILE,

@@ -21,25 +21,16 @@ _SEARCH_STEPS = 2592
 
 
 def confidence(best_logits: Tensor, temperature: float) -> Tensor:
-    """Each photo's probability of its closest class, in float64.
+    """Each photo's probability of its closest class, in float64, from N x t logits with the largest first.
 
-    Args:
-        best_logits: N x t, the largest first.
-        temperature: What `fit_temperature` gave.
-
-    >>> confidence(torch.tensor([[2.0, 2.0], [2.0, 0.0]]), 2 / math.log(3)).round(decimals=6).tolist()
-    [0.5, 0.75]
+    >>> confidence(torch.tensor([[2.0, 2.0], [2.0, 0.0]]), 1.0).round(decimals=4).tolist()
+    [0.5, 0.8808]
     """
     return 1 / (1 + odds_against(best_logits, temperature))
 
 
 def odds_against(best_logits: Tensor, temperature: float) -> Tensor:
-    """The odds that the closest class is wrong. Unlike a confidence near 1, they keep their digits in float32.
-
-    Args:
-        best_logits: N x t, the largest first.
-        temperature: What `fit_temperature` gave.
-    """
+    """The odds that the closest class is wrong. Unlike a confidence near 1, they keep their digits in float32."""
     logits = best_logits.double()
     return ((logits[:, 1:] - logits[:, :1]) / temperature).exp().sum(dim=1)
 
@@ -49,10 +40,6 @@ def fit_temperature(answers: Answers, labels: Tensor) -> float:
 
     Photos of no class are ignored. One pseudo-error, shared among all photos, keeps the temperature above zero when
     every answer is right. If no photo has a lead over a second class, the temperature is 1.
-
-    Args:
-        answers: The model's answers for photos that it had not seen.
-        labels: Their true classes, or -1.
     """
     from scipy.optimize import minimize_scalar
 

@@ -49,9 +49,6 @@ class _Trials(NamedTuple):
 def photos_needed(max_error: float) -> int:
     """The fewest answered photos, each of another group and none wrong, that can support this cap.
 
-    Args:
-        max_error: The cap, as a share of the answers.
-
     >>> photos_needed(0.05), photos_needed(0.02), photos_needed(0.01)
     (45, 114, 230)
     """

@@ -20,7 +20,7 @@ from rcd_mm.osr.calibration import decide, fit_confidence
 from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
 from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelSettings, fit_kernel, kernel_outputs
 from rcd_mm.osr.scores.base import real_option
-from rcd_mm.osr.scores.head import HeadScore
+from rcd_mm.osr.scores.logits import HeadScore
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log

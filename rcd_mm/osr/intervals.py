@@ -54,12 +54,7 @@ class Components(NamedTuple):
 
 
 def delong_components(known: ArrayLike, unknown: ArrayLike, correct: ArrayLike | None = None) -> Components:
-    """DeLong's components of AUROC, or of OSCR when `correct` is given.
-
-    Args:
-        known, unknown: The scores of the known and of the unknown test images.
-        correct: Whether each known image has the right closest class.
-    """
+    """DeLong's components of AUROC, or of OSCR when `correct` is given. The arguments are those of `metrics.oscr`."""
     known, unknown = as_scores(known, "known"), as_scores(unknown, "unknown")
     counted = np.ones(len(known), dtype=bool) if correct is None else as_flags(correct, known)
     return Components(
@@ -69,12 +64,7 @@ def delong_components(known: ArrayLike, unknown: ArrayLike, correct: ArrayLike |
 
 
 def macro_f1_components(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> Components:
-    """The components of macro-F1, from its slope in each image's weight: the bootstrap's answer without resampling.
-
-    Args:
-        labels, predictions: One class number an image, or -1.
-        num_classes: How many known classes there are.
-    """
+    """The components of macro-F1, from its slope in each image's weight: the bootstrap's answer without resampling."""
     truth, answers = np.asarray(labels), np.asarray(predictions)
     f1, denominators = class_f1(truth, answers, num_classes)
     slopes = (2 * (truth == answers) - f1[truth]) / denominators[truth] - f1[answers] / denominators[answers]
@@ -83,30 +73,18 @@ def macro_f1_components(labels: ArrayLike, predictions: ArrayLike, num_classes: 
 
 
 def mean_components(runs: Sequence[Components]) -> Components:
-    """The components of the mean metric of several runs.
-
-    Args:
-        runs: Each run's components, on the same images in the same order.
-    """
+    """The components of the mean metric of several runs on the same images in the same order."""
     return Components(*(np.mean(side, axis=0) for side in zip(*runs, strict=True)))
 
 
 def delong_interval(components: Components) -> Interval:
-    """The normal interval of a metric, clipped to [0, 1].
-
-    Args:
-        components: What each image adds to the metric.
-    """
+    """The normal interval of a metric, clipped to [0, 1]."""
     margin = Z_95 * math.sqrt(components.variance)
     return Interval(*np.clip([components.value - margin, components.value + margin], 0, 1).tolist())
 
 
 def paired_delong(first: Components, second: Components) -> Comparison:
-    """DeLong's paired test of first minus second.
-
-    Args:
-        first, second: Two methods' components, on the same images in the same order.
-    """
+    """DeLong's paired test of first minus second, on the same images in the same order."""
     gap = Components(first.known - second.known, first.unknown - second.unknown)
     error = math.sqrt(gap.variance)
     # A constant gap leaves rounding noise as its variance, which must not pass for certainty.
@@ -118,13 +96,10 @@ def paired_delong(first: Components, second: Components) -> Comparison:
 
 
 def share_interval(hits: ArrayLike) -> Interval:
-    """Wilson's interval for a share such as ACC.
-
-    Args:
-        hits: Each image's 0 or 1, or its mean over seeds. Means vary less, which counts as having more images.
-    """
+    """Wilson's interval for a share such as ACC, from each image's 0 or 1, or its mean over seeds."""
     hits = np.asarray(hits, dtype=np.float64)
     share, variance = float(hits.mean()), float(hits.var())
+    # Means vary less, which counts as having more images.
     images = len(hits) * (share * (1 - share) / variance if variance > 1e-12 else 1)
     pull = Z_95**2 / images
     centre = (share + pull / 2) / (1 + pull)
@@ -133,10 +108,7 @@ def share_interval(hits: ArrayLike) -> Interval:
 
 
 def mcnemar(first_correct: ArrayLike, second_correct: ArrayLike) -> Comparison:
-    """McNemar's exact test of first ACC minus second, on the images that one method alone gets right.
-
-    Args:
-        first_correct, second_correct: Whether each method is right, on the same images in the same order.
+    """McNemar's exact test of first ACC minus second, from the same images in the same order.
 
     >>> round(mcnemar([1, 0, 0, 0, 0, 0], [0, 1, 1, 1, 1, 1]).p_value, 6)
     0.21875
@@ -154,13 +126,9 @@ def bootstrap(
     unknown: int,
     resamples: int = RESAMPLES,
 ) -> dict[str, Interval]:
-    """Percentile intervals of the figures that `statistic` computes.
+    """Percentile intervals of the figures that `statistic` computes from indices of known and of unknown images.
 
-    Args:
-        statistic: Computes named figures from indices of known and of unknown images. For a paired interval, let it
-            return a difference of two methods.
-        known, unknown: How many images there are. Each kind is drawn at its own size.
-        resamples: How many draws to make, from a fixed seed.
+    Each kind is drawn at its own size, from a fixed seed. For a paired interval, return a difference of two methods.
     """
     rng = np.random.default_rng(0)
     draws = [statistic(rng.integers(known, size=known), rng.integers(unknown, size=unknown)) for _ in range(resamples)]
@@ -169,10 +137,7 @@ def bootstrap(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """P-values corrected by Holm's method for being tested together.
-
-    Args:
-        p_values: The raw ones. NaN stays, and counts as a test.
+    """P-values corrected by Holm's method for being tested together. NaN stays, and counts as a test.
 
     >>> holm([0.25, 0.0625, 0.1875])
     [0.375, 0.1875, 0.375]
@@ -185,11 +150,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def spread(values: Sequence[float]) -> Spread:
-    """One figure's mean and standard deviation over seeds.
-
-    Args:
-        values: The figure under each seed.
-    """
+    """One figure's mean and standard deviation over seeds."""
     deviation = float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
     return Spread(float(np.mean(values)), deviation, len(values))
 

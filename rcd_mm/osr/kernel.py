@@ -71,12 +71,7 @@ DEFAULT_SETTINGS = KernelSettings()
 
 
 def kernel_outputs(state: Mapping[str, Tensor], features: Tensor) -> tuple[Tensor, Tensor]:
-    """The N x k logits and the N scores, in the precision of the state. Exports to ONNX.
-
-    Args:
-        state: The tensors of `KernelFit.state`.
-        features: N x d, not normalised.
-    """
+    """The N x k logits and N scores of unscaled features, in the precision of a `KernelFit.state`. Exports to ONNX."""
     points = _place(features.to(state["origin"].dtype), state["origin"], state["scale"])
     kernel = _gaussian_kernel(points, state["centres"])
     logits = kernel @ state["weights"]

@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 
 from rcd_runtime.utils.errors import RCDError
 
+__all__ = ["Curves", "auroc", "macro_f1", "oscr", "threshold_free_metrics"]
+
 
 def as_scores(scores: ArrayLike, kind: str) -> np.ndarray:
     """`scores` as a float64 vector that is finite and not empty. `kind` names the images in a message."""
@@ -40,6 +42,10 @@ class Curves:
     """How many images of each kind are accepted as the threshold falls from infinity through every distinct score.
 
     Each threshold-free metric is a sum over these counts, so all of them share one sort.
+
+    Args:
+        known, correct, unknown: The counts of known images, of those with the right class, and of unknown images.
+            `from_scores` computes them.
     """
 
     known: np.ndarray
@@ -48,6 +54,12 @@ class Curves:
 
     @classmethod
     def from_scores(cls, known: ArrayLike, correct: ArrayLike, unknown: ArrayLike) -> "Curves":
+        """Count the accepted images at every threshold.
+
+        Args:
+            known, unknown: The scores of the known and of the unknown test images.
+            correct: Whether each known image has the right closest class.
+        """
         known, unknown = as_scores(known, "known"), as_scores(unknown, "unknown")
         # Negated, the scores sort in the order in which they are accepted.
         groups = [np.sort(-scores) for scores in (known, known[as_flags(correct, known)], unknown)]
@@ -78,7 +90,11 @@ class Curves:
         return self._area_over_fpr(self.correct)
 
     def ccr_at_fpr(self, fpr: float) -> float:
-        """The largest CCR among the thresholds that accept at most this share of unknown images."""
+        """The largest CCR among the thresholds that keep to a false-positive rate.
+
+        Args:
+            fpr: The largest share of unknown images that may be accepted.
+        """
         if not 0 <= fpr <= 1:
             raise RCDError(f"A false-positive rate lies between 0 and 1; got {fpr}.")
         allowed = math.floor(Fraction(str(fpr)) * int(self.unknown[-1]))
@@ -186,12 +202,7 @@ def macro_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> flo
 
 
 def class_f1(labels: ArrayLike, predictions: ArrayLike, num_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's F1, and its denominator 2 TP + FP + FN (or 1). Unknown comes last, so that labels index both.
-
-    Args:
-        labels, predictions: One class number an image, or -1.
-        num_classes: How many known classes there are.
-    """
+    """Each class's F1, and its denominator 2 TP + FP + FN (or 1). Unknown comes last, so that labels index both."""
     if np.shape(labels) != np.shape(predictions):
         raise RCDError(f"Expected one prediction for each label; got {np.size(predictions)} for {np.size(labels)}.")
     both = np.array([labels, predictions], dtype=np.int64)

@@ -10,18 +10,25 @@ __all__ = ["ALL_TIERS", "KNOWN_TIER", "UNKNOWN", "LinearLayer", "Outputs"]
 
 
 class Outputs(NamedTuple):
-    """A head's outputs for N images."""
+    """A head's outputs for N images.
+
+    Args:
+        features: N x d: what enters the head's last layer.
+        logits: N x k: the known classes alone.
+        head_score: N: the method's own score, if it has one.
+    """
 
     features: Tensor
-    """N x d: what enters the head's last layer."""
     logits: Tensor
-    """N x k: the known classes alone."""
     head_score: Tensor | None = None
-    """N: the method's own score, if it has one."""
 
 
 class LinearLayer(NamedTuple):
-    """A last layer for which logits = features @ weight.T + bias."""
+    """A last layer for which logits = features @ weight.T + bias.
+
+    Args:
+        weight, bias: k x d and k, with a row for each known class.
+    """
 
     weight: Tensor
     bias: Tensor

@@ -19,14 +19,21 @@ RULES = ("conformal", "paper", "paper_correct")
 
 @dataclass(frozen=True)
 class Threshold:
+    """A threshold, and how it was set.
+
+    Args:
+        value: The least score that is accepted.
+        rule: One of `RULES`, which `fit_threshold` explains.
+        level: The share of known images to accept.
+        images: How many held-out images set it.
+        exact: False if those images also trained the model, and were left out in turn: the level is then approximate.
+    """
+
     value: float
     rule: str
     level: float
-    """The share of known images to accept."""
     images: int
-    """How many held-out images set it."""
     exact: bool = True
-    """False if those images also trained the model, and were left out in turn: the level is then only approximate."""
 
 
 def fit_threshold(

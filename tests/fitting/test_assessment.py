@@ -11,7 +11,7 @@ from rcd_mm.fitting.assessment import Assessment, ClassFigures, assess, describe
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.decision import CalibrationScores, Confidence, Decision
 from rcd_mm.osr.error_cap import ErrorCap
-from rcd_mm.osr.scores.head import HeadScore
+from rcd_mm.osr.scores.logits import HeadScore
 from rcd_mm.osr.thresholds import Threshold
 
 NAMES = ["cat", "dog", "fox"]

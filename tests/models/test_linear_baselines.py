@@ -11,8 +11,7 @@ from mmengine.registry import DefaultScope
 from mmpretrain.registry import TRANSFORMS
 
 from rcd_mm.apis.configs import load_config
-from rcd_mm.models.losses.entropic import EntropicOpenSetLoss
-from rcd_mm.models.losses.logit_norm import LogitNormLoss
+from rcd_mm.models.losses.cross_entropy import EntropicOpenSetLoss, LogitNormLoss
 from rcd_mm.osr.scores import build_score
 from rcd_runtime.utils.constants import UNKNOWN
 from tests.models.parts import CLASSES, build, classifier, labelled, randn

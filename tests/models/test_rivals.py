@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from rcd_mm.apis.runs import train
+from rcd_mm.models.classifiers.arpl_cs import SelfTrained, image_layers
 from rcd_mm.models.classifiers.backmix import with_patches, without_foreground
 from rcd_mm.models.classifiers.mixoe import cut_in
 from rcd_mm.models.classifiers.sphor import SphereHead
-from rcd_mm.models.gan import SelfTrained, image_layers
 from rcd_mm.models.heads.arpl import ReciprocalPointHead
 from rcd_mm.models.heads.cssr import ReconstructionHead
-from rcd_mm.models.losses.entropic import OutlierExposureLoss
+from rcd_mm.models.losses.cross_entropy import OutlierExposureLoss
 from rcd_mm.models.stage import Stage
 from tests.models.parts import CLASSES, classifier, copy_of_state, differences, labelled, randn, reached_by
 from tests.tiny import tiny_config

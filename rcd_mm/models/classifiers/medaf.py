@@ -27,7 +27,12 @@ def attention_overlap(maps: Tensor) -> Tensor:
 
 @MODELS.register_module()
 class ExpertMixtureHead(OpenSetLinearHead):
-    """The experts' linear layers, side by side, and the gate. It reads their features, each times its gate weight."""
+    """The experts' linear layers, side by side, and the gate. It reads their features, each times its gate weight.
+
+    Args:
+        experts: How many experts there are, at least 2.
+        gate_temperature: Divides the gate's logits. A high one weighs the experts nearly alike.
+    """
 
     needs_map = trains_on_map = True
 
@@ -52,7 +57,12 @@ class ExpertMixtureHead(OpenSetLinearHead):
 
 @MODELS.register_module()
 class ExpertsClassifier(OpenSetClassifier):
-    """Several copies of the network learn to look at different places, and the network itself gates their logits."""
+    """Several copies of the network learn to look at different places, and the network itself gates their logits.
+
+    Args:
+        expert_weight: The weight of the sum of the experts' own cross-entropies.
+        overlap_weight: The weight of the overlap between their activation maps for the true class.
+    """
 
     head: ExpertMixtureHead
 

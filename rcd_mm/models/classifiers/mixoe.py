@@ -32,6 +32,7 @@ class MixOEClassifier(OpenSetClassifier):
     Args:
         cut: Whether to paste in a box (CutMix) or to blend (Mixup). Cached vectors are always blended.
         alpha, beta: The known image's share is drawn from this beta distribution.
+        mixed_weight: The weight of the loss on the mixed images.
     """
 
     def __init__(

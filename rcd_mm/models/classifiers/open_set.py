@@ -39,18 +39,6 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
 
     The parts after the backbone get their `in_channels` from it and run in float32, since scores in half precision
     tie heavily. Inputs are normalised images, or N x d vectors of the backbone, which is then skipped.
-
-    Args:
-        backbone: The config of a backbone, such as `dict(type="TimmEncoder", model_name="resnet18")`, or any of
-            MMPretrain's.
-        head: The config of an `OpenSetHead`. `rcd train` and `rcd fit` fill in its `num_classes`.
-        neck: The config of a part before the head, such as `CounterfactualPoolNeck`, or None.
-        adapter: The config of a part between the backbone and the neck, which gives a frozen backbone something to
-            train, or None.
-        score: The score that tells known from unknown: its name, or `dict(type=name, **options)`.
-        frozen_backbone: Keeps the backbone's weights and statistics fixed, so that its features can be cached.
-        train_cfg: `dict(augments=[...])` for Mixup and CutMix, as in MMPretrain.
-        data_preprocessor: The options of `OpenSetDataPreprocessor`, such as `mean` and `std`.
     """
 
     is_init: bool
@@ -68,6 +56,20 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         train_cfg: dict[str, Any] | None = None,
         data_preprocessor: dict[str, Any] | None = None,
     ) -> None:
+        """Every open-set classifier takes these arguments.
+
+        Args:
+            backbone: The config of a backbone, such as `dict(type="TimmEncoder", model_name="resnet18")`, or any of
+                MMPretrain's.
+            head: The config of an `OpenSetHead`. `rcd train` and `rcd fit` fill in its `num_classes`.
+            neck: The config of a part before the head, such as `CounterfactualPoolNeck`, or None.
+            adapter: The config of a part between the backbone and the neck, which gives a frozen backbone something to
+                train, or None.
+            score: The score that tells known from unknown: its name, or `dict(type=name, **options)`.
+            frozen_backbone: Keeps the backbone's weights and statistics fixed, so that its features can be cached.
+            train_cfg: `dict(augments=[...])` for Mixup and CutMix, as in MMPretrain.
+            data_preprocessor: The options of `OpenSetDataPreprocessor`, such as `mean` and `std`.
+        """
         if head.get("num_classes") is None:
             raise RCDError("Set model.head.num_classes, or start the run with `rcd train`, which counts the classes.")
         preprocessor = {**(data_preprocessor or {}), "num_classes": head["num_classes"]}

@@ -20,7 +20,13 @@ _LINEAR_TEMPERATURE = 2
 
 @MODELS.register_module()
 class SphereHead(OpenSetLinearHead):
-    """A linear head. In the stage "sphere" it draws projected features to class directions that repel each other."""
+    """A linear head. In the stage "sphere" it draws projected features to class directions that repel each other.
+
+    Args:
+        channels: The width of the projection.
+        temperature: Divides the cosines on the sphere.
+        repulsion: The weight of the loss that pushes the class directions apart.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,9 @@ from rcd_mm.osr.outputs import Outputs
 class ReciprocalPointHead(OpenSetHead):
     """Gives an image the class whose reciprocal point is farthest: z_c = |x - P_c|^2 / d - x . P_c.
 
-    A hinge holds the true class's distance within a learnt radius.
+    Args:
+        temperature: Divides the logits in the cross-entropy.
+        radius_weight: The weight of a hinge that holds the true class's distance within a learnt radius.
     """
 
     def __init__(

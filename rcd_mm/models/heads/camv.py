@@ -13,9 +13,10 @@ from rcd_runtime.utils.errors import RCDError
 
 @MODELS.register_module()
 class ActivationMapHead(OpenSetLinearHead):
-    """A linear head whose score is the mean of the `peaks` largest values in the predicted class's activation map.
+    """A linear head whose score is the mean of the largest values in the predicted class's activation map.
 
-    With as many peaks as the map has positions, or more, the score is the max logit.
+    Args:
+        peaks: How many values are averaged. With as many as the map has positions, or more, the score is the max logit.
     """
 
     needs_map = True

@@ -14,7 +14,11 @@ from rcd_mm.osr.outputs import LinearLayer
 
 @MODELS.register_module()
 class ClassMeanHead(OpenSetLinearHead):
-    """A linear head that subtracts each logit's own class mean, and so needs no label: z_c = A_c . (x - m_c)."""
+    """A linear head that subtracts each logit's own class mean, and so needs no label: z_c = A_c . (x - m_c).
+
+    Args:
+        momentum: How far each batch moves the means m_c towards its own. They are measured anew around each stage.
+    """
 
     means: Tensor
 

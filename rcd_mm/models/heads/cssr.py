@@ -25,8 +25,11 @@ class ReconstructionHead(OpenSetHead):
     """Gives each class an autoencoder, and each place of the map votes for the class that rebuilds it best.
 
     At a place f, a_c = -min(100, gamma |f - V_c tanh(U_c f)|_1). The logits are the logarithm of the mean of
-    softmax(a) over the places. The score is the mean of a_c / mean(|f|)^2 for the predicted class. `gamma` is for 512
-    channels, and shrinks for more, so that the errors stay under their cap.
+    softmax(a) over the places. The score is the mean of a_c / mean(|f|)^2 for the predicted class.
+
+    Args:
+        latent: The width of each autoencoder's code.
+        gamma: The factor on the errors, for 512 channels. It shrinks for more, so that they stay under their cap.
     """
 
     needs_map = trains_on_map = has_own_score = True

@@ -13,7 +13,13 @@ from rcd_mm.osr.outputs import Outputs
 
 @MODELS.register_module()
 class PrototypeHead(OpenSetHead):
-    """Gives an image the class of the nearest prototype: z_c = -|v - m_c|^2, for a projection v of its feature."""
+    """Gives an image the class of the nearest prototype: z_c = -|v - m_c|^2, for a projection v of its feature.
+
+    Args:
+        channels: The width of v.
+        temperature: Divides the logits in the cross-entropy.
+        pull_weight: The weight of the loss that pulls v towards its class's prototype.
+    """
 
     def __init__(
         self,

@@ -20,12 +20,9 @@ class KernelHead(OpenSetHead):
     It has no weights to train: `KernelTrainLoop` or `rcd fit` solves for its state in closed form.
 
     Args:
-        in_channels: The width of the backbone's vector.
-        num_classes: The number of known classes.
         noise: The variance that is added to the kernel's diagonal.
         width: The kernel's width, as a factor on the mean cosine distance between known photos.
         variance_weight: How much of the predictive variance the score subtracts from the largest logit.
-        **kwargs: Those of `OpenSetHead`.
     """
 
     has_own_score = True

@@ -13,7 +13,11 @@ from rcd_runtime.utils.errors import RCDError
 
 @MODELS.register_module()
 class OpenSetLinearHead(OpenSetHead):
-    """A linear head, z = W x + b. Its layer is named as in MMPretrain's `LinearClsHead`, so stock checkpoints load."""
+    """A linear head, z = W x + b. Its layer is named as in MMPretrain's `LinearClsHead`, so stock checkpoints load.
+
+    Args:
+        bias: Whether the layer has b.
+    """
 
     def __init__(self, in_channels: int, num_classes: int, bias: bool = True, **kwargs: Any) -> None:
         super().__init__(in_channels, num_classes, **kwargs)
@@ -32,6 +36,9 @@ class ExpandedLinearHead(OpenSetLinearHead):
     """RCD's linear head, z = A c, with k known and u reserved outputs and no bias (Eq. 2).
 
     Only training computes the reserved logits: neither the class nor the score reads them (Eq. 10).
+
+    Args:
+        num_reserved: u, the number of outputs that belong to no known class.
     """
 
     def __init__(self, in_channels: int, num_classes: int, num_reserved: int = 1024, **kwargs: Any) -> None:

@@ -45,7 +45,14 @@ def _decoder(channels: int, target_size: int) -> nn.Sequential:
 
 @MODELS.register_module()
 class MoEPAutoencoderHead(OpenSetHead):
-    """A linear classifier on the component means. The sampler and the decoder run only in training."""
+    """A linear classifier on the component means. The sampler and the decoder run only in training.
+
+    Args:
+        components: How many distributions an image's mixture has.
+        channels: The width of each.
+        target_size: The side in pixels of the image that the decoder rebuilds.
+        pair_weight: The weight of the loss that makes mixtures alike within a class, and unlike between classes.
+    """
 
     def __init__(
         self,

@@ -45,6 +45,12 @@ class FlowHead(OpenSetHead):
     """One embedding feeds a linear classifier and a flow, whose log-density is the score.
 
     The embedding has a fixed scale and gets noise in training, or the encoder would raise the density by collapsing.
+
+    Args:
+        channels: The embedding's width, which must be even.
+        flow_channels, flow_depth: The hidden width of each coupling, and how many couplings there are.
+        noise: The standard deviation of that noise.
+        density_weight: The weight of the flow's loss, which is in bits a channel.
     """
 
     has_own_score = True

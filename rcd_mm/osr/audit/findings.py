@@ -78,16 +78,10 @@ class _Neighbours(NamedTuple):
 
 
 def audit(features: Tensor, labels: Tensor, groups: Tensor, answers: Answers) -> list[Finding]:
-    """At most one finding a photo, the most suspect first.
+    """At most one finding a photo, the most suspect first. `answers` are the kernel head's, each without its group.
 
     Clear outliers come first, then duplicates across classes, then the other outliers and the wrong labels. Duplicates
-    within a class come last, one for each group.
-
-    Args:
-        features: N x d, not normalised.
-        labels: N class numbers. Photos of no class (-1) take no part.
-        groups: N numbers, shared by the photos that are left out together.
-        answers: The kernel head's for each photo, without its group.
+    within a class come last, one for each group. Photos of no class take no part.
     """
     rows = (labels != UNKNOWN).nonzero().flatten()
     if len(rows) < 2:

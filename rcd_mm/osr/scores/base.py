@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,17 +19,25 @@ AGREES_WITH_OPENOOD = "checked against OpenOOD"
 
 @dataclass
 class FitData:
-    """Known training images, as the network sees them in eval mode and under the test transform."""
+    """Known training images, as the network sees them in eval mode and under the test transform.
+
+    Args:
+        outputs: The head's outputs for the N images.
+        labels: Their N classes, as indices of `class_names`.
+        class_names: The k known classes.
+        last_layer: The layer that maps the features to the logits, if the head has one.
+        outlier_features: Features of background images, which belong to no known class.
+        seed: The seed of any random choice in the fit.
+        probe: Runs `Score.probe` on at most so many of the images, and returns the `head_score` that it gave them.
+    """
 
     outputs: Outputs
     labels: Tensor
     class_names: Sequence[str]
     last_layer: LinearLayer | None = None
     outlier_features: Tensor | None = None
-    """Features of background images, which belong to no known class."""
     seed: int = 0
     probe: Callable[["Score", int], Tensor] | None = None
-    """Runs `Score.probe` on at most so many of the images, and returns the `head_score` that it gave them."""
 
     @property
     def linear(self) -> LinearLayer:
@@ -59,6 +67,10 @@ class Score(nn.Module):
     exportable: ClassVar[bool] = True
     """Whether ONNX can express `compute`."""
     state_names: ClassVar[tuple[str, ...]] = ()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, state_name: str) -> Tensor: ...
 
     def __init__(self) -> None:
         super().__init__()
@@ -186,7 +198,11 @@ ScoreClass = TypeVar("ScoreClass", bound=type[Score])
 
 
 def register_score(name: str) -> Callable[[ScoreClass], ScoreClass]:
-    """A class decorator that makes a score available to configs and commands under `name`."""
+    """A class decorator that makes a score available to configs and commands.
+
+    Args:
+        name: What `--score` and `model.score` call it. No other score may have that name.
+    """
 
     def register(score_class: ScoreClass) -> ScoreClass:
         # A config's `custom_imports` may run one module twice, which is no clash.
@@ -200,7 +216,10 @@ def register_score(name: str) -> Callable[[ScoreClass], ScoreClass]:
 
 
 def build_score(spec: str | Mapping[str, Any]) -> Score:
-    """A new score, from its name or from `{"type": name, **options}`.
+    """A new score, which has yet to be fitted.
+
+    Args:
+        spec: Its name, or `{"type": name, **options}`. `help(SCORES[name])` explains the options.
 
     >>> build_score("energy").spec()
     {'type': 'energy', 'temperature': 1.0}

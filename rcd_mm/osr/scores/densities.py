@@ -1,21 +1,37 @@
-"""Scores of how well the training features cover an image's: by Gaussians, or by the regret of a linear model."""
+"""Scores of how well the training features cover an image's: by Gaussians, a Gaussian process or a linear model."""
 
 import math
+import warnings
+from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, fit_kernel, kernel_outputs, unit_rows
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, real_option, register_score, rows_per_chunk
 from rcd_mm.osr.scores.logits import require_two_classes, softmax
-from rcd_mm.osr.scores.statistics import FLOOR, class_sizes, refuse_large_state, second_moment, unit
+from rcd_mm.osr.scores.statistics import (
+    FLOOR,
+    above_rounding,
+    class_sizes,
+    group_sums,
+    refuse_large_state,
+    second_moment,
+    twice_the_products,
+)
+from rcd_runtime.utils.errors import RCDError
 
 
 @register_score("gmm")
 class GaussianMixture(Score):
-    """log sum_k s_k N(h; mu_k, S_k + `ridge` I), where class k has the share s_k of the images and the covariance S_k.
+    """log sum_k s_k N(h; mu_k, S_k + ridge I), where class k has the share s_k of the images and the covariance S_k.
 
-    Only the directions that a class's images span are stored. With fewer images than features, raise the ridge.
+    Only the directions that a class's images span are stored.
+
+    Args:
+        ridge: The variance that is added in every direction. Raise it if there are fewer images than features.
     """
 
     summary = "The log-density of one Gaussian for each class, with a covariance of its own"
@@ -24,9 +40,6 @@ class GaussianMixture(Score):
     needs_training_images = True
     exportable = False  # It subtracts large, nearly equal numbers, which float32 cannot do.
     state_names = ("centres", "directions", "offsets")
-    centres: Tensor
-    directions: Tensor
-    offsets: Tensor
 
     def __init__(self, ridge: float = 1e-6) -> None:
         super().__init__()
@@ -71,22 +84,171 @@ class PredictiveRegret(Score):
     needs_training_images = True
     needs_last_layer = True
     state_names = ("weight", "bias", "whitening")
-    weight: Tensor
-    bias: Tensor
-    whitening: Tensor
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         require_two_classes(self, data.outputs.logits)
         features = data.outputs.features
-        moment = len(features) * second_moment(features, lambda rows: unit(features[rows].double()))
+        moment = len(features) * second_moment(features, lambda rows: unit_rows(features[rows].double()))
         variances, directions = torch.linalg.eigh(moment)
         kept = variances > FLOOR * variances.max()
         return {**data.linear._asdict(), "whitening": directions[:, kept] * variances[kept].rsqrt()}
 
     def compute(self, outputs: Outputs) -> Tensor:
-        direction = unit(outputs.features.double())
+        direction = unit_rows(outputs.features.double())
         white = direction @ self.whitening
         leverage = (white * white).sum(1, keepdim=True)
         q = softmax(direction @ self.weight.T + self.bias).clamp(min=FLOOR)
         refitted = q / (q + (1 - q) * (q.log() * leverage / (1 + leverage)).exp())
         return -refitted.sum(1).log() / math.log(len(self.weight))
+
+
+@register_score("mahalanobis")
+class Mahalanobis(Score):
+    """-min_k (h - mu_k)^T S^+ (h - mu_k), where S is the covariance within classes, pooled over all of them."""
+
+    summary = "Minus the squared Mahalanobis distance to the nearest class mean"
+    source = "Lee et al., NeurIPS 2018, arXiv 1807.03888"
+    fidelity = AGREES_WITH_PYTORCH_OOD
+    needs_training_images = True
+    state_names: ClassVar[tuple[str, ...]] = ("mean", "whitening", "white_centres")
+
+    def __init__(self, shrinkage: float = 0.0) -> None:
+        """Choose how the covariance S is regularised.
+
+        Args:
+            shrinkage: A share l that replaces S by (1 - l) S + l (trace S / d) I, which helps when images are few.
+        """
+        super().__init__()
+        self.shrinkage = real_option("shrinkage", shrinkage, maximum=1)
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        features, labels = data.outputs.features, data.labels
+        sizes = class_sizes(self.name, data)
+        centres = group_sums(features, labels, len(sizes), self._prepare) / sizes[:, None]
+        within = second_moment(features, lambda rows: self._prepare(features[rows]) - centres[labels[rows]])
+        state = self._state(centres, sizes.double() / len(labels), within)
+        if self.shrinkage == 0 and len(labels) - len(sizes) < features.shape[1]:
+            warnings.warn(
+                f"The score {self.name!r} has too few images ({len(labels)} in {len(sizes)} classes) for the "
+                f"covariance of {features.shape[1]} features, and is blind in the directions that they do not span. "
+                "Set its option 'shrinkage', say to 0.1.",
+                stacklevel=2,
+            )
+        return state
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        return -self._to_nearest_class(self._prepare(outputs.features) - self.mean)
+
+    def _prepare(self, features: Tensor) -> Tensor:
+        return features.double()
+
+    def _state(self, centres: Tensor, shares: Tensor, within: Tensor) -> dict[str, Tensor]:
+        mean = shares @ centres
+        whitening = self._whitening(within, mean)
+        return {"mean": mean, "whitening": whitening, "white_centres": (centres - mean) @ whitening}
+
+    def _whitening(self, covariance: Tensor, mean: Tensor) -> Tensor:
+        """A matrix A with A A^T = S^+: after it, every class's distance is a Euclidean one."""
+        variances, directions = torch.linalg.eigh(covariance)
+        variances = variances.lerp(variances.mean(), self.shrinkage)
+        kept = above_rounding(variances, mean)
+        if not kept.any():
+            raise RCDError(
+                f"The score {self.name!r} needs features that vary within a class. "
+                "Add differing images, or use the score 'msp'."
+            )
+        return directions[:, kept] * variances[kept].rsqrt()
+
+    def _to_nearest_class(self, centred: Tensor) -> Tensor:
+        white, centres = centred @ self.whitening, self.white_centres
+        return (white * white).sum(1) + ((centres * centres).sum(1) - twice_the_products(white, centres)).amin(1)
+
+
+@register_score("relative_mahalanobis")
+class RelativeMahalanobis(Mahalanobis):
+    """d_0 - min_k d_k: d_k is the squared Mahalanobis distance to class k, d_0 that under one Gaussian for all."""
+
+    summary = "The Mahalanobis score, relative to one Gaussian fitted to all classes"
+    source = "Ren et al., 2021, arXiv 2106.09022"
+    state_names = (*Mahalanobis.state_names, "overall_whitening")
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        centred = self._prepare(outputs.features) - self.mean
+        white = centred @ self.overall_whitening
+        return (white * white).sum(1) - self._to_nearest_class(centred)
+
+    def _state(self, centres: Tensor, shares: Tensor, within: Tensor) -> dict[str, Tensor]:
+        state = super()._state(centres, shares, within)
+        offsets = centres - state["mean"]
+        overall = within + (offsets.T * shares) @ offsets  # The law of total variance saves a pass over the images.
+        return {**state, "overall_whitening": self._whitening(overall, state["mean"])}
+
+
+@register_score("mahalanobis_pp")
+class MahalanobisPlusPlus(Mahalanobis):
+    """The Mahalanobis score of unit(h). The class means are those of unit(h), and are not rescaled."""
+
+    summary = "The Mahalanobis score of features scaled to length 1"
+    source = "Mueller and Hein, 2025, arXiv 2505.18032"
+    fidelity = "checked against the authors' code"
+
+    def _prepare(self, features: Tensor) -> Tensor:
+        return unit_rows(features.double())
+
+
+@register_score("ssd")
+class OneGaussian(MahalanobisPlusPlus):
+    """The Mahalanobis score of unit(h) under one Gaussian for all training images. It reads no label."""
+
+    summary = "Minus the squared Mahalanobis distance to the mean of all unit features (SSD)"
+    source = "Sehwag et al., ICLR 2021, arXiv 2103.12051"
+    fidelity = "from the paper, with one cluster"
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        return super().estimate(replace(data, labels=torch.zeros_like(data.labels), class_names=["all"]))
+
+
+@register_score("kernel")
+class Kernel(Score):
+    """max_k y_k - variance_weight v, where y and v are the mean and variance of a Gaussian process at unit(h).
+
+    It is fitted to one-hot labels, and to zeros for background images. Its kernel is exp((a . b - 1) / (width s)),
+    where s is the mean of 1 - a . b over pairs of training images.
+
+    Args:
+        noise: The variance that is added to the kernel's diagonal.
+        width: The kernel's width, as a factor on s.
+        variance_weight: How much of the variance is subtracted.
+    """
+
+    summary = "The largest output of a Gaussian process on the features, less a share of its variance"
+    source = "Ours; the regression is that of Rasmussen and Williams, 2006"
+    fidelity = "checked against scikit-learn"
+    needs_training_images = True
+    uses_background = True
+    state_names = KERNEL_STATE
+
+    def __init__(
+        self,
+        noise: float = DEFAULT_SETTINGS.noise,
+        width: float = DEFAULT_SETTINGS.width,
+        variance_weight: float = DEFAULT_SETTINGS.variance_weight,
+    ) -> None:
+        super().__init__()
+        self.noise = real_option("noise", noise, positive=True)
+        self.width = real_option("width", width, positive=True)
+        self.variance_weight = real_option("variance_weight", variance_weight)
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        features, labels = data.outputs.features, data.labels
+        if data.outlier_features is not None:
+            features = torch.cat([features, data.outlier_features.to(features.device)])
+            labels = torch.cat([labels, labels.new_full((len(data.outlier_features),), -1)])
+        settings = replace(DEFAULT_SETTINGS, noise=self.noise, width=self.width, variance_weight=self.variance_weight)
+        state = fit_kernel(features, labels, len(data.class_names), settings=settings).state
+        return {name: tensor.to(features.device) for name, tensor in state.items()}
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        # In float32, the batch would move the logits by about 1e-5. The large matrix of the variance needs no more.
+        state = {name: getattr(self, name).double() for name in KERNEL_STATE if name != "whitening"}
+        return kernel_outputs({**state, "whitening": self.whitening}, outputs.features)[1]

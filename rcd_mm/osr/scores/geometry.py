@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rcd_mm.osr.kernel import unit_rows
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import (
     AGREES_WITH_OPENOOD,
@@ -19,12 +20,12 @@ from rcd_mm.osr.scores.statistics import (
     above_rounding,
     chunks,
     class_means,
+    class_sizes,
     labels_if_correct,
     length,
     mean_row,
     network_precision,
     second_moment,
-    unit,
 )
 from rcd_runtime.utils.errors import RCDError
 
@@ -50,10 +51,9 @@ class ClassCosine(Score):
     fidelity = "the usual definition"
     needs_training_images = True
     state_names = ("directions",)
-    directions: Tensor
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
-        return {"directions": unit(class_means(self.name, data, data.outputs.features))}
+        return {"directions": unit_rows(class_means(self.name, data, data.outputs.features))}
 
     def compute(self, outputs: Outputs) -> Tensor:
         features = outputs.features.double()
@@ -69,7 +69,6 @@ class SimplifiedHopfieldEnergy(Score):
     fidelity = AGREES_WITH_PYTORCH_OOD
     needs_training_images = True
     state_names = ("patterns",)
-    patterns: Tensor
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         return {"patterns": class_means(self.name, data, data.outputs.features, labels_if_correct(data))}
@@ -83,8 +82,6 @@ class VirtualLogitMatching(Score):
     """E(z) - a res(h), where res is the distance from the principal subspace of the training features.
 
     The subspace passes through o = -W^+ b, and a = mean max_k z_k / mean res(h) over the training images.
-    Its `dimension` defaults to the authors' 1000 for d >= 2048, 512 for d >= 768 and d / 2 below that. For small
-    data the default is cut to half the number of images, and to half their rank if it would span them all.
     """
 
     summary = "The energy, less the features' distance from their principal subspace"
@@ -93,11 +90,14 @@ class VirtualLogitMatching(Score):
     needs_training_images = True
     needs_last_layer = True
     state_names = ("residual_basis", "residual_origin", "residual_weight")
-    residual_basis: Tensor
-    residual_origin: Tensor
-    residual_weight: Tensor
 
     def __init__(self, dimension: int | None = None) -> None:
+        """Choose the principal subspace.
+
+        Args:
+            dimension: Its size. The default is the authors' 1000 for d >= 2048, 512 for d >= 768 and d / 2 below that.
+                For small data it is cut to half the number of images, and to half their rank if it would span them all.
+        """
         super().__init__()
         self.dimension = None if dimension is None else count_option("dimension", dimension)
 
@@ -153,8 +153,6 @@ class DecisionBoundaryDistance(Score):
     needs_training_images = True
     needs_last_layer = True
     state_names = ("mean", "gap_weights")
-    mean: Tensor
-    gap_weights: Tensor
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         require_two_classes(self, data.outputs.logits)
@@ -171,7 +169,11 @@ class DecisionBoundaryDistance(Score):
 
 @register_score("nci")
 class NeuralCollapse(Score):
-    """w_m . unit(h - g) + alpha |h|_1. The second term's weight grows with d and with the scale of the features."""
+    """w_m . unit(h - g) + alpha |h|_1.
+
+    Args:
+        alpha: The weight of the second term, which itself grows with d and with the scale of the features.
+    """
 
     summary = "How well the centred features align with the predicted class's weights"
     source = "Liu and Qin, CVPR 2025, arXiv 2311.01479"
@@ -179,8 +181,6 @@ class NeuralCollapse(Score):
     needs_training_images = True
     needs_last_layer = True
     state_names = ("mean", "weight")
-    mean: Tensor
-    weight: Tensor
 
     def __init__(self, alpha: float = 1e-4) -> None:
         super().__init__()
@@ -194,3 +194,83 @@ class NeuralCollapse(Score):
         centred = features - self.mean
         alignment = self.weight.index_select(0, outputs.logits.argmax(1)).mul_(centred).sum(1)
         return alignment / length(centred).clamp(min=FLOOR) + self.alpha * features.abs().sum(1)
+
+
+@register_score("postmax")
+class PostMax(Score):
+    """z_m / |h|. The authors then apply one generalised Pareto CDF, which keeps the order and can only add ties."""
+
+    summary = "The largest logit over the length of the features"
+    source = "Cruz et al., ECCV 2024"
+    fidelity = "the ratio alone, as the COSTARR paper describes it"
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        return outputs.logits.amax(1).double() / length(outputs.features.double()).clamp(min=FLOOR)
+
+
+@register_score("ghost")
+class Ghost(Score):
+    """z_m / sum_c (|h_c - e_mc| / sd_mc), with the mean e_k and deviation sd_k of the correct images of class k.
+
+    Channels that are constant in a class are left out. The authors' code adds a generalised Pareto CDF a class.
+    """
+
+    summary = "The largest logit over the features' summed z-scores in the predicted class"
+    source = "Rabinowitz et al., AAAI 2025"
+    fidelity = "the ratio in the authors' code, without its Pareto mapping"
+    needs_training_images = True
+    state_names = ("means", "inverse_deviations")
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        features, correct_labels = data.outputs.features, labels_if_correct(data)
+        sizes = class_sizes(self.name, data, correct_labels, minimum=2)
+        means = class_means(self.name, data, features, correct_labels)
+        squares = means.new_zeros(len(means) + 1, means.shape[1])  # The last row takes the misclassified images.
+        for chunk, labels, groups in chunks(features, data.labels, correct_labels):
+            squares.index_add_(0, groups, means[labels].sub_(chunk).square_())
+        deviations = (squares[:-1] / (sizes[:, None] - 1)).sqrt()
+        varying = deviations > 1e-12 * means.abs()  # The mean of a constant can be off by a rounding error.
+        return {"means": means, "inverse_deviations": (1 / deviations).where(varying, 0)}
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        top, predicted = outputs.logits.max(1)
+        offsets = self.means.index_select(0, predicted).sub_(outputs.features.double()).abs_()
+        return top.double() / offsets.mul_(self.inverse_deviations.index_select(0, predicted)).sum(1).clamp(min=FLOOR)
+
+
+@register_score("costarr")
+class Costarr(Score):
+    """clip((z_m - lo) / (hi - lo), 0, 1) (1 + cos(C_m(h), C_m(e_m))) / 2, with C_k(h) = concat(h, h * w_k).
+
+    Over the correct training images, e_k is the mean feature of class k, and lo and hi are the extreme logits.
+    """
+
+    summary = "The rescaled largest logit times a cosine to the class mean, before and after weighting"
+    source = "Rabinowitz et al., ICCV 2025"
+    fidelity = "from the paper"
+    needs_training_images = True
+    needs_last_layer = True
+    state_names = ("stretches", "directions", "lowest", "highest")
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        logits, correct_labels = data.outputs.logits, labels_if_correct(data)
+        means = class_means(self.name, data, data.outputs.features, correct_labels)
+        correct = correct_labels == data.labels
+        lowest, highest = logits.amin(1)[correct].min().double(), logits.amax(1)[correct].max().double()
+        if lowest == highest:
+            raise RCDError(f"The score {self.name!r} needs logits that differ, and all are equal. Train the model.")
+        # C_k(a) . C_k(b) = sum_c a_c b_c (1 + w_kc^2), so stretching each channel does for the concatenation.
+        stretches = torch.sqrt(1 + data.linear.weight.square())
+        return {
+            "stretches": stretches,
+            "directions": unit_rows(means * stretches),
+            "lowest": lowest,
+            "highest": highest,
+        }
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        top, predicted = outputs.logits.max(1)
+        stretched = self.stretches.index_select(0, predicted).mul_(outputs.features.double())
+        products = self.directions.index_select(0, predicted).mul_(stretched).sum(1)
+        cosine = products / length(stretched).clamp(min=FLOOR)
+        return ((top.double() - self.lowest) / (self.highest - self.lowest)).clamp(0, 1) * (1 + cosine) / 2

@@ -47,7 +47,7 @@ class GradientUncertainty(Score):
 
 @register_score("odin")
 class Odin(MaxSoftmax):
-    """max_k softmax(z(x') / T)_k, where x' is the image after a step of `epsilon` towards its predicted class.
+    """max_k softmax(z(x') / T)_k, where x' is the image after a small step towards its predicted class.
 
     Call `perturb`, run the network on the result, and score those outputs.
     """
@@ -58,6 +58,12 @@ class Odin(MaxSoftmax):
     exportable = False  # The graph would need the network's backward pass.
 
     def __init__(self, temperature: float = 1000.0, epsilon: float = 0.0014) -> None:
+        """Choose the softening and the step.
+
+        Args:
+            temperature: T, above 0.
+            epsilon: How far a value moves, for pixels from 0 to 1.
+        """
         super().__init__(temperature)
         self.epsilon = real_option("epsilon", epsilon)
 

@@ -1,19 +1,34 @@
-"""Scores that search a bank of all training features."""
+"""Scores that compare an image with a bank of training features."""
 
+import math
 import warnings
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rcd_mm.osr.kernel import unit_rows
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, count_option, is_exporting, register_score
-from rcd_mm.osr.scores.logits import energy
-from rcd_mm.osr.scores.statistics import FLOOR, chunks, length, network_precision, unit
+from rcd_mm.osr.scores.base import (
+    AGREES_WITH_OPENOOD,
+    AGREES_WITH_PYTORCH_OOD,
+    FitData,
+    Score,
+    count_option,
+    is_exporting,
+    real_option,
+    register_score,
+)
+from rcd_mm.osr.scores.logits import energy, softmax
+from rcd_mm.osr.scores.statistics import FLOOR, chunks, length, network_precision
 from rcd_runtime.utils.errors import RCDError
 
 BANK_TILE = 8192
 GROUP = 16
+_LEAST_RELATION = 0.03
+# The shares of the reference images at which OpenOOD measures each one's neighbourhood.
+_SHARES = np.concatenate([np.linspace(0.001, 0.1, 100), np.linspace(0.105, 0.5, 81), np.linspace(0.51, 0.99, 49)])
 
 
 def largest_products(queries: Tensor, bank: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -49,8 +64,6 @@ class BankScore(Score):
     fidelity = AGREES_WITH_PYTORCH_OOD
     needs_training_images = True
     state_names = ("bank", "fitted_k")
-    bank: Tensor
-    fitted_k: Tensor
 
     def __init__(self, k: int | None = None) -> None:
         super().__init__()
@@ -79,8 +92,9 @@ class BankScore(Score):
 class NearestNeighbour(BankScore):
     """Minus the distance from unit(h) to the k-th nearest unit(h_i) of the training images.
 
-    The authors' k = 50 would reach beyond a small class into its neighbours. So k defaults to a third of the
-    smallest class, kept between 1 and 50.
+    Args:
+        k: The neighbour's rank. The authors' 50 would reach beyond a small class, so the default is a third of the
+            smallest class, kept between 1 and 50.
     """
 
     summary = "Minus the distance to the k-th nearest training image, on the unit sphere"
@@ -91,7 +105,7 @@ class NearestNeighbour(BankScore):
         return self._state(data.outputs.features, 1.0, default_k=min(max(smallest_class // 3, 1), 50))
 
     def compute(self, outputs: Outputs) -> Tensor:
-        queries = unit(outputs.features.double())
+        queries = unit_rows(outputs.features.double())
         # Float32 cosines can swap close ranks and lose short distances, so the ranks around k are measured again.
         first, stop = max(self.neighbours - 3, 0), min(self.neighbours + 2, len(self.bank))
         candidates = largest_products(queries.float(), self.bank, stop)[1]
@@ -103,7 +117,8 @@ class NearestNeighbour(BankScore):
 class NNGuide(BankScore):
     """E(z) times the mean of the k largest E(z_i) cos(h, h_i) over the training images.
 
-    k defaults to 10, or to the number of training images if they are fewer.
+    Args:
+        k: How many are averaged: by default 10, or all training images if they are fewer.
     """
 
     summary = "The energy, weighted by similarity to the nearest confident training images"
@@ -121,6 +136,86 @@ class NNGuide(BankScore):
         return state
 
     def compute(self, outputs: Outputs) -> Tensor:
-        queries = unit(network_precision(outputs.features)).float()
+        queries = unit_rows(network_precision(outputs.features)).float()
         products = largest_products(queries, self.bank, self.neighbours)[0]
         return energy(outputs.logits) * products.double().sum(1) / self.neighbours
+
+
+@register_score("relation")
+class NeuralRelation(Score):
+    """sum_i r_i^power over the training images whose r_i = cos(h, h_i) p . p_i is above 0.03.
+
+    Args:
+        power: The exponent. A larger one gives the closest images more weight.
+    """
+
+    summary = "The summed likeness to all training images, in features and in predictions"
+    source = "Kim et al., NeurIPS 2023, arXiv 2301.12321"
+    fidelity = AGREES_WITH_OPENOOD
+    needs_training_images = True
+    state_names = ("bank", "bank_softmax")
+
+    def __init__(self, power: float = 1.0) -> None:
+        super().__init__()
+        self.power = real_option("power", power, positive=True)
+
+    def chunk_rows(self, outputs: Outputs) -> int:
+        return 256
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        features, logits, _ = data.outputs
+        return {"bank": unit_rows(features.float()), "bank_softmax": logits.float().softmax(1)}
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        directions, p, sums = unit_rows(outputs.features.double()), softmax(outputs.logits), []
+        for start in range(0, len(self.bank), BANK_TILE):
+            tile, its_p = (each[start : start + BANK_TILE].double() for each in (self.bank, self.bank_softmax))
+            relations = (directions @ tile.T) * (p @ its_p.T)
+            kept = (relations > _LEAST_RELATION).double()
+            sums.append((kept * (relations.clamp(min=_LEAST_RELATION).log() * self.power).exp()).sum(1))
+        return sum(sums[1:], sums[0])
+
+
+@register_score("cfood")
+class ConcentrationFree(Score):
+    """Minus the least share s at which `share` of the reference images have unit(h) among their nearest s.
+
+    The score takes at most 231 values, so many images tie.
+
+    Args:
+        share: The share of the references that must reach the image, above 0 and at most 1.
+        references: How many training images are drawn at random as references. 5,000 is OpenOOD's tenth of CIFAR's.
+    """
+
+    summary = "How near the image is from the training images' point of view (a concentration-free outlier factor)"
+    source = "Angiulli, TKDD 2020, as OpenOOD applies it"
+    fidelity = AGREES_WITH_OPENOOD
+    needs_training_images = True
+    exportable = False  # ONNX has no binary search.
+    state_names = ("bank", "radii", "shares")
+
+    def __init__(self, share: float = 0.01, references: int = 5000) -> None:
+        super().__init__()
+        self.share = real_option("share", share, positive=True, maximum=1)
+        self.references = count_option("references", references, minimum=2)
+
+    def chunk_rows(self, outputs: Outputs) -> int:
+        return 256
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        features = data.outputs.features
+        chosen = torch.randperm(len(features), generator=torch.Generator().manual_seed(data.seed))[: self.references]
+        bank = unit_rows(features[chosen.to(features.device)].double()).float()
+        ranks, firsts = np.unique((_SHARES * len(bank) - 1).astype(int) + 1, return_index=True)
+        ranks = ranks.clip(max=len(bank) - 1).tolist()
+        radii = torch.cat([_distances(part, bank).sort().values[:, ranks] for (part,) in chunks(bank)])
+        return {"bank": bank, "radii": radii, "shares": radii.new_tensor([*_SHARES[firsts], 1])}
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        reached_at = torch.searchsorted(self.radii, _distances(self.bank, unit_rows(outputs.features.double())))
+        return -self.shares[reached_at.kthvalue(math.ceil(self.share * len(self.bank) - 1e-9), dim=0).values]
+
+
+def _distances(rows: Tensor, others: Tensor) -> Tensor:
+    """Squared distances between unit vectors."""
+    return 2 - 2 * rows.double() @ others.double().T

@@ -1,16 +1,31 @@
 """The energy of logits that are computed again from reshaped features or weights."""
 
 import warnings
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, is_exporting, real_option, register_score
+from rcd_mm.osr.scores.base import (
+    AGREES_WITH_OPENOOD,
+    AGREES_WITH_PYTORCH_OOD,
+    FitData,
+    Score,
+    count_option,
+    is_exporting,
+    real_option,
+    register_score,
+)
+from rcd_mm.osr.scores.gradients import input_gradient
 from rcd_mm.osr.scores.logits import energy
 from rcd_mm.osr.scores.statistics import FLOOR, mean_row, network_precision, quantile
 from rcd_runtime.utils.errors import RCDError
+
+# AdaSCALE's authors chose these.
+_NUDGED_SHARE, _STEP = 0.05, 0.5
+_SHARE_FOR_LEVEL, _SHARE_FOR_SHIFT, _SHIFT_WEIGHT = 0.05, 0.01, 10
 
 
 class ShapingScore(Score):
@@ -19,8 +34,6 @@ class ShapingScore(Score):
     fidelity = AGREES_WITH_PYTORCH_OOD
     needs_last_layer = True
     state_names: ClassVar[tuple[str, ...]] = ("weight", "bias")
-    weight: Tensor
-    bias: Tensor
 
     def __init__(self, fraction: float = 0.9) -> None:
         super().__init__()
@@ -45,13 +58,16 @@ class ShapingScore(Score):
 
 @register_score("react")
 class ReAct(ShapingScore):
-    """E(W min(h, c) + b), where c is the `fraction` quantile of all entries of the training features."""
+    """E(W min(h, c) + b).
+
+    Args:
+        fraction: The cap c is this quantile of all entries of the training features.
+    """
 
     summary = "The energy after capping large activations"
     source = "Sun et al., NeurIPS 2021, arXiv 2111.12797"
     needs_training_images = True
     state_names = (*ShapingScore.state_names, "cap")
-    cap: Tensor
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         return {**super().estimate(data), "cap": quantile(data.outputs.features, self.fraction)}
@@ -63,13 +79,16 @@ class ReAct(ShapingScore):
 
 @register_score("vra")
 class RectifiedActivation(ShapingScore):
-    """E(W h' + b), where h' is h, clipped in each channel to the middle `fraction` of its training values."""
+    """E(W h' + b), where h' is h, clipped in each channel.
+
+    Args:
+        fraction: The middle share of a channel's training values that lies within its bounds.
+    """
 
     summary = "The energy after clipping each activation from above and below (VRA)"
     source = "Xu et al., NeurIPS 2023, arXiv 2302.11716"
     needs_training_images = True
     state_names = (*ShapingScore.state_names, "bounds")
-    bounds: Tensor
 
     def __init__(self, fraction: float = 0.98) -> None:
         super().__init__(fraction)
@@ -88,7 +107,11 @@ class RectifiedActivation(ShapingScore):
 
 @register_score("dice")
 class Dice(ShapingScore):
-    """E(W' h + b). W' keeps the weights whose contribution W_kc g_c is above the `fraction` quantile of all."""
+    """E(W' h + b), where W' keeps the weights with the largest contributions W_kc g_c.
+
+    Args:
+        fraction: The share of all weights that is pruned.
+    """
 
     summary = "The energy after pruning the weights that contribute least"
     source = "Sun and Li, ECCV 2022, arXiv 2111.09805"
@@ -104,7 +127,7 @@ class Dice(ShapingScore):
 
 
 class TopActivationScore(ShapingScore):
-    """Singles out each image's j = d - round(`fraction` d) largest features; s1 sums all features and s2 those j."""
+    """Singles out each image's j largest features; s1 sums all features and s2 those j."""
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         width = data.linear.weight.shape[1]
@@ -144,7 +167,11 @@ def _sharpening(features: Tensor, top: Tensor) -> Tensor:
 
 @register_score("ash")
 class AshBinary(TopActivationScore):
-    """ASH-B: E(W h' + b), where h' is s1 / j at the j largest features and 0 elsewhere."""
+    """ASH-B: E(W h' + b), where h' is s1 / j at the j largest features and 0 elsewhere.
+
+    Args:
+        fraction: The share of the d features that is zeroed, so j = d - round(fraction d). s1 sums all features.
+    """
 
     summary = "The energy after levelling the largest activations and zeroing the rest (ASH-B)"
     source = "Djurisic et al., ICLR 2023"
@@ -156,7 +183,11 @@ class AshBinary(TopActivationScore):
 
 @register_score("ash_p")
 class AshPrune(TopActivationScore):
-    """ASH-P: E(W h' + b), where h' keeps the j largest features and is 0 elsewhere."""
+    """ASH-P: E(W h' + b), where h' keeps the j largest features and is 0 elsewhere.
+
+    Args:
+        fraction: The share of the d features that is zeroed, so j = d - round(fraction d).
+    """
 
     summary = "The energy after zeroing all but the largest activations (ASH-P)"
     source = AshBinary.source
@@ -168,7 +199,12 @@ class AshPrune(TopActivationScore):
 
 @register_score("ash_s")
 class AshScale(TopActivationScore):
-    """ASH-S: E(W h' + b), where h' is h exp(s1 / s2) at the j largest features and 0 elsewhere."""
+    """ASH-S: E(W h' + b), where h' is h exp(s1 / s2) at the j largest features and 0 elsewhere.
+
+    Args:
+        fraction: The share of the d features that is zeroed, so j = d - round(fraction d). s1 sums all features, and s2
+            those j.
+    """
 
     summary = "The energy after scaling up the largest activations and zeroing the rest (ASH-S)"
     source = AshBinary.source
@@ -180,7 +216,11 @@ class AshScale(TopActivationScore):
 
 @register_score("scale")
 class Scale(TopActivationScore):
-    """E(W h exp(s1 / s2) + b)."""
+    """E(W h exp(s1 / s2) + b), where s1 sums all features and s2 the largest ones.
+
+    Args:
+        fraction: The share of the features that s2 leaves out.
+    """
 
     summary = "The energy after scaling all activations as ASH-S does, with none zeroed"
     source = "Xu et al., ICLR 2024, arXiv 2310.00227"
@@ -195,7 +235,11 @@ class Scale(TopActivationScore):
 
 @register_score("lts")
 class LogitScaling(Score):
-    """E(z (s1 / s2)^2), where s1 sums relu(h), and s2 its d - round(`fraction` d) largest entries, or at least one."""
+    """E(z (s1 / s2)^2), where s1 sums relu(h), and s2 its largest entries.
+
+    Args:
+        fraction: The share of the entries that s2 leaves out. At least one stays.
+    """
 
     summary = "The energy after scaling the logits by how widely the activations are spread (LTS)"
     source = "Djurisic et al., 2025, arXiv 2409.01175"
@@ -210,3 +254,74 @@ class LogitScaling(Score):
         top = features.topk(max(width - round(width * self.fraction), 1), sorted=False).values
         ratio = (features.double().sum(1) / top.double().sum(1).clamp(min=FLOOR)).clamp(min=1)
         return energy(outputs.logits.double() * (ratio * ratio)[:, None])
+
+
+@register_score("adascale")
+class AdaScale(Score):
+    """E(W h exp(r) + b), where r is the sum of relu(h) over that of its d - round(f d) largest entries.
+
+    The image's 5% least important values are nudged, which gives the features h'. Its reaction Q is the sum of
+    relu(h') at the 5% largest entries of h, plus ten times that of |h - h'| at the 1% largest. Here
+    `Outputs.head_score` carries Q.
+    """
+
+    summary = "SCALE, which scales less for an image whose features a small nudge moves far (AdaSCALE-A)"
+    source = "Regmi, 2025, arXiv 2503.08023"
+    fidelity = f"{AGREES_WITH_OPENOOD}, but ranked among training images"
+    needs_training_images = True
+    needs_last_layer = True
+    perturbs_input = True
+    exportable = False  # The graph would need the network's backward pass.
+    state_names = ("bias", "reactions")
+
+    def __init__(self, least: float = 0.75, most: float = 0.85, images: int = 1000) -> None:
+        """Choose how the fraction f follows the rank of an image's reaction among those of known images.
+
+        Args:
+            least, most: f falls from `most` at the smallest reaction to `least` at the largest.
+            images: How many training images give those reactions. The authors take validation images.
+        """
+        super().__init__()
+        self.most = real_option("most", most, maximum=1)
+        self.least = real_option("least", least, maximum=self.most)
+        self.images = count_option("images", images)
+
+    def probe(self, network: Callable[[Tensor], Outputs], inputs: Tensor, outputs: Outputs, std: Tensor) -> Outputs:
+        gradient = input_gradient(lambda images: network(images).logits.amax(1).sum(), inputs).flatten(1)
+        weakest = gradient.abs().topk(int(_NUDGED_SHARE * gradient.shape[1]), largest=False).indices
+        nudge = torch.zeros_like(gradient).scatter_(1, weakest, _STEP) * gradient.sign()
+        features, nudged = outputs.features, network(inputs + nudge.view(inputs.shape)).features
+
+        def sum_at_largest(values: Tensor, share: float) -> Tensor:
+            return values.gather(1, features.topk(max(int(share * features.shape[1]), 1)).indices).sum(1)
+
+        shift = sum_at_largest((features - nudged).abs(), _SHARE_FOR_SHIFT)
+        return outputs._replace(head_score=sum_at_largest(nudged.relu(), _SHARE_FOR_LEVEL) + _SHIFT_WEIGHT * shift)
+
+    def estimate(self, data: FitData) -> dict[str, Tensor]:
+        if data.probe is None:
+            raise RCDError(f"The score {self.name!r} needs the training images themselves, and not only features.")
+        reactions = data.probe(self, self.images).to(data.linear.bias)
+        return {"bias": data.linear.bias, "reactions": reactions.sort().values}
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        return energy((outputs.logits - self.bias) * self._ratio(outputs).exp()[:, None] + self.bias)
+
+    def _ratio(self, outputs: Outputs) -> Tensor:
+        assert outputs.head_score is not None
+        reactions, width = outputs.head_score.double().contiguous(), outputs.features.shape[1]
+        rank = torch.searchsorted(self.reactions, reactions, right=True).double() / len(self.reactions)
+        kept = width - (width * (self.most - rank * (self.most - self.least))).round().long()
+        sums = outputs.features.double().relu().sort(descending=True).values.cumsum(1)
+        top = sums.gather(1, (kept - 1).clamp(min=0)[:, None])[:, 0]
+        return (sums[:, -1] / top.clamp(min=FLOOR)).clamp(1, 600)
+
+
+@register_score("adascale_l")
+class AdaScaleLogits(AdaScale):
+    """E(r^2 z), with the r of `adascale`."""
+
+    summary = "The same, scaling the logits in the place of the features (AdaSCALE-L)"
+
+    def compute(self, outputs: Outputs) -> Tensor:
+        return energy(outputs.logits * self._ratio(outputs).square()[:, None])

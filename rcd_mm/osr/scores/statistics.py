@@ -18,10 +18,6 @@ def length(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=-1)
 
 
-def unit(rows: Tensor) -> Tensor:
-    return rows / length(rows).clamp(min=FLOOR)[..., None]
-
-
 def network_precision(values: Tensor) -> Tensor:
     """The tensor in float32, or in float64 if it already is.
 

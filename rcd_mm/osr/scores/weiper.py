@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rcd_mm.osr.kernel import unit_rows
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import FitData, Score, count_option, real_option, register_score, rows_per_chunk
-from rcd_mm.osr.scores.statistics import FLOOR, length, refuse_large_state, unit
+from rcd_mm.osr.scores.statistics import FLOOR, length, refuse_large_state
 
 _BINS = 100
 # The authors' constants, for the features and for the perturbed logits.
@@ -16,11 +17,16 @@ _LEAST_SHARE = (0.01, 0.025)
 
 @register_score("weiper")
 class WeiPer(Score):
-    """-D(h) - `logit_weight` D(z~) + `msp_weight` (the mean over the copies of max softmax(z~)).
+    """-D(h) - logit_weight D(z~) + msp_weight (the mean over the copies of max softmax(z~)).
 
-    z~ holds `copies` sets of logits, in each of which every w_k has moved at random by `distance` |w_k|. D is the
-    symmetric KL divergence from the smoothed histogram of an image's values to the training images' mean histogram.
-    The moves are drawn once, where the authors' code draws new ones for each batch.
+    z~ holds copies of the logits, in each of which every w_k has moved at random. D is the symmetric KL divergence
+    from the smoothed histogram of an image's values to the training images' mean histogram. The moves are drawn once,
+    where the authors' code draws new ones for each batch.
+
+    Args:
+        copies: How many perturbed copies of the last layer there are.
+        distance: How far each w_k moves, as a factor on |w_k|.
+        logit_weight, msp_weight: The weights of the second and the third term.
     """
 
     summary = "How usual the histograms of the features and of randomly perturbed logits are"
@@ -30,10 +36,6 @@ class WeiPer(Score):
     needs_last_layer = True
     exportable = False  # Not every runtime can count into bins.
     state_names = ("weight", "bias", "ranges", "usual")
-    weight: Tensor
-    bias: Tensor
-    ranges: Tensor
-    usual: Tensor
 
     def __init__(
         self, copies: int = 100, distance: float = 1.8, logit_weight: float = 2.5, msp_weight: float = 0.1
@@ -51,7 +53,7 @@ class WeiPer(Score):
         layer, features = data.linear, data.outputs.features
         refuse_large_state(self.name, self.copies * layer.weight.numel(), "Lower its option 'copies'.")
         noise = torch.randn(self.copies, *layer.weight.shape, generator=torch.Generator().manual_seed(data.seed))
-        moves = unit(noise.to(features.device)) * (self.distance * length(layer.weight)[:, None]).float()
+        moves = unit_rows(noise.to(features.device)) * (self.distance * length(layer.weight)[:, None]).float()
         weight, bias = (moves + layer.weight.float()).flatten(0, 1), layer.bias.repeat(self.copies)
         parts = features.split(rows_per_chunk(max(weight.shape), features.device))
         extremes = torch.stack([torch.stack(each.aminmax()) for part in parts for each in _values(part, weight, bias)])

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cosine
 
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import build_score
-from rcd_mm.osr.scores.fitted_logits import fit_weibull
+from rcd_mm.osr.scores.logits import fit_weibull
 from rcd_runtime.utils.errors import RCDError
 from tests.osr.scores.problems import assert_matches, fitted, make_problem, subset, through
 
