@@ -1,4 +1,4 @@
-"""Prove and time the GPU path on generated photos and random weights, and print tables for docs/gpu.md.
+"""Prove and time the GPU path on generated photos and random weights, and print tables for the manual.
 
     python -m benchmarks.gpu [--only CHECK ...]
 

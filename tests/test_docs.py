@@ -1,6 +1,8 @@
-"""The pages about methods say what the code does, and their example runs."""
+"""The manual says what the code does, all that it names exists, and its examples run."""
 
+import inspect
 import json
+import pkgutil
 import re
 import runpy
 import shlex
@@ -12,15 +14,24 @@ from statistics import mean
 import pytest
 from mmpretrain.registry import MODELS
 
+import rcd_mm
+import rcd_runtime
 from benchmarks.study import page as results_page
 from rcd_mm.apis.configs import load_config, method_names
 from rcd_mm.cli import main
 from rcd_mm.osr.scores import SCORES, build_score
+from rcd_runtime.cli import command_parser, commands
 from tests.models.parts import classifier
 from tests.tiny import BACKBONE, KNOWN, SIDE, without_near_duplicates
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "my_method"
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+# The changelog also names what is gone.
+each_page_of_today = pytest.mark.parametrize(
+    "path", [path for path in PAGES if path.name != "CHANGELOG.md"], ids=lambda path: path.name
+)
 
 
 def page(name):
@@ -36,11 +47,38 @@ def test_the_page_of_methods_is_current():
     assert page("methods.md") == render(), "Run `python tools/write_methods_doc.py`."
 
 
-def test_the_page_of_methods_describes_every_registered_name():
+@pytest.mark.parametrize("columns", ["40", "200"])
+def test_the_reference_is_current_in_any_terminal(monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", columns)
+    render = runpy.run_path(str(ROOT / "tools" / "write_reference.py"))["render"]
+    assert page("reference.md") == render(), "Run `python tools/write_reference.py`."
+
+
+@pytest.mark.parametrize("command", commands())
+def test_the_reference_explains_each_option_of_a_command(command):
+    section = page("reference.md").partition(f"### rcd {command}\n")[2].partition("\n##")[0]
+    explained = "".join(re.findall(r"^\| (`.*?`) \| [^|\s]", section, re.MULTILINE))
+    offered = command_parser(command).format_usage()
+    assert set(re.findall(r"--[\w-]+", explained)) == set(re.findall(r"--[\w-]+", offered))
+
+
+@pytest.mark.parametrize("package", [rcd_mm, rcd_runtime], ids=lambda package: package.__name__)
+def test_the_reference_explains_each_argument_of_an_exported_function(package):
+    for name in set(package.__all__) - {"__version__"}:
+        value = getattr(package, name)
+        section = page("reference.md").partition(f"### {package.__name__}.{name}\n")[2].partition("\n##")[0]
+        # A dataclass without a docstring gets one from its annotations, whose text depends on Python's version.
+        assert section
+        assert not value.__doc__.startswith(f"{name}(")
+        if inspect.isfunction(value):
+            assert set(re.findall(r"^- `\**(\w+)`", section, re.MULTILINE)) >= set(inspect.signature(value).parameters)
+
+
+def test_the_reference_describes_every_registered_name():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "rcd_mm").rglob("*.py"))
     registered = re.findall(r"^@(\w+)\.register_module\(\)\n(?:class|def) (\w+)", source, re.MULTILINE)
     assert len(registered) == source.count(".register_module(")
-    described = re.findall(r"^\| `([A-Z_]+)` \| `(\w+)` \| (?!- \|)", page("methods.md"), re.MULTILINE)
+    described = re.findall(r"^\| `([A-Z_]+)` \| `(\w+)` \| (?!- \|)", page("reference.md"), re.MULTILINE)
     assert sorted(described) == sorted(registered)
 
 
@@ -48,7 +86,7 @@ def test_the_page_of_results_is_current():
     assert page("results.md") == results_page.render(), "Run `python -m benchmarks.study page`."
 
 
-@pytest.mark.parametrize("path", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda path: path.name)
+@each_page
 def test_links_lead_to_files_and_headings_that_exist(path):
     for link in re.findall(r"\]\((?!http)([^)\s]+)\)", path.read_text(encoding="utf-8")):
         name, _, anchor = link.partition("#")
@@ -57,6 +95,57 @@ def test_links_lead_to_files_and_headings_that_exist(path):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(re.findall(r"^\| \[.*\]\(docs/(.*)\)", page("../README.md"), re.MULTILINE)) == {
+        path.name for path in ROOT.glob("docs/*.md")
+    }
+
+
+@each_page_of_today
+def test_the_files_and_modules_that_a_page_names_exist(path):
+    text = path.read_text(encoding="utf-8")
+    folders = "benchmarks|configs|docs|examples|rcd_mm|rcd_runtime|tests|tools"
+    for name in re.findall(rf"(?<![\w/.])(?:{folders})/[\w/.*]*[\w/]", text):
+        assert any(ROOT.glob(re.sub("NAME|METHOD", "*", name).rstrip("/"))), name
+    for name in re.findall(r"(?<![\w/.])benchmarks(?:\.\w+)+", text):
+        module = ROOT / name.replace(".", "/")
+        assert module.with_suffix(".py").is_file() or (module / "__main__.py").is_file(), name
+    for name in re.findall(r"(?<![\w/.])rcd_(?:mm|runtime)(?:\.\w+)+", text):
+        pkgutil.resolve_name(name)
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ("benchmarks", "configs", "examples", "rcd_mm", "rcd_runtime", "tools")
+    source = "".join(path.read_text(encoding="utf-8") for name in folders for path in (ROOT / name).rglob("*.py"))
+    named = set(re.findall(r"\bdocs/\w+\.md", source))
+    assert named
+    assert named <= {f"docs/{path.name}" for path in PAGES}
+
+
+def test_the_manuals_commands_parse():
+    blocks = [re.findall(r"```(?:ba)?sh\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL) for path in PAGES]
+    lines = re.findall(r"^rcd (\w.*)", "".join(map("".join, blocks)), re.MULTILINE)
+    assert len(lines) > 30
+    for command, *words in (shlex.split(line, comments=True) for line in lines):
+        arguments = command_parser(command).parse_args(words)
+        if command == "train":
+            load_config(arguments.config)
+
+
+def test_the_example_of_the_estimator_rejects_digits_that_it_never_saw():
+    exec(code_blocks("default_model.md", "python")[0], found := {})
+    answers, digits = found["head"].predict(found["X"]), found["y"]
+    assert (answers == digits)[digits < 6].mean() > 0.9
+    assert (answers == -1)[digits >= 6].mean() > 0.5
+
+
+def test_the_examples_of_metrics_give_the_values_in_their_comments():
+    imports, _, examples = code_blocks("metrics.md", "python")[0].partition("\n\n")
+    exec(imports, found := {})
+    for line in examples.splitlines():
+        assert eval(line, found) == float(line.partition("#")[2])
 
 
 def test_the_page_of_methods_names_the_heads_that_decide_which_scores_suit():
@@ -80,7 +169,7 @@ def test_rcds_config_keys_have_the_values_that_its_page_gives():
 
 def test_the_guide_quotes_the_example_as_it_is():
     source = "".join(path.read_text(encoding="utf-8") for path in EXAMPLE.glob("*.py"))
-    config, _, head, score = code_blocks("extending.md", "python")
+    config, head, score, *_ = code_blocks("extending.md", "python")
     assert all(block in source for block in (config, head, score))
 
 

@@ -1,11 +1,7 @@
-"""Write docs/methods.md from configs/*/method.py, the registry of scores and MMPretrain's registries."""
+"""Write docs/methods.md from configs/*/method.py and the registry of scores."""
 
-import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-import mmengine.registry
-import mmpretrain.registry
 
 from rcd_mm.apis.configs import load_method, method_names
 from rcd_mm.osr.scores import SCORES, build_score
@@ -25,8 +21,8 @@ _TEMPLATE = """\
 
 # Methods and scores
 
-A *method* trains the network. A *score* turns the network's outputs into one number an image, which is higher for
-known classes. [extending.md](extending.md) shows how to add either.
+A *method* trains the network. A *score* turns the network's outputs into one number for each image, which is higher
+for known classes. [Extending](extending.md) shows how to add either.
 
 ## Methods
 
@@ -35,13 +31,9 @@ rcd fit photos --out model --method arpl
 rcd train arpl/swinb_cub    # any method on any recipe in configs/plain/
 ```
 
-The recipe gives the data, backbone, epochs and optimiser, unless `configs/NAME/method.py` changes them.
-[rcd.md](rcd.md) describes RCD, and [default_model.md](default_model.md) the kernel head.
-
-- *Checked against* the authors' code or a library: the formulas were compared with that code. That alone reproduces no
-  published figure.
-- *Reconstructed*: the source, or a part of it, was not available or leaves the method open. The figures are those of
-  this implementation, and say little about the published method.
+[RCD](rcd.md) and [the kernel head](default_model.md) have pages of their own. "Checked against" means that the formulas
+were compared with that code, which alone reproduces no published figure. "Reconstructed" means that the source was not
+available or leaves the method open, so that our figures say little about the published method.
 
 {methods}
 
@@ -54,14 +46,14 @@ rcd calibrate model photos --score knn    # changes the score of a trained model
 rcd evaluate model photos --score all     # compares those that suit the model
 ```
 
+Each score's formula is in its docstring, under `rcd_mm/osr/scores/`. The column "Needs" has these entries:
+
 | Needs | Meaning |
 |---|---|
-| training images | It is fitted on their features or logits, and saved with the model |
-| linear layer | It must give the logits, which rules out `arpl`, `arpl_cs`, `cssr`, `gcpl` and `kernel` |
+| training images | The score is fitted on their features or logits, and saved with the model |
+| linear layer | A linear layer must give the logits, which rules out `arpl`, `arpl_cs`, `cssr`, `gcpl` and `kernel` |
 | head's score | The head must bring a score, as those of `backmix`, `camv`, `cssr`, `kernel` and `openhybrid` do |
 | input gradient | Each image takes a backward pass and a second forward pass |
-
-Each score's formula is in its docstring, under `rcd_mm/osr/scores/`.
 
 {scores}
 
@@ -77,12 +69,6 @@ These detectors of OpenOOD and pytorch-ood need more than a trained classifier's
 | CutPaste, DRAEM, Deep SVDD, PatchCore, RD4AD | A network that is trained to find defects, and no classifier |
 | MCM | A text encoder |
 | Temperature scaling | Held-out labels, which here set the threshold. `tune` can choose the `temperature` of `msp` |
-
-## Registered names
-
-`import rcd_mm` adds these parts to MMPretrain's registries; `FUNCTIONS` is MMEngine's. A config gives a name as `type`.
-
-{registered}
 """
 
 
@@ -99,7 +85,7 @@ def _method_row(name: str) -> list[str]:
     for variant, place in (("fit", "in `rcd fit`"), ("frozen_fit", "there on a frozen backbone")):
         if other := method.get("variants", {}).get(variant, {}).get("model.score"):
             score += f"; `{build_score(other).name}` {place}"
-    title = method.title + (" (needs background images)" if method.get("extra_data") else "")
+    title = method.title + (" (needs negatives)" if method.get("extra_data") else "")
     approximations = "; ".join(method.get("approximations", []))
     return [f"`{name}`", title, method.source, score, method.fidelity, method.get("ours", ""), approximations]
 
@@ -119,24 +105,12 @@ def _score_row(name: str) -> list[str]:
     ]
 
 
-def _registered_rows() -> Iterator[list[str]]:
-    # MMPretrain's registry of a name takes the place of MMEngine's, which stays where MMPretrain has none.
-    registries = vars(mmengine.registry) | vars(mmpretrain.registry)
-    for title, registry in sorted(registries.items()):
-        parts = registry.module_dict if isinstance(registry, mmengine.Registry) else {}
-        for name, part in sorted(parts.items()):
-            if part.__module__.startswith("rcd_mm."):
-                summary = inspect.cleandoc(part.__doc__ or "").partition("\n")[0]
-                yield [f"`{title}`", f"`{name}`", summary]
-
-
 def render() -> str:
     method_columns = ("Name", "Title", "Source", "Score", "Fidelity", "Our choices", "Approximations")
     score_columns = ("Name", "What it is", "Options", "Source", "Fidelity", "Needs", "Exports to ONNX")
     return _TEMPLATE.format(
         methods=_table(method_columns, map(_method_row, method_names())),
         scores=_table(score_columns, map(_score_row, sorted(SCORES))),
-        registered=_table(("Registry", "Name", "What it is"), _registered_rows()),
     )
 
 

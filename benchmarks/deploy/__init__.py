@@ -1,4 +1,4 @@
-"""The figures of docs/deploy.md. Each case yields the rows of one table."""
+"""The figures of exported files in docs/measurements.md. Each case yields the rows of one table."""
 
 import subprocess
 from collections.abc import Iterator

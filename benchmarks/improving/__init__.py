@@ -1,1 +1,1 @@
-"""The figures of docs/improving.md."""
+"""The figures of discover, update and explain in docs/measurements.md."""

@@ -71,7 +71,7 @@ def _print_how_to_prepare(file: str, metadata: dict[str, Any]) -> None:
         print(
             f"This model sees the whole picture: squeeze each photo with `photo.resize(({side}, {side}))`, as "
             "examples/onnx_predict.py does.\nCode that cuts out the centre still runs, but the threshold then loses "
-            "its promise; docs/deploy.md measures the cost. --portable puts the resize into the file."
+            "its promise. --portable puts the resize into the file."
         )
     elif side:
         print(f"Resize a photo's shorter side to {side} and cut out the centre, as examples/onnx_predict.py does.")

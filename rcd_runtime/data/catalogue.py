@@ -37,6 +37,8 @@ class Entry(NamedTuple):
 
 @dataclass
 class Catalogue:
+    """Every image of a data set, with its class and part. It serves as DATA, and `from_memory` makes one."""
+
     source: str
     """The folder or file, for messages."""
     entries: list[Entry]

@@ -1,10 +1,9 @@
-"""The guide's commands run as they are written, and the reference names every option."""
+"""The guide's commands and the README's Python run as they are written."""
 
-import argparse
-import importlib
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,10 @@ import pytest
 
 import rcd_mm
 from rcd_mm.osr.thresholds import accept_range, fit_threshold
-from rcd_runtime.cli import commands
 from rcd_runtime.utils.tabular import write_csv
 from tests.apis.commands import TINY, csv_rows, rcd
-from tests.test_docs import ROOT, code_blocks, page
-from tests.tiny import KNOWN, UNKNOWN, photo
+from tests.test_docs import code_blocks, page
+from tests.tiny import BACKBONE, KNOWN, SIDE, UNKNOWN, photo
 
 
 def write_pets(root):
@@ -57,13 +55,14 @@ def test_the_guides_ranges_are_those_that_fit_prints():
     assert [text for _, text in rows] == [f"{low:.1%} to {high:.1%}" for low, high in ranges] != []
 
 
-@pytest.mark.parametrize("command", commands())
-def test_the_reference_names_each_option_of_a_command(command):
-    parser = argparse.ArgumentParser(add_help=False)
-    importlib.import_module(commands()[command].module).add_arguments(parser)
-    manual = "".join(page(path.name) for path in ROOT.glob("docs/*.md"))
-    rows = "".join(re.findall(rf"^\| `rcd {command} .*\n(?:\| \|.*\n)*", manual, re.MULTILINE))
-    assert rows
-    stated, offered = (set(re.findall(r"--[a-z-]+", text)) for text in (rows, parser.format_usage()))
-    described_once = {"--device", "--columns"}
-    assert stated - described_once == offered - described_once
+def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_pets(tmp_path)
+    shutil.copy("photos/train/dog/0.jpg", "new.jpg")
+    monkeypatch.setattr(rcd_mm, "fit", partial(rcd_mm.fit, backbone=BACKBONE, weights="none", image_size=SIDE))
+    rng, labels = np.random.default_rng(0), np.repeat(["cat", "dog"], 50)
+    cat, dog, fox = 3 * rng.normal(size=(3, 32))
+    embeddings = np.where(labels[:, None] == "cat", cat, dog) + rng.normal(size=(100, 32))
+    (code,) = code_blocks("../README.md", "python")
+    exec(code, {"embeddings": embeddings, "labels": labels, "new_embeddings": [cat, fox]})
+    assert capsys.readouterr().out.splitlines() == ["dog", "['cat' 'unknown']"]

@@ -11,7 +11,7 @@ from rcd_mm.report import published
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.tabular import read_table
 
-PAGE = (Path(__file__).parents[2] / "docs" / "bench.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "research.md").read_text(encoding="utf-8")
 TINY = 'configs = "resnet18_folders"\n'
 
 
@@ -35,7 +35,7 @@ def planned(folder, text, **given):
 @pytest.mark.parametrize("plan", plan_names())
 def test_a_shipped_plan_expands_to_runs_whose_configs_load(plan):
     runs = read_plan(plan)
-    assert re.search(rf"^\|[^|]*`{plan}`[^|]*\| {len(runs)} \|", PAGE, re.MULTILINE), "Update docs/bench.md."
+    assert re.search(rf"^\|[^|]*`{plan}`[^|]*\| {len(runs)} \|", PAGE, re.MULTILINE), "Update docs/research.md."
     for run in (run for run in runs if run.seed == runs[-1].seed):
         cfg = run.build()
         assert run.method in (None, cfg.method.name)
@@ -50,7 +50,7 @@ def test_a_tables_plan_has_the_rows_of_the_papers_table(plan, table):
 
 
 def test_the_pages_plan_has_the_runs_that_it_says(tmp_path):
-    names = [run.name for run in planned(tmp_path, re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])]
+    names = [run.name for run in planned(tmp_path, re.search(r"```python\n(configs = .*?)```", PAGE, re.DOTALL)[1])]
     assert f"= {len(names)} runs" in PAGE
     assert f"  {names[2]}/" in PAGE
 
