@@ -1,11 +1,7 @@
-"""A model's answer for one image or a batch, and a stream of answers as JSON, CSV or a table."""
+"""A model's answer for one image or a batch, and the rule behind every verdict."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
-
-from rcd_runtime.utils.tabular import csv_text
 
 VERDICTS = ("unknown", "unsure", "known")
 """The verdicts on an image that was read. Arrays and ONNX files hold a verdict as its index here."""
@@ -50,17 +46,21 @@ COLUMNS = tuple(field.name for field in fields(Prediction))
 
 
 class BatchPrediction(NamedTuple):
-    """The answers for N images, as tensors or as arrays. The fields are the outputs of a portable ONNX file."""
+    """The answers for N images, as tensors or as arrays. The fields are the outputs of a portable ONNX file.
+
+    Args:
+        labels: N classes where the verdict is "known", and -1 elsewhere.
+        scores: N scores, which are higher for known images.
+        logits: N x k.
+        confidences: N probabilities, or None for a model without a confidence.
+        verdicts: N indices into `VERDICTS`.
+    """
 
     labels: Any
-    """N: the class where the verdict is "known", and -1 elsewhere."""
     scores: Any
     logits: Any
-    """N x k."""
     confidences: Any
-    """N, or None for a model without a confidence."""
     verdicts: Any
-    """N: indices into `VERDICTS`."""
 
     @property
     def accepted(self) -> Any:
@@ -96,48 +96,3 @@ def verdict_names(verdicts: Any) -> list[str]:
 def score_text(score: float) -> str:
     """A score with digits enough for probabilities, whose thresholds crowd just below 1."""
     return f"{score:#.7g}"
-
-
-def json_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
-    yield "["
-    for row, prediction in enumerate(predictions):
-        yield ("," if row else "") + "\n" + json.dumps(vars(prediction))
-    yield "\n]\n"
-
-
-def csv_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
-    yield csv_text(COLUMNS, [])
-    for prediction in predictions:
-        cells = {**vars(prediction), "candidates": " | ".join(prediction.candidates)}
-        yield csv_text(list(cells.values()), [])
-
-
-def table_lines(predictions: Iterable[Prediction], paths: Sequence[str], classes: Sequence[str]) -> Iterator[str]:
-    """Aligned rows. The widths are known beforehand, so each row is ready as soon as it is computed."""
-    widths = [max(map(_width, column)) for column in (["path", *paths], ["prediction", *classes])]
-    widths += [10, 10, widths[1], 0]
-
-    def line(*cells: object) -> str:
-        shown = ["".join(char if char.isprintable() else repr(char)[1:-1] for char in str(cell)) for cell in cells]
-        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(shown, widths, strict=False))
-        return "  ".join(padded).rstrip() + "\n"
-
-    yield line("path", "prediction", "score", "threshold", "closest", "confidence")
-    for each in predictions:
-        if each.score is None:
-            yield line(each.path, f"Error: {each.error}")
-        else:
-            threshold = "none" if each.threshold is None else score_text(each.threshold)
-            sure = "" if each.confidence is None else f"{each.confidence:.3f}"
-            yield line(
-                each.path, each.prediction or each.verdict, score_text(each.score), threshold, each.closest, sure
-            )
-
-
-def _width(text: str) -> int:
-    """The columns that text takes in a terminal."""
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len  # Here, to spare most runs its import.
-
-    return cell_len(text)

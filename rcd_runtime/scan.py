@@ -32,8 +32,12 @@ class Listing:
 def list_folder(root: str | Path, stands_alone: Callable[[str], bool] = lambda name: False) -> Listing:
     """List sub-folders and links, past hidden files and those that operating systems leave behind.
 
-    Each folder is listed once, and under its own name if it has one here. A top folder that `stands_alone` is listed
-    whole even where it shares folders with another, as when `val` is a link to `test`.
+    Each folder is listed once, and under its own name if it has one here.
+
+    Args:
+        root: The folder.
+        stands_alone: Given a top folder's name, whether to list it whole even where it shares folders with another,
+            as when `val` is a link to `test`.
     """
     listing = Listing()
     real_root = Path(os.path.realpath(root))
@@ -83,7 +87,11 @@ def is_image(path: str | Path) -> bool:
 
 
 def find_images(paths: Iterable[str | Path]) -> list[str]:
-    """Each file as it is given, and the images under each folder."""
+    """The paths of images, in order.
+
+    Args:
+        paths: Files, which are taken as they are, and folders, which are searched at any depth.
+    """
     found = []
     for path in map(str, paths):
         if os.path.isdir(path):

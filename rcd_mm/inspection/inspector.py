@@ -24,7 +24,7 @@ from rcd_mm.osr.answers import BEST_CLASSES
 from rcd_mm.osr.clustering import Clustering
 from rcd_mm.osr.kernel import unit_rows
 from rcd_runtime.data.catalogue import TEST, TRAIN
-from rcd_runtime.data.check import digest_or_fault
+from rcd_runtime.data.check import try_reading
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.reading import Data
@@ -108,8 +108,8 @@ class ModelInspector:
         model, cast = self.model, self._classifier.data_preprocessor.cast_data
         samples = [each if isinstance(each, HashedOnce) else HashedOnce(str(each)) for each in photos]
         known, rule = cached_digests(), rule_of(self._classifier.pipeline)
-        checks = prefetched(lambda sample: digest_or_fault(sample, known, rule=rule), samples)
-        digests = list(track(checks, "Checking images", len(samples)))
+        checks = prefetched(lambda sample: try_reading(sample, known, rule=rule), samples)
+        digests = [each.fault or each.digest for each in track(checks, "Checking images", len(samples))]
         good = [sample for sample, digest in zip(samples, digests, strict=True) if isinstance(digest, str)]
         if not good:
             return [fault for fault in digests if isinstance(fault, RCDError)]

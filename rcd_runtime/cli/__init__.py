@@ -64,12 +64,7 @@ def commands() -> dict[str, Command]:
 
 
 def command_parser(name: str, command: Command | None = None) -> argparse.ArgumentParser:
-    """The parser of one subcommand, with all its arguments. This imports the subcommand.
-
-    Args:
-        name: The subcommand's name.
-        command: Its row of a table. The default is that of `commands()`.
-    """
+    """The parser of one subcommand, which this imports. `command` is its row, by default that of `commands()`."""
     command = command or commands()[name]
     parser = argparse.ArgumentParser(prog=f"rcd {name}", description=command.summary)
     importlib.import_module(command.module).add_arguments(parser)
@@ -110,7 +105,7 @@ def main(
         subparsers.add_parser(name, help=each.summary)
     name = parser.parse_args(words[:1]).command
     chosen, typed = available[name], [*_program(command), *arguments]
-    return run_command(chosen.module, lambda: command_parser(name, chosen).parse_args(words[1:]), typed)
+    return _run_command(chosen.module, lambda: command_parser(name, chosen).parse_args(words[1:]), typed)
 
 
 def _program(command: str | None) -> list[str]:
@@ -121,7 +116,7 @@ def _program(command: str | None) -> list[str]:
     return [sys.executable, "-m", script.parent.name] if script.name == "__main__.py" else ["rcd"]
 
 
-def run_command(module_name: str, parse: Callable[[], argparse.Namespace], typed: list[str]) -> int:
+def _run_command(module_name: str, parse: Callable[[], argparse.Namespace], typed: list[str]) -> int:
     """Import a subcommand and run it. `typed` is the command line, from which the one that resumes is made."""
     received: list[int] = []
     module = args = None

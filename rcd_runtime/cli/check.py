@@ -2,7 +2,6 @@
 
 import argparse
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -10,6 +9,7 @@ from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_co
 from rcd_runtime.data.catalogue import PARTS
 from rcd_runtime.data.check import CheckReport, check_data
 from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN_NAME
+from rcd_runtime.utils.files import encodable
 from rcd_runtime.utils.levels import highest_level
 
 
@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     report = check_data(args.data, args.split, columns=args.columns)
     console = results_console()
-    _say(console, [*report.understood, *report.remarks])
+    for line in (*report.understood, *report.remarks):
+        console.print(encodable(line), soft_wrap=True)
     if report.counts:
         console.print(_table(report))
     lines = [f"Warning: {warning}" for warning in report.warnings]
@@ -34,14 +35,8 @@ def run(args: argparse.Namespace) -> int:
     lines = lines or ["No problems found."]
     if report.training:
         lines.append(_what_fit_does(report))
-    _say(console, lines)
+    console.print(encodable("\n".join(lines)), soft_wrap=True)
     return 1 if report.errors or report.unreadable else 0
-
-
-def _say(console: Console, lines: list[str]) -> None:
-    for line in lines:
-        # Bytes of a file name that are not UTF-8 cannot be printed as they are.
-        console.print(line.encode(errors="backslashreplace").decode(), soft_wrap=True)
 
 
 def _what_fit_does(report: CheckReport) -> str:

@@ -14,20 +14,20 @@ from pathlib import Path
 
 from rcd_runtime.cli.common import add_overwrite, add_running_model
 from rcd_runtime.images.batches import check_batch_size
-from rcd_runtime.predict.answer_files import ANSWERS
+from rcd_runtime.predict.answer_files import ANSWERS, WRITERS, table_lines
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.predict.drift import CAUSES, RECENT, NoReferenceError
 from rcd_runtime.predict.loading import load
-from rcd_runtime.predict.resuming import Earlier, earlier_answers, journal_for
+from rcd_runtime.predict.resuming import Earlier, earlier_answers, journalled
 from rcd_runtime.predict.sorting import place
-from rcd_runtime.prediction import Prediction, csv_lines, json_lines, table_lines
+from rcd_runtime.prediction import Prediction
 from rcd_runtime.scan import find_images
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import is_stream
 from rcd_runtime.utils.outputs import check_output, writing_output
 from rcd_runtime.utils.progress import log, show, track
 
-FORMATS = ("table", "csv", "json")
+FORMATS = ("table", *WRITERS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,12 +69,11 @@ def run(args: argparse.Namespace) -> int:
     _check(args, keeps_journal)
     model = load(args.model, args.device, args.precision)
     paths = _paths(args)
-    if model.threshold_value is None:
-        log.warning("The model has no threshold and accepts everything. Run `rcd calibrate`.")
+    model.warn_without_threshold()
     style = args.format or (args.out.suffix[1:].lower() if args.out else "table")
     settings = {"model": model.id, "precision": args.precision}
     earlier = _resumed(args.out, style, settings, paths) if args.resume else Earlier()
-    if args.resume and not earlier.is_from_output:
+    if args.resume and not earlier.output_digest:
         check_output(args.out, ANSWERS, args.overwrite)
     new_paths = [path for path in paths if path not in earlier.reusable]
     fresh: Iterable[Prediction] = model.stream(new_paths, args.batch_size)
@@ -83,11 +82,11 @@ def run(args: argparse.Namespace) -> int:
         if args.out and len(new_paths) > args.batch_size:
             fresh = track(fresh, "Predicting", len(new_paths))
         if keeps_journal:
-            fresh = stack.enter_context(journal_for(args.out, settings, args.resume)).record(fresh)
+            fresh = stack.enter_context(journalled(fresh, args.out, settings, args.resume))
         answers = iter(fresh)
         rows = chain(earlier.others, tally.passing(earlier.reusable.get(path) or next(answers) for path in paths))
-        writer = {"csv": csv_lines, "json": json_lines}.get(style)
-        _write(writer(rows) if writer else table_lines(rows, paths, model.classes), args, earlier.is_from_output)
+        writer = WRITERS.get(style)
+        _write(writer(rows) if writer else table_lines(rows, paths, model.classes), args, earlier.output_digest)
     show(tally.summary() + (f" Wrote {args.out}." if args.out else ""))
     _warn_of_drift(model, tally.scores)
     return 1 if tally.verdicts["unreadable"] else 0
@@ -167,9 +166,7 @@ def _resumed(out: Path, style: str, settings: dict[str, str], paths: list[str]) 
     return earlier
 
 
-def _write(pieces: Iterable[str], args: argparse.Namespace, extends: bool) -> None:
-    # Bytes of a file name that are not UTF-8 cannot be written as they are.
-    text = (piece.encode(errors="backslashreplace").decode() for piece in pieces)
+def _write(text: Iterable[str], args: argparse.Namespace, extends: str) -> None:
     if args.out:
         output = writing_output(args.out, ANSWERS, args.overwrite, extends)
         with output as partial, partial.open("w", encoding="utf-8", newline="") as file:

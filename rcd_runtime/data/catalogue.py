@@ -37,23 +37,29 @@ class Entry(NamedTuple):
 
 @dataclass
 class Catalogue:
-    """Every image of a data set, with its class and part. It serves as DATA, and `from_memory` makes one."""
+    """A listing of a data set. Every function that takes DATA takes one too; `from_memory` makes one without files.
+
+    Args:
+        source: The folder or file, for messages.
+        entries: One for each image or box.
+        has_parts: Whether the data says which images are for training, validation and testing.
+        notes: What was passed over or reinterpreted in reading.
+        images: By their ids, the images that lie in memory and not at their entry's `path`.
+        understood: The format, the columns and the parts that were taken, in sentences.
+        has_label_file: Whether the labels come from a file, and not from the names of folders.
+        columns: The `--columns` with which it was read.
+        in_class_order: Order the entries as class folders of the same images would be, so that both train one model.
+    """
 
     source: str
-    """The folder or file, for messages."""
     entries: list[Entry]
     has_parts: bool = True
     notes: list[str] = field(default_factory=list)
-    """What was passed over or reinterpreted in reading."""
     images: Mapping[str, ImageSource] = field(default_factory=dict, repr=False)
-    """By their ids, the images that lie in memory and not at their entry's `path`."""
     understood: list[str] = field(default_factory=list)
-    """The format, the columns and the parts that were taken, in sentences."""
     has_label_file: bool = False
     columns: str | None = None
-    """The `--columns` with which it was read."""
     in_class_order: bool = False
-    """Whether to order the entries as class folders of the same images would be, so that both train the same model."""
 
     def __post_init__(self) -> None:
         def as_in_class_folders(entry: Entry) -> tuple[str, str]:
@@ -67,7 +73,10 @@ class Catalogue:
 
     @classmethod
     def from_memory(cls, **parts: tuple[Iterable[ImageSource], Iterable[object]]) -> "Catalogue":
-        """Make a catalogue without files. Give each of `train`, `val` and `test` as its images and their class names.
+        """Make a catalogue without files.
+
+        Args:
+            **parts: One or more of `train`, `val` and `test`, each as its images and their class names.
 
         >>> import numpy as np
         >>> Catalogue.from_memory(train=(np.zeros((2, 8, 8), np.uint8), ["cat", "dog"])).class_names()

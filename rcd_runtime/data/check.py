@@ -137,14 +137,7 @@ def _read_files(
 def try_reading(
     sample: Sample, known_readable: Container[str] = (), decode: bool = True, rule: Mapping[str, Any] | None = None
 ) -> Reading:
-    """Hash an image, and see whether it decodes.
-
-    Args:
-        sample: The image.
-        known_readable: The digests of images that need not be decoded again.
-        decode: Whether to decode it. An empty file always is.
-        rule: The arguments of `LoadPhoto`, by which a deep or a transparent image may turn out blank.
-    """
+    """Hash an image and decode it, unless its digest is `known_readable`. `rule` has the arguments of `LoadPhoto`."""
     try:
         digest = sample.digest()
         # Empty files would otherwise pass for copies of one image.
@@ -158,14 +151,6 @@ def try_reading(
     except RCDError as error:
         return Reading(fault=error)
     return Reading(digest)
-
-
-def digest_or_fault(
-    sample: Sample, known_readable: Container[str] = (), decode: bool = True, rule: Mapping[str, Any] | None = None
-) -> str | RCDError:
-    """The digest of an image that can be read, or else why it cannot be. The arguments are `try_reading`'s."""
-    reading = try_reading(sample, known_readable, decode, rule)
-    return reading.fault or reading.digest
 
 
 def blank_warning(ids: list[str]) -> str:

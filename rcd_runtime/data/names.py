@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import encodable
 
 _NUMBERED_PREFIX = re.compile(r"^\d{3}\.(?=[^\W\d])")
 _SEPARATORS_NOT_BETWEEN_DIGITS = re.compile(r"(?<!\d) | (?!\d)")
@@ -13,7 +14,7 @@ _SEPARATORS_NOT_BETWEEN_DIGITS = re.compile(r"(?<!\d) | (?!\d)")
 
 def portable(name: str) -> str:
     """Spell a name alike on every system. macOS decomposes accents, and a Linux file name need not be UTF-8."""
-    return unicodedata.normalize("NFC", name.encode("utf-8", "backslashreplace").decode())
+    return unicodedata.normalize("NFC", encodable(name))
 
 
 def _folded(name: str) -> str:
@@ -60,6 +61,11 @@ def group_by_loose_key(names: Iterable[str]) -> dict[str, list[str]]:
     for name in sorted(names):
         groups[loose_key(name)].append(name)
     return dict(groups)
+
+
+def is_one_to_one(pairs: set[tuple[str, str]]) -> bool:
+    """Whether these pairs only give the same classes other names."""
+    return len(pairs) == len(dict(pairs)) == len({name for _, name in pairs})
 
 
 def quoted(names: Iterable[str], limit: int = 5) -> str:

@@ -113,12 +113,7 @@ class FineGrainedData(PublishedData):
 
 
 def find_fine_grained(root: Path, images: Sequence[str]) -> tuple[FineGrainedData, Path] | None:
-    """The data set in a folder, if there is one, and where its files begin.
-
-    Args:
-        root: The folder.
-        images: The relative paths of all images under it. A sub-folder counts only if it holds every one of them.
-    """
+    """The data set in a folder, and where its files begin. A sub-folder counts only if it holds all the `images`."""
     common = Path(os.path.commonpath(images or [""]))
     folders = [root / each for each in reversed([common, *common.parents])]
     return next(((data, folder) for folder in folders for data in FINE_GRAINED.values() if data.is_in(folder)), None)

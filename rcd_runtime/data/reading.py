@@ -16,7 +16,7 @@ from rcd_runtime.data.labels.formats import NAME_FILES, read_labels
 from rcd_runtime.data.labels.label_file import SUFFIXES, LabelFile, NoImagesError, NoLabelsError, Trust
 from rcd_runtime.data.labels.locating import Locator
 from rcd_runtime.data.meanings import doubts_about, only_holds_files, part_within
-from rcd_runtime.data.names import loose_key, quoted
+from rcd_runtime.data.names import is_one_to_one, loose_key, quoted
 from rcd_runtime.data.published import FINE_GRAINED, find_fine_grained
 from rcd_runtime.scan import IMAGE_SUFFIXES, Listing
 from rcd_runtime.utils.constants import UNKNOWN_NAME
@@ -38,8 +38,11 @@ _FOLDERS_INSTEAD = "To read the class folders, pass --columns none."
 def read_data(data: Data, columns: Columns = None) -> Catalogue:
     """List class folders, a label file, or a folder that holds label files. A catalogue is passed through.
 
-    `columns` settles how a label file is read: `{"path": "file", "label": "species"}`, or the text of `--columns`.
     List once and pass the catalogue on. Otherwise a photo that is added during a run would change the hold-out.
+
+    Args:
+        data: The folder or the file.
+        columns: How to read a label file: `{"path": "file", "label": "species"}`, or the text of `--columns`.
     """
     if isinstance(data, Catalogue):
         if columns and columns_text(columns) != data.columns:
@@ -48,7 +51,7 @@ def read_data(data: Data, columns: Columns = None) -> Catalogue:
     data = Path(data).expanduser()
     if data.is_dir():
         catalogue = (
-            read_class_folders(data) if wants_class_folders(columns) else read_folder(data, parse_columns(columns))
+            read_class_folders(data) if wants_class_folders(columns) else _read_folder(data, parse_columns(columns))
         )
     elif data.is_file() and data.suffix.lower() not in IMAGE_SUFFIXES:
         catalogue = _read_file(LabelFile(data, parse_columns(columns)))
@@ -128,13 +131,8 @@ class _Export:
         return ", ".join(str(file.path) for file in self.files)
 
 
-def read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
-    """List a folder in the one way that suits it. If there are two that differ, this raises an `RCDError`.
-
-    Args:
-        root: The folder.
-        columns: The parsed `--columns`. With any, a label file is read.
-    """
+def _read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
+    """List a folder in the one way that suits it, or stop if two differ. With any `columns`, a label file is read."""
     listing = list_data_folder(root)
     published, published_root = (not columns and find_fine_grained(root, listing.images)) or (None, root)
     label_files = [path for path in listing.other_files if not (published and published.is_own_file(path))]
@@ -226,8 +224,8 @@ def _read_exports(
             if is_relevant and file.path.name not in NAME_FILES[:-1]:
                 failed[family].append(error)
     # A data set without one of its parts would pass for a whole one.
-    spoilt = {family for family, errors in failed.items() if not all(isinstance(e, NoLabelsError) for e in errors)}
-    for family in spoilt & {family for family, _, _ in located}:
+    incomplete = {family for family, errors in failed.items() if not all(isinstance(e, NoLabelsError) for e in errors)}
+    for family in incomplete & {family for family, _, _ in located}:
         raise next(error for error in failed[family] if not isinstance(error, NoLabelsError))
     exports = [_Export(root, _with_the_same_labels(files)) for files in located.values()]
     return exports, [error for errors in failed.values() for error in errors]
@@ -287,8 +285,7 @@ def _folders_win(folders: Catalogue, export: _Export, unread: list[str]) -> bool
     ]
     covered = len(pairs) + sum(file.left_out for file in export.files)
     differing = [(own, entry) for own, entry in pairs if loose_key(own.label) != loose_key(entry.label)]
-    names = {(own.label, entry.label) for own, entry in pairs}
-    is_renaming = len(names) == len(dict(names)) == len({name for _, name in names})
+    is_renaming = is_one_to_one({(own.label, entry.label) for own, entry in pairs})
     shares_names = bool(set(map(loose_key, folders.class_names())) & set(map(loose_key, listed.class_names())))
     agrees = not differing or (is_renaming and not shares_names)
     # MMPretrain's val/ is flat, so only the list knows the classes of those images.

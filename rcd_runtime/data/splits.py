@@ -9,6 +9,7 @@ from typing import Any
 from rcd_runtime.data.names import portable
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
+from rcd_runtime.utils.tabular import parse_json, read_limited
 
 PUBLISHED_SPLITS = {file.stem: file for file in sorted((Path(__file__).parent / "published_splits").glob("*.json"))}
 CLASSIC_SPLITS = Path(__file__).parent / "published_splits" / "classic" / "splits.json"
@@ -85,16 +86,9 @@ def _read_sections(file: Path) -> dict[str, Any]:
             seen.add(key.strip().casefold())
         return {portable(key.strip()): value for key, value in pairs}
 
-    try:
-        # Numbers stay text, since they are names here.
-        content = json.loads(file.read_bytes(), parse_int=str, parse_float=str, object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        raise RCDError(f"{file} is not valid JSON ({error}). Check its commas and double quotes. {_FORM}") from error
-    except UnicodeDecodeError as error:
-        raise RCDError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-    except OSError as error:
-        raise RCDError(f"Cannot read {file}: {error.strerror}.") from error
-
+    # Numbers stay text, since they are names here.
+    options = {"parse_int": str, "parse_float": str, "object_pairs_hook": without_repeats}
+    content = parse_json(read_limited(file), file, f"Check its commas and double quotes. {_FORM}", **options)
     sections = {key.casefold(): value for key, value in content.items()} if isinstance(content, dict) else {}
     for key in sections:
         # Other keys, such as a credit, are welcome; a misspelt "unknown" would silently lose the tiers.

@@ -113,7 +113,10 @@ class Header(NamedTuple):
 def load_image(source: ImageSource, short_side: int | None = None, **rule: Any) -> Image.Image:
     """An upright 8-bit RGB image from a file (its path, its bytes or opened), a PIL image or a uint8 array.
 
-    The arguments are those of `PhotoRule`, so the ones that a model stores for `LoadPhoto` give that model's pixels.
+    Args:
+        source: The image. One that cannot be read raises `RCDError`.
+        short_side: Resize it (bicubic) to this shorter side. The default keeps its size.
+        **rule: The other arguments of `PhotoRule`. Those that a model stores for `LoadPhoto` give that model's pixels.
 
     >>> load_image(np.zeros((30, 50), np.uint8), short_side=12).size
     (20, 12)
@@ -178,16 +181,16 @@ def stored_values(source: ImageSource) -> np.ndarray:
     source = source.image if isinstance(source, Crop) else source
     with reading(_name(source)), ExitStack() as held:
         image = _opened(source, held)
-        held.enter_context(_room_to_decode(image.width * image.height))
-        twin = _reopened(image) if is_deep_colour(image) else None
-        return deep_colours(image, twin)[..., :3] if twin else np.asarray(image)
+        held.enter_context(_budget.reserve(image))
+        twin = _reopened(image) if _is_deep_colour(image) else None
+        return _deep_colours(image, twin)[..., :3] if twin else np.asarray(image)
 
 
 def _header(source: ImageSource) -> Header:
     with reading(_name(source)), ExitStack() as held:
         image = _opened(source, held)
         is_jpeg = image.format in _JPEG and image is not source
-        return Header(image.size, is_jpeg, is_deep(image) or is_deep_colour(image), image.has_transparency_data)
+        return Header(image.size, is_jpeg, is_deep(image) or _is_deep_colour(image), image.has_transparency_data)
 
 
 _file_header = until_the_file_changes(2**17)(_header)
@@ -252,15 +255,15 @@ def _upright(source: ImageSource, rule: PhotoRule, held: ExitStack) -> tuple[Ima
     draft_side = side if image is not source and image.format in _JPEG else None
     if draft_side:
         image.draft("RGB", (draft_side, draft_side))
-    held.enter_context(_room_to_decode(image.width * image.height))
-    if rule.levels and is_deep_colour(image) and (twin := _reopened(image)):
-        decoded = from_deep_colours(deep_colours(image, twin), rule.levels)
+    held.enter_context(_budget.reserve(image))
+    if rule.levels and _is_deep_colour(image) and (twin := _reopened(image)):
+        decoded = _from_deep_colours(_deep_colours(image, twin), rule.levels)
     else:
         decoded = _loaded(image, draft_side)
     if is_current and rule.levels is None and (image.mode, image.format) == ("I", "TIFF"):
         raise ValueError("its 32-bit or signed values have no fixed range; save it with 8 or 16 unsigned bits")
     orientation = _orientation(image)
-    image = to_rgb(decoded, rule.levels, rule.backdrop, negative=is_current and is_negative(image))
+    image = to_rgb(decoded, rule.levels, rule.backdrop, negative=is_current and _is_negative(image))
     # A JPEG decoder's reduction is the mean of each square of pixels, and so is this.
     if is_current and side and not draft_side and (factor := reduction(image.size, side)) > 1:
         image = image.reduce(factor)
@@ -342,32 +345,33 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-class _Budget:
+class _PixelBudget:
+    """Keeps what all threads decode at once under `PIXELS_AT_ONCE`."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.taken, self.freed = 0, threading.Condition()
+        self._taken, self._freed = 0, threading.Condition()
+
+    @contextmanager
+    def reserve(self, image: Image.Image) -> Iterator[None]:
+        pixels = image.width * image.height
+        with self._freed:
+            self._freed.wait_for(lambda: not self._taken or self._taken + pixels <= PIXELS_AT_ONCE)
+            self._taken += pixels
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._taken -= pixels
+                self._freed.notify_all()
 
 
-_budget = _Budget()
+_budget = _PixelBudget()
 if hasattr(os, "register_at_fork"):
     # A loader's worker inherits none of the threads that would give their pixels back.
     os.register_at_fork(after_in_child=_budget.reset)
-
-
-@contextmanager
-def _room_to_decode(pixels: int) -> Iterator[None]:
-    """Wait until this many more pixels fit under the cap."""
-    with _budget.freed:
-        _budget.freed.wait_for(lambda: not _budget.taken or _budget.taken + pixels <= PIXELS_AT_ONCE)
-        _budget.taken += pixels
-    try:
-        yield
-    finally:
-        with _budget.freed:
-            _budget.taken -= pixels
-            _budget.freed.notify_all()
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -375,7 +379,7 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def is_negative(image: Image.Image) -> bool:
+def _is_negative(image: Image.Image) -> bool:
     """Whether this is a deep TIFF in which zero means white. Pillow turns only those of up to 8 bits around."""
     return is_deep(image) and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC_TAG) == _WHITE_IS_ZERO
 
@@ -417,13 +421,13 @@ def _grey_levels(values: np.ndarray, levels: Sequence[float] | None) -> np.ndarr
     return (values >> 8).astype(np.uint8)
 
 
-def is_deep_colour(image: Image.Image) -> bool:
+def _is_deep_colour(image: Image.Image) -> bool:
     """Whether this unread file has 16 bits a colour, of which Pillow would keep only the upper 8."""
     tiles = getattr(image, "tile", None) or ()
     return any(_raw_mode(tile.args).startswith(("RGB;16", "RGBA;16", "RGBX;16")) for tile in tiles[:1])
 
 
-def deep_colours(image: Image.Image, twin: Image.Image) -> np.ndarray:
+def _deep_colours(image: Image.Image, twin: Image.Image) -> np.ndarray:
     """H x W x C, with all 16 bits. `twin`, the same unread file, gives the lower bytes by the other byte order."""
 
     def swapped(args: str | tuple) -> str | tuple:
@@ -436,7 +440,7 @@ def deep_colours(image: Image.Image, twin: Image.Image) -> np.ndarray:
     return np.asarray(image).astype(np.uint16) << 8 | np.asarray(twin)
 
 
-def from_deep_colours(values: np.ndarray, levels: Sequence[float]) -> Image.Image:
+def _from_deep_colours(values: np.ndarray, levels: Sequence[float]) -> Image.Image:
     pixels = to_eight_bits(np.arange(2**16), levels)[values]
     pixels[..., 3:] = values[..., 3:] >> 8
     return Image.fromarray(pixels)

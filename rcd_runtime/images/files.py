@@ -34,6 +34,11 @@ _BETWEEN_SCANS = (b"\xff\xc4", b"\xff\xda", b"\xff\xdd")
 _FILLERS = (b"", b"\x5a\xa5\x3c" * 32)
 
 
+def file_version(status: os.stat_result) -> tuple[int, ...]:
+    """What changes when a file does, or when a link is turned to another."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def until_the_file_changes(size: int) -> Callable[[Callable[..., Fact]], Callable[..., Fact]]:
     """Remember the last `size` results of a function whose first argument is a file's path."""
 
@@ -47,8 +52,7 @@ def until_the_file_changes(size: int) -> Callable[[Callable[..., Fact]], Callabl
             # A file that changed a moment ago could change again within the same tick of its clock.
             if time.time() - max(status.st_mtime, status.st_ctime) <= _SECONDS_TO_SETTLE:
                 return function(path, *arguments)
-            version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            return remembered(version, os.fspath(path), *arguments)
+            return remembered(file_version(status), os.fspath(path), *arguments)
 
         return call
 
@@ -57,7 +61,11 @@ def until_the_file_changes(size: int) -> Callable[[Callable[..., Fact]], Callabl
 
 @until_the_file_changes(2**17)
 def file_digest(path: str | Path) -> str:
-    """The SHA-256 of a file's bytes, in hexadecimal."""
+    """The SHA-256 of a file's bytes, in hexadecimal. It is remembered until the file changes.
+
+    Args:
+        path: The file. One that cannot be read raises `RCDError`.
+    """
     digest = hashlib.sha256()
     with reading(path), open_file(path) as file:
         while block := file.read(1 << 20):

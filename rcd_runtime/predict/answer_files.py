@@ -1,56 +1,119 @@
-"""Reading back the files that `predict` wrote, also after a spreadsheet or an editor has saved them."""
+"""Answers as JSON, CSV or a table: writing them, and reading them back, also after a spreadsheet has saved them."""
 
-import csv
 import json
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rcd_runtime.data.names import quoted
-from rcd_runtime.prediction import COLUMNS, Prediction, csv_lines, json_lines
-from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.prediction import COLUMNS, Prediction, score_text
+from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import OutputKind
 from rcd_runtime.utils.progress import log
-from rcd_runtime.utils.tabular import possible_headers, read_numbers, read_table, text_lines, unescape
+from rcd_runtime.utils.tabular import (
+    csv_text,
+    parse_json,
+    possible_headers,
+    read_numbers,
+    read_table,
+    records,
+    text_lines,
+    unescape,
+)
+
+_Row = tuple[str, dict[str, Any]]
+"""A row's place, as a message names it, and its cells."""
 
 _NUMBERS = ("score", "threshold", "confidence")
 _TRUTHS = {"true": True, "false": False}
+_LONGEST_HEADER = 100_000
+_TABLE_HEADER = ("path", "prediction", "score", "threshold", "closest", "confidence")
+# With tabs for the gaps. A row that has a class names it again as the closest one.
+_TABLE_ROW = re.compile(
+    r".+\t(Error: .+|(unknown|unsure|(?P<name>[^\t]+))\t[-+\d.e]+\t([-+\d.e]+|none)\t"
+    r"(?(name)(?P=name)|[^\t\n]+)(\t[01]\.\d{3})?)\n"
+)
+
+
+def json_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
+    yield "["
+    for row, prediction in enumerate(predictions):
+        yield ("," if row else "") + "\n" + json.dumps(vars(prediction))
+    yield "\n]\n"
+
+
+def csv_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
+    yield csv_text(COLUMNS, [])
+    for prediction in predictions:
+        cells = {**vars(prediction), "candidates": " | ".join(prediction.candidates)}
+        yield csv_text(list(cells.values()), [])
+
+
+def table_lines(predictions: Iterable[Prediction], paths: Sequence[str], classes: Sequence[str]) -> Iterator[str]:
+    """Aligned rows. The widths are known beforehand, so each row is ready as soon as it is computed."""
+    widths = [max(map(_width, column)) for column in (["path", *paths], ["prediction", *classes])]
+    widths += [10, 10, widths[1], 0]
+
+    def line(*cells: object) -> str:
+        shown = ["".join(char if char.isprintable() else repr(char)[1:-1] for char in str(cell)) for cell in cells]
+        padded = (cell + " " * (width - _width(cell)) for cell, width in zip(shown, widths, strict=False))
+        return "  ".join(padded).rstrip() + "\n"
+
+    yield line(*_TABLE_HEADER)
+    for each in predictions:
+        if each.score is None:
+            yield line(each.path, f"Error: {each.error}")
+        else:
+            threshold = "none" if each.threshold is None else score_text(each.threshold)
+            sure = "" if each.confidence is None else f"{each.confidence:.3f}"
+            yield line(
+                each.path, each.prediction or each.verdict, score_text(each.score), threshold, each.closest, sure
+            )
+
+
+def _width(text: str) -> int:
+    """The columns that text takes in a terminal."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # Here, to spare most runs its import.
+
+    return cell_len(text)
+
+
+WRITERS = {"csv": csv_lines, "json": json_lines}
+"""The formats that can be read back."""
 
 
 def read_answers(file: Path, style: str, model_id: str) -> list[Prediction]:
     """The rows of a file that holds answers and nothing else, so that writing them again loses no one's work."""
-    if style == "csv":
-        rows = _csv_rows(file, _without_half_a_row(file, model_id))
-    elif style == "json":
-        rows = _json_rows(file)
-    else:
+    if style not in WRITERS:
         raise RCDError(f"{file} is finished, and only a CSV or JSON file can be read back.")
-    listed = list(rows)
-    numbers = (dict(zip(_NUMBERS, each, strict=True)) for each in zip(*_numbers(listed, _NUMBERS), strict=True))
-    return [_prediction(cells, each, place) for (place, cells), each in zip(listed, numbers, strict=True)]
+    rows = _json_rows(file) if style == "json" else list(_csv_rows(file, _without_half_a_row(file, model_id)))
+    for place, cells in rows:
+        _check_columns(list(cells), place)
+    return [_prediction(place, cells) for place, cells in _with_numbers(rows, _NUMBERS)]
 
 
 def read_scores(file: Path, model_id: str, threshold: float | None) -> list[float]:
     """The scores that one model gave. Those of another are on another scale, so they are left out with a warning."""
     if file.suffix.lower() == ".json":
-        rows = list(_json_rows(file))
+        rows = _json_rows(file)
     else:
         rows = [
             (f"{file}, line {row.line}", row.cells) for row in read_table(file, ["score"], ["threshold", "model_id"])
         ]
 
-    def maker(cells: dict[str, Any], its_threshold: float | None) -> str:
-        if cells.get("model_id") or its_threshold is None or threshold is None:
+    def model_of(cells: dict[str, Any]) -> str:
+        if cells.get("model_id") or cells["threshold"] is None or threshold is None:
             return str(cells.get("model_id") or "").lower()
-        # A spreadsheet may round what it saves.
-        return (
-            "" if math.isclose(its_threshold, threshold, rel_tol=0.01) else f"one with the threshold {its_threshold:g}"
-        )
+        is_same = math.isclose(cells["threshold"], threshold, rel_tol=0.01)  # A spreadsheet may round what it saves.
+        return "" if is_same else f"one with the threshold {cells['threshold']:g}"
 
-    numbers = zip(rows, *_numbers(rows, ("score", "threshold")), strict=True)
-    scores = [(score, maker(cells, cut)) for (_, cells), score, cut in numbers if score is not None]
+    rows = _with_numbers(rows, ("score", "threshold"))
+    scores = [(cells["score"], model_of(cells)) for _, cells in rows if cells["score"] is not None]
     if others := [name for _, name in scores if name not in ("", model_id)]:
         log.warning(f"Left out {len(others):,} rows of {file}, which another model gave: {quoted(sorted({*others}))}.")
     if unnamed := sum(not name for _, name in scores):
@@ -58,17 +121,17 @@ def read_scores(file: Path, model_id: str, threshold: float | None) -> list[floa
     return [score for score, name in scores if name in ("", model_id)]
 
 
-def _json_rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row's place, as a message names it, and its fields."""
-    try:
-        rows = [{**row, "score": row["score"]} for row in json.loads(file.read_bytes())]
-    except (ValueError, TypeError, KeyError) as error:
-        raise RCDError(f"{file} is not a JSON list of predictions with scores ({cause_of(error)}).") from error
-    return ((f"{file}, row {number}", row) for number, row in enumerate(rows, 1))
+def _json_rows(file: Path) -> list[_Row]:
+    content = parse_json(file.read_bytes(), file, "It must be a JSON list of predictions.")
+    if not isinstance(content, list) or not all(isinstance(row, dict) and "score" in row for row in content):
+        raise RCDError(f"{file} is not a JSON list of predictions with scores.")
+    return [(f"{file}, row {number}", row) for number, row in enumerate(content, 1)]
 
 
-def _numbers(rows: list[tuple[str, dict[str, Any]]], columns: Iterable[str]) -> list[list[float | None]]:
-    return [read_numbers(((place, cells.get(column)) for place, cells in rows), column) for column in columns]
+def _with_numbers(rows: list[_Row], columns: Iterable[str]) -> list[_Row]:
+    """The rows, with the cells of these columns read as numbers."""
+    numbers = {name: read_numbers(((place, cells.get(name)) for place, cells in rows), name) for name in columns}
+    return [(place, cells | {name: numbers[name][at] for name in numbers}) for at, (place, cells) in enumerate(rows)]
 
 
 def _without_half_a_row(file: Path, model_id: str) -> bytes:
@@ -81,26 +144,22 @@ def _without_half_a_row(file: Path, model_id: str) -> bytes:
     return content[:end]
 
 
-def _csv_rows(file: Path, content: bytes) -> Iterator[tuple[str, dict[str, Any]]]:
+def _csv_rows(file: Path, content: bytes) -> Iterator[_Row]:
     table = next((each for each in possible_headers(file, content) if each.position("score") is not None), None)
     if table is None:
         raise RCDError(f"{file} has no column 'score', so it holds no answers.")
     header = [name.casefold() for name in table.header]
     # Spaces at the ends of a path or a class are part of it, unless even the header has them after its separators.
     is_spaced = f"{table.delimiter} " in next(line for line in text_lines(file, content) if "score" in line.casefold())
-    reader = csv.reader(text_lines(file, content), delimiter=table.delimiter, skipinitialspace=is_spaced)
-    try:
-        for cells in reader:
-            place = f"{file}, line {reader.line_num}"
-            if reader.line_num == table.header_line:
-                _check_columns([name for name in header if name], place)
-            elif "".join(cells).strip():
-                beyond = [cell for at, cell in enumerate(cells) if at >= len(header) or not header[at]]
-                if reader.line_num < table.header_line or "".join(beyond).strip():
-                    raise RCDError(f"{place}: writing the file again would lose this text, which is in no column.")
-                yield place, {name: unescape(cell) or None for name, cell in zip(header, cells, strict=False) if name}
-    except csv.Error as error:
-        raise RCDError(f"{file}, line {reader.line_num}: this is not valid CSV ({error}).") from error
+    for line, cells in records(file, content, table.delimiter, skipinitialspace=is_spaced):
+        place = f"{file}, line {line}"
+        if line == table.header_line:
+            _check_columns([name for name in header if name], place)
+        elif "".join(cells).strip():
+            beyond = [cell for at, cell in enumerate(cells) if at >= len(header) or not header[at]]
+            if line < table.header_line or "".join(beyond).strip():
+                raise RCDError(f"{place}: writing the file again would lose this text, which is in no column.")
+            yield place, {name: unescape(cell) or None for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _check_columns(names: list[str], place: str) -> None:
@@ -110,23 +169,25 @@ def _check_columns(names: list[str], place: str) -> None:
         raise RCDError(f"{place}: there is no {missing[0]!r}, which this version of `rcd predict` writes.")
 
 
-def _prediction(cells: dict[str, Any], numbers: dict[str, Any], place: str) -> Prediction:
-    _check_columns(list(cells), place)
+def _prediction(place: str, cells: dict[str, Any]) -> Prediction:
     if (known := _TRUTHS.get(str(cells["known"]).strip().casefold())) is None:
         raise RCDError(f"{place}: `known` must be True or False; got {cells['known']!r}.")
     listed = cells["candidates"] or ()
     candidates = tuple(listed.split(" | ") if isinstance(listed, str) else listed)
-    return Prediction(**{**cells, **numbers, "known": known, "candidates": candidates})
+    return Prediction(**{**cells, "known": known, "candidates": candidates})
 
 
 def _is_as_written(file: Path) -> bool:
-    """Whether these are answers that agree with themselves, and that would be written again byte for byte."""
-    for style, write in (("csv", csv_lines), ("json", json_lines)):
-        with suppress(RCDError), file.open("rb") as opened:
-            if opened.read(len(start := next(write([])).encode())) == start:
+    """Whether these are answers that agree with themselves. CSV and JSON must also be written again byte for byte."""
+    with suppress(RCDError, UnicodeError), file.open(encoding="utf-8", newline="") as opened:
+        first = opened.readline(_LONGEST_HEADER)
+        if tuple(first.split()) == _TABLE_HEADER:
+            return all(_TABLE_ROW.fullmatch(re.sub("  +", "\t", line)) for line in opened)
+        for style, write in WRITERS.items():
+            if first.startswith(next(write([]))):
                 rows = read_answers(file, style, model_id="")
                 agree = all(row.prediction == (row.closest if row.verdict == "known" else None) for row in rows)
-                return agree and "".join(write(rows)).encode(errors="backslashreplace") == start + opened.read()
+                return agree and "".join(write(rows)) == first + opened.read()
     return False
 
 

@@ -14,6 +14,7 @@ from rcd_runtime.images.decoding import ImageSource, detached, load_image
 from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor
 from rcd_runtime.prediction import BatchPrediction, Prediction, verdict_names
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 CANDIDATES = 3
 
@@ -103,13 +104,17 @@ class BaseModel(ABC):
         """
         return DriftMonitor(self.calibration_scores, self.calibration_groups, tolerance)
 
+    def warn_without_threshold(self) -> None:
+        if self.threshold_value is None:
+            log.warning("The model has no threshold and accepts everything. Run `rcd calibrate`.")
+
     def open(self, image: ImageSource) -> Image.Image:
         """The upright RGB picture at its full size."""
         return load_image(image)
 
     def batches(self, images: Images, batch_size: int = BATCH_SIZE, live: bool = False) -> Iterator[Batch]:
         """The prepared images in batches, read a little ahead of the caller."""
-        sources = map(_secured, images if _is_many(images) else [images])  # type: ignore[arg-type]
+        sources = map(_copied, images if _is_many(images) else [images])  # type: ignore[arg-type]
         return read_in_batches(self._pixels, sources, batch_size, live=live)
 
     def answer(self, batch: Batch) -> list[Prediction]:
@@ -150,7 +155,7 @@ class BaseModel(ABC):
         return self.prepare(image)
 
 
-def _secured(image: Any) -> ImageSource | RCDError:
+def _copied(image: Any) -> ImageSource | RCDError:
     """The image in a form that its owner cannot change, as a video reader does when it refills its frame."""
     source = _as_source(image)
     try:

@@ -56,7 +56,11 @@ def run_each(session: Any, images: Sequence[np.ndarray], outputs: Sequence[str] 
 
 
 class OnnxModel(BaseModel):
-    """An exported model, plain or portable. It reads photos as the model in its folder does, and runs on the CPU."""
+    """An exported model, plain or portable. It reads photos as the model in its folder does, and runs on the CPU.
+
+    Args:
+        path: The file from `rcd export`.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()

@@ -4,20 +4,20 @@ Each run appends its answers to a hidden journal of its own beside the output, a
 """
 
 import glob
-import hashlib
 import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
+from rcd_runtime.images.files import file_digest
 from rcd_runtime.predict.answer_files import read_answers
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import naming_failures
+from rcd_runtime.utils.files import encodable, hidden_beside, naming_failures
 
 _SUFFIX = ".unfinished"
 _AFRESH = "Choose another --out, or pass --overwrite in the place of --resume to start again."
@@ -31,45 +31,41 @@ class Earlier:
     """By path, the answers for photos that were read and have not changed since."""
     others: list[Prediction] = field(default_factory=list)
     """The rows of a finished file whose photos are not asked for this time."""
-    is_from_output: bool = False
-    """Whether the output itself was read, so that writing it again loses nothing."""
-
-
-class Journal:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def record(self, predictions: Iterable[Prediction]) -> Iterator[Prediction]:
-        """Store every prediction as it comes, and then read them all back."""
-        start = self._file.tell()
-        for prediction in predictions:
-            _append(self._file, vars(prediction))
-        self._file.seek(start)
-        return (_from_json(json.loads(line)) for line in self._file)
+    output_digest: str = ""
+    """The digest of the output, if it was read. Writing that version again loses nothing."""
 
 
 @contextmanager
-def journal_for(out: Path, settings: dict[str, str], resumes: bool) -> Iterator[Journal]:
-    """A new journal. If the block ends well, it and all earlier ones of `out` are deleted."""
-    target = Path(os.path.realpath(out))
-    target.parent.mkdir(parents=True, exist_ok=True)
+def journalled(
+    predictions: Iterable[Prediction], out: Path, settings: dict[str, str], resumes: bool
+) -> Iterator[Iterator[Prediction]]:
+    """Store every prediction in a new journal as it comes, and then yield them as they are read back.
+
+    If the block ends well, this journal and all earlier ones of `out` are deleted.
+    """
+    prefix = hidden_beside(out, ".")
+    prefix.parent.mkdir(parents=True, exist_ok=True)
     earlier = _journals(out)
     try:
-        descriptor, name = tempfile.mkstemp(_SUFFIX, _prefix(target), target.parent)
+        descriptor, name = tempfile.mkstemp(_SUFFIX, prefix.name, prefix.parent)
     except OSError as error:
         error.filename = str(out)
         raise
     with naming_failures(out), open(descriptor, "w+b") as file:
         # The time is the file system's, as that of the photos is.
         _append(file, {"settings": settings, "resumes": resumes, "started": os.fstat(descriptor).st_mtime_ns})
-        yield Journal(file)
+        for prediction in predictions:
+            _append(file, vars(prediction))
+        file.seek(0)
+        file.readline()
+        yield (_from_json(json.loads(line)) for line in file)
     for path in (*earlier, Path(name)):
         path.unlink(missing_ok=True)
 
 
 def earlier_answers(out: Path, style: str, settings: dict[str, str], paths: Iterable[str]) -> Earlier:
     """The answers in the journals of `out`, and in `out` itself unless a stopped run was about to replace it."""
-    asked, earlier = {_as_written(path): path for path in paths}, Earlier()
+    asked, earlier = {encodable(path): path for path in paths}, Earlier()
     headers = {path: header for path in _journals(out) if (header := next(_lines(path), None))}
     ours = {path: header for path, header in headers.items() if header["settings"] == settings}
     if headers and not ours:
@@ -80,17 +76,17 @@ def earlier_answers(out: Path, style: str, settings: dict[str, str], paths: Iter
         raise RCDError(f"{out} was begun with other settings ({changes}). {_AFRESH}")
 
     def reuse(row: Prediction, since: int) -> None:
-        path = asked.get(_as_written(row.path or ""))
+        path = asked.get(encodable(row.path or ""))
         if path is None or row.score is None:
             return
         with suppress(OSError):
             if max((status := os.stat(path)).st_mtime_ns, status.st_ctime_ns) <= since:
-                earlier.reusable[path] = row if row.path == path else Prediction(**{**vars(row), "path": path})
+                earlier.reusable[path] = replace(row, path=path)
 
     if all(header["resumes"] for header in ours.values()) and out.exists() and (status := out.stat()).st_size:
-        earlier.is_from_output = True
+        earlier.output_digest = file_digest(out)
         for row in _finished_rows(out, style, settings["model"]):
-            if _as_written(row.path or "") in asked:
+            if encodable(row.path or "") in asked:
                 reuse(row, status.st_mtime_ns)
             else:
                 earlier.others.append(row)
@@ -101,14 +97,9 @@ def earlier_answers(out: Path, style: str, settings: dict[str, str], paths: Iter
     return earlier
 
 
-def _prefix(target: Path) -> str:
-    """The start of a journal's name. The digest tells apart outputs whose long names begin alike."""
-    return f".{target.name[:40]}.{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]}."
-
-
 def _journals(out: Path) -> list[Path]:
-    target = Path(os.path.realpath(out))
-    return sorted(target.parent.glob(f"{glob.escape(_prefix(target))}*{_SUFFIX}"))
+    prefix = hidden_beside(out, ".")
+    return sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}*{_SUFFIX}"))
 
 
 def _append(file: IO[bytes], entry: dict[str, Any]) -> None:
@@ -120,11 +111,6 @@ def _lines(journal: Path) -> Iterator[dict[str, Any]]:
     """A journal's entries, up to the one that a kill or a power cut left incomplete."""
     with journal.open("rb") as file, suppress(ValueError):
         yield from map(json.loads, file)
-
-
-def _as_written(path: str) -> str:
-    """A path as a CSV file holds it, which cannot hold bytes that are not UTF-8."""
-    return path.encode(errors="backslashreplace").decode()
 
 
 def _from_json(entry: dict[str, Any]) -> Prediction:

@@ -34,7 +34,7 @@ class Settings:
     max_body_mb: float = MAX_BODY_MB
     max_megapixels: float = MAX_MEGAPIXELS
     drift_tolerance: float = TOLERANCE
-    patience_seconds: float = 10
+    idle_seconds: float = 10
     """How long a client may take over its headers, or pause in its body."""
     body_seconds: float = 60
     reload_seconds: float = 0.5

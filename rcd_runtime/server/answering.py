@@ -1,12 +1,13 @@
 """The model in service: reloading it when its files change, and answering uploads with it in batches."""
 
 import asyncio
+import queue
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from rcd_runtime.images.batches import Batch
 from rcd_runtime.images.decoding import header_of
+from rcd_runtime.images.files import file_version
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.predict.drift import CAUSES, Drift, DriftMonitor, NoReferenceError
 from rcd_runtime.predict.loading import FOLDER_FILES, is_onnx, load
@@ -45,18 +47,18 @@ class ModelWatcher:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._seen = self._tried = _fingerprint(settings.model)
+        self._seen = self._tried = _file_versions(settings.model)
         self.current = self._load()
         self.failure: str | None = None
         """Why the files that are there now are not being served."""
 
     def watch(self, stopped: threading.Event) -> None:
         while not stopped.wait(self._settings.reload_seconds):
-            self.look()
+            self.poll()
 
-    def look(self) -> None:
-        """Load the files if they have changed and have then stayed the same for one look, as a finished copy does."""
-        before, self._seen = self._seen, _fingerprint(self._settings.model)
+    def poll(self) -> None:
+        """Load the files if they have changed and have then stayed the same for one poll, as a finished copy does."""
+        before, self._seen = self._seen, _file_versions(self._settings.model)
         if self._seen != before or self._seen == self._tried:
             return
         self._tried = self._seen
@@ -76,8 +78,7 @@ class ModelWatcher:
         model = load(settings.model, settings.device, settings.precision)
         # This shows that the model runs, and spares the first client the engine's start.
         model.run([model.prepare(np.zeros((256, 256, 3), np.uint8))])
-        if model.threshold_value is None:
-            log.warning("The model has no threshold and accepts everything. Run `rcd calibrate`.")
+        model.warn_without_threshold()
         try:
             monitor = model.drift_monitor(settings.drift_tolerance)
         except NoReferenceError as error:
@@ -86,14 +87,12 @@ class ModelWatcher:
         return Served(model, monitor, monitor.report())
 
 
-def _fingerprint(model: Path) -> list[tuple[int, ...]]:
-    """What changes when a model's files do, or when a link is turned to other ones."""
+def _file_versions(model: Path) -> list[tuple[int, ...]]:
     files = [model, Path(f"{model}.data")] if is_onnx(model) else [model / name for name in FOLDER_FILES]
     found: list[tuple[int, ...]] = []
     for file in files:
         with suppress(OSError):
-            status = file.stat()
-            found.append((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            found.append(file_version(file.stat()))
     return found
 
 
@@ -148,17 +147,14 @@ class Answerer:
         self._admitted = 0
         metrics.queued.set_function(lambda: self._admitted)
         self._small, self._large = decoding_pool(), ThreadPoolExecutor(1)
-        self._waiting: deque[_Job] = deque()
-        self._changed, self._is_closed = threading.Condition(), False
+        self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._runner = threading.Thread(target=self._run_batches, daemon=True)
         self._runner.start()
 
     def close(self) -> None:
         for pool in (self._small, self._large):
             pool.shutdown(cancel_futures=True)
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
+        self._waiting.put(None)
         self._runner.join()
 
     def require_room(self, images: int) -> None:
@@ -197,9 +193,7 @@ class Answerer:
             return type(fault)(str(fault).replace("the given image", upload.name or "the image", 1))
         assert pixels is not None
         job = _Job(served, pixels)
-        with self._changed:
-            self._waiting.append(job)
-            self._changed.notify()
+        self._waiting.put(job)
         return await asyncio.wrap_future(job.answer)
 
     def _prepare(self, served: Served, upload: Upload, most_pixels: int | None) -> np.ndarray | None:
@@ -213,23 +207,16 @@ class Answerer:
         return None if most_pixels and width * height > most_pixels else served.model.prepare(upload.contents)
 
     def _run_batches(self) -> None:
-        while jobs := self._next_batch():
-            if jobs := [job for job in jobs if job.answer.set_running_or_notify_cancel()]:
-                self._run(jobs)
+        """Run all that waits, up to a batch, until a None comes. A lone image runs at once; others gather meanwhile."""
+        taken: list[_Job | None] = []
+        while None not in taken:
+            taken = [self._waiting.get()]
+            taken += [self._waiting.get() for _ in range(min(self._waiting.qsize(), self._settings.batch_size - 1))]
+            wanted = [job for job in taken if job and job.answer.set_running_or_notify_cancel()]
+            for served, jobs in groupby(wanted, lambda job: job.served):
+                self._run(served, list(jobs))
 
-    def _next_batch(self) -> list[_Job]:
-        """All that waits for one model, up to a batch. A lone image runs at once, and others gather meanwhile."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_closed)
-            jobs: list[_Job] = []
-            while self._waiting and len(jobs) < self._settings.batch_size:
-                if jobs and self._waiting[0].served is not jobs[0].served:
-                    break
-                jobs.append(self._waiting.popleft())
-            return jobs
-
-    def _run(self, jobs: list[_Job]) -> None:
-        served = jobs[0].served
+    def _run(self, served: Served, jobs: list[_Job]) -> None:
         try:
             predictions = served.model.answer(Batch(jobs, [None] * len(jobs), [job.pixels for job in jobs]))
             _note_drift(served, predictions)

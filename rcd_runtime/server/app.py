@@ -40,6 +40,7 @@ _BODY = {
     "required": True,
     "content": {"multipart/form-data": {"schema": _FILES}, "application/octet-stream": {"schema": _BINARY}},
 }
+_TEXT = {"content": {"text/plain": {"schema": {"type": "string"}}}}
 _REFUSED_CLIENTS = {401: "The token is missing or wrong.", 403: "The request came from, or for, another site."}
 _REFUSED_UPLOADS = {
     400: "The body is malformed.",
@@ -72,11 +73,11 @@ class ModelInfo(BaseModel):
 def _create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, metrics: Metrics) -> FastAPI:
     app = FastAPI(title="rcd", summary='A classifier that can answer "unknown".', version=__version__, redoc_url=None)
     reader, page = UploadReader(settings), Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    guarded: dict[str, Any] = {"dependencies": [_guard(settings.token)], "responses": _described(_REFUSED_CLIENTS)}
+    guard, refusals = [_guard(settings.token)], _described(_REFUSED_CLIENTS)
 
     @app.post(
         "/predict",
-        dependencies=guarded["dependencies"],
+        dependencies=guard,
         responses=_described(_REFUSED_CLIENTS | _REFUSED_UPLOADS),
         openapi_extra={"requestBody": _BODY},
     )
@@ -97,7 +98,7 @@ def _create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, m
         metrics.seconds.observe(time.monotonic() - start)
         return predictions
 
-    @app.get("/model", **guarded)
+    @app.get("/model", dependencies=guard, responses=refusals)
     async def model() -> ModelInfo:
         """The model in service, and the drift of its answers."""
         served = watcher.current
@@ -109,7 +110,7 @@ def _create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, m
             reload_error=watcher.failure,
         )
 
-    @app.get("/metrics", response_class=Response, **{**guarded, "responses": _with_text(guarded["responses"])})
+    @app.get("/metrics", response_class=Response, dependencies=guard, responses={200: _TEXT, **refusals})
     async def prometheus_metrics() -> Response:
         """Counts, times and drift, in Prometheus's text format."""
         return PlainTextResponse(generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
@@ -128,10 +129,6 @@ def _create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, m
 
 def _described(refusals: dict[int, str]) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Refusal, "description": cause} for status, cause in refusals.items()}
-
-
-def _with_text(responses: dict[int | str, Any]) -> dict[int | str, Any]:
-    return {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}, **responses}
 
 
 def _guard(token: str | None) -> Any:
@@ -171,7 +168,7 @@ class Server:
             opened.callback(answerer.close)
             config = uvicorn.Config(
                 _create_app(settings, self.watcher, answerer, metrics),
-                http=_impatient_protocol(settings.patience_seconds),
+                http=_protocol_with_timeout(settings.idle_seconds),
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -195,7 +192,7 @@ class Server:
         self._uvicorn.should_exit = True
 
 
-def _impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
+def _protocol_with_timeout(seconds: float) -> type[asyncio.Protocol]:
     """uvicorn's protocol, which by itself waits for ever for a request's headers, or for the rest of a refused body."""
 
     class Protocol(H11Protocol):

@@ -62,13 +62,13 @@ class UploadReader:
             raise HTTPException(413, f"The body is over this server's limit of {self._settings.max_body_mb:g} MB.")
 
     async def _chunks(self, request: Request) -> AsyncIterator[bytes]:
-        patience, whole = self._settings.patience_seconds, self._settings.body_seconds
+        pause, whole = self._settings.idle_seconds, self._settings.body_seconds
         deadline, stream = time.monotonic() + whole, request.stream()
         try:
-            while chunk := await asyncio.wait_for(anext(stream, b""), min(patience, deadline - time.monotonic())):
+            while chunk := await asyncio.wait_for(anext(stream, b""), min(pause, deadline - time.monotonic())):
                 yield chunk
         except asyncio.TimeoutError:
-            cause = f"The body came too slowly: it may pause for {patience:g} s, and take {whole:g} s in all."
+            cause = f"The body came too slowly: it may pause for {pause:g} s, and take {whole:g} s in all."
             raise HTTPException(408, cause, _CLOSE) from None
         except ClientDisconnect:
             raise HTTPException(400, "The client left before its body was complete.") from None

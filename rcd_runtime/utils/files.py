@@ -1,6 +1,7 @@
 """The one way to write a file, so that a kill, a full disk or a second writer never costs the previous version."""
 
 import glob
+import hashlib
 import json
 import os
 import stat
@@ -24,6 +25,17 @@ def is_descriptor(path: str | Path) -> bool:
 def is_stream(path: Path) -> bool:
     """Whether the path is a device, a pipe or the like, which is written to and never replaced."""
     return is_descriptor(path) or (path.exists() and not path.is_file())
+
+
+def encodable(text: str) -> str:
+    """Text that can be written as UTF-8. A file name that is not UTF-8 arrives with surrogates, which are escaped."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def hidden_beside(path: Path, suffix: str) -> Path:
+    """A hidden file that belongs to `path`. The digest tells apart files whose long names begin alike."""
+    target = Path(os.path.realpath(path))
+    return target.with_name(f".{target.name[:40]}.{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:8]}{suffix}")
 
 
 def refuse_read_only(path: Path) -> None:

@@ -4,7 +4,6 @@ What we wrote is known from a hidden record: one beside each single output, and 
 without a record, such as one from an earlier version, is ours only if its kind recognises its contents.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +14,10 @@ from typing import NamedTuple
 from rcd_runtime.images.files import file_digest
 from rcd_runtime.scan import is_image
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import is_stream, refuse_read_only, replacing, write_json
+from rcd_runtime.utils.files import hidden_beside, is_stream, refuse_read_only, replacing, write_json
 
 RECORD_NAME = ".written_by_rcd"
-_MODEL_SUFFIXES = (".onnx", ".pth", ".safetensors")
-_LONGEST_NAME_BYTES = 200
+_MODEL_ENDINGS = (".onnx", ".onnx.data", ".pth", ".safetensors")
 
 
 class OutputKind(NamedTuple):
@@ -71,11 +69,9 @@ def check_output(path: Path, kind: OutputKind, overwrite: bool = False) -> None:
     if is_stream(path) and not path.is_dir():
         return
     target = Path(os.path.realpath(path))
-    suffix = target.suffix.lower()
-    is_photo_or_model = (
-        is_image(target) or suffix in _MODEL_SUFFIXES or (target.name == "model.json" and target.exists())
-    )
-    if path.is_dir() or (is_photo_or_model and (not kind.suffix or suffix != kind.suffix)):
+    name = target.name.lower()
+    is_photo_or_model = is_image(target) or name.endswith(_MODEL_ENDINGS) or (name == "model.json" and target.exists())
+    if path.is_dir() or (is_photo_or_model and not (kind.suffix and name.endswith(kind.suffix))):
         raise RCDError(
             f"--out must name a file for the results, and {path} is a folder, an image or a part of a model."
         )
@@ -85,15 +81,15 @@ def check_output(path: Path, kind: OutputKind, overwrite: bool = False) -> None:
 
 
 @contextmanager
-def writing_output(path: Path, kind: OutputKind, overwrite: bool = False, extends: bool = False) -> Iterator[Path]:
+def writing_output(path: Path, kind: OutputKind, overwrite: bool = False, extends: str = "") -> Iterator[Path]:
     """Yield a temporary path that replaces `path` once it is written, if `check_output` allows that by then.
 
     Args:
         path: The output.
         kind: What is written.
         overwrite: As for `check_output`.
-        extends: Whether the new file holds all that the old one did. Nothing is lost then, but if the old one had
-            been edited, so has the new one.
+        extends: The digest of a version of the file that the new one holds whole. Replacing that version loses
+            nothing, but if it had been edited, the new one counts as edited too.
     """
     if is_stream(path):
         check_output(path, kind)
@@ -101,25 +97,19 @@ def writing_output(path: Path, kind: OutputKind, overwrite: bool = False, extend
         return
     with replacing(path) as partial:
         yield partial
-        check_output(path, kind, overwrite or extends)
+        before = file_digest(path) if path.is_file() else None
+        check_output(path, kind, overwrite or before == extends)
         digests = [file_digest(partial)]
         if why_not_replace(path, kind, _record_of(path)):
-            digests = [] if extends else digests
-        elif path.is_file() and (before := file_digest(path)) not in digests:
+            digests = [] if before == extends else digests
+        elif before and before not in digests:
             digests.append(before)
-        record = _record_path(path)
+        record = hidden_beside(path, RECORD_NAME)
         record.unlink(missing_ok=True)  # It may be another user's, or a link.
         write_json(record, Record(kind.command, digests, kind.model)._asdict())
 
 
-def _record_path(path: Path) -> Path:
-    target = Path(os.path.realpath(path))
-    name = os.fsencode(target.name)
-    stem = target.name if len(name) <= _LONGEST_NAME_BYTES else hashlib.sha256(name).hexdigest()
-    return target.with_name(f".{stem}{RECORD_NAME}")
-
-
 def _record_of(path: Path) -> Record | None:
     with suppress(OSError, ValueError, TypeError):
-        return Record(**json.loads(_record_path(path).read_bytes()))
+        return Record(**json.loads(hidden_beside(path, RECORD_NAME).read_bytes()))
     return None

@@ -1,7 +1,8 @@
-"""Reads CSV files as people save them, and writes Markdown tables and CSV that is safe to open in a spreadsheet."""
+"""Reads CSV and JSON as people save them, and writes Markdown tables and CSV that is safe to open in a spreadsheet."""
 
 import csv
 import io
+import json
 import math
 import os
 import re
@@ -10,13 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import write_text
+from rcd_runtime.utils.files import encodable, write_text
 
 DELIMITERS = ",;\t"
 HEADER_SEARCH_ROWS = 50
 MAX_FILE_BYTES = 10**9
+TOO_DEEP = "is nested more deeply than the limit of about 1,000 levels."
 
 # Text that already starts with apostrophes before such a character gains one more, so that reading can undo it.
 _NEEDS_ESCAPE = re.compile(r"'*[=+\-@\t\r]")
@@ -54,7 +57,7 @@ class Table:
     def rows(self, least_width: int = 1) -> Iterator[tuple[int, list[str]]]:
         """The line and the cells of each row that is not empty. A short row is filled up to the header's length."""
         width = max(position for position, name in enumerate(self.header) if name) + 1
-        for line, cells in records(self.path, self.content, self.delimiter):
+        for line, cells in records(self.path, self.content, self.delimiter, skipinitialspace=True, strict=True):
             if line <= self.header_line or not "".join(cells).strip():
                 continue
             if len(cells) < least_width or "".join(cells[width:]).strip():
@@ -133,6 +136,20 @@ def text_lines(path: str | Path, content: bytes) -> Iterator[str]:
         raise RCDError(f'{path} is not UTF-8 text. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".') from error
 
 
+def parse_json(text: str | bytes, where: object, remedy: str, **options: Any) -> Any:
+    """`json.loads` with these `options`. Its errors say `where` the text is from, and end in the `remedy`."""
+    try:
+        return json.loads(text, **options)
+    except RCDError:
+        raise
+    except UnicodeDecodeError as error:
+        raise RCDError(f"{where} is not UTF-8 text. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise RCDError(f"{where} {TOO_DEEP}") from error
+    except ValueError as error:
+        raise RCDError(f"{where} is not valid JSON ({error}). {remedy}") from error
+
+
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """CSV in which no text is run as a formula. None becomes an empty cell.
 
@@ -143,8 +160,7 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     writer = csv.writer(buffer)
     writer.writerow(map(_escape, header))
     writer.writerows(map(_escape, row) for row in rows)
-    # A file name that is not UTF-8 arrives with surrogates, which could not be written.
-    return buffer.getvalue().encode(errors="backslashreplace").decode()
+    return encodable(buffer.getvalue())
 
 
 def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -185,9 +201,9 @@ def unescape(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _NEEDS_ESCAPE.match(cell) else cell
 
 
-def records(path: str | Path, content: bytes, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def records(path: str | Path, content: bytes, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """Each record with the number of the line on which it starts."""
-    reader = csv.reader(text_lines(path, content), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    reader = csv.reader(text_lines(path, content), delimiter=delimiter, **dialect)
     line = 1
     try:
         for cells in reader:
@@ -202,7 +218,7 @@ def records(path: str | Path, content: bytes, delimiter: str, strict: bool = Tru
 def possible_headers(path: str | Path, content: bytes) -> Iterator[Table]:
     """The table that each of the first rows would head, with each delimiter. Titles and `sep=` may precede a header."""
     for delimiter in DELIMITERS:
-        for line, cells in islice(records(path, content, delimiter, strict=False), HEADER_SEARCH_ROWS):
+        for line, cells in islice(records(path, content, delimiter, skipinitialspace=True), HEADER_SEARCH_ROWS):
             yield Table(path, content, delimiter, line, [cell.strip() for cell in cells])
 
 

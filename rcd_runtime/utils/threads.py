@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MAX_THREADS = 8
-_PATIENCE_SECONDS = 0.01
+_BATCH_WAIT_SECONDS = 0.01
 
 
 def decoding_pool() -> ThreadPoolExecutor:
@@ -66,7 +66,7 @@ def live_batches(work: Callable[[Item], Result], items: Iterable[Item], size: in
     try:
         while True:
             try:
-                future = arrived.get(timeout=_PATIENCE_SECONDS if batch else None)
+                future = arrived.get(timeout=_BATCH_WAIT_SECONDS if batch else None)
             except queue.Empty:
                 pass
             else:

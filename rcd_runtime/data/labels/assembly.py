@@ -12,7 +12,7 @@ from rcd_runtime.data.catalogue import PARTS, TEST, TRAIN, Catalogue, Entry, cla
 from rcd_runtime.data.labels.label_file import LabelFile, Labels, NoLabelsError, Row
 from rcd_runtime.data.labels.locating import Locator
 from rcd_runtime.data.meanings import means_not_labelled, only_holds_files, part_named, part_of_path
-from rcd_runtime.data.names import portable, quoted
+from rcd_runtime.data.names import is_one_to_one, portable, quoted
 from rcd_runtime.utils.constants import CANDIDATE_PREFIX, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
@@ -194,8 +194,7 @@ def _names_by_folder(entries: list[Entry]) -> dict[str, str]:
     names: dict[str, str] = {}
     for part in (*PARTS, ""):
         new = {number: class_name(folder) for number, folder in sorted(pairs[part]) if number not in names}
-        is_one_to_one = len(pairs[part]) == len(dict(pairs[part])) == len({folder for _, folder in pairs[part]})
-        if is_one_to_one and all(name and not part_named(name) for name in new.values()):
+        if is_one_to_one(pairs[part]) and all(name and not part_named(name) for name in new.values()):
             names |= new
     all_names = [names.get(number, number) for number in numbers]
     if any(map(only_holds_files, names.values())):

@@ -36,6 +36,7 @@ from rcd_runtime.images.decoding import SHARES
 from rcd_runtime.scan import IMAGE_SUFFIXES
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.tabular import TOO_DEEP
 
 CVAT_NAMES = "synsets.txt"
 NAME_FILES = (CVAT_NAMES, "classes.txt", "class_names.txt", "classnames.txt", "labels.txt")
@@ -187,7 +188,7 @@ def read_label_studio(file: LabelFile) -> Labels | None:
         rows += _task_rows(number, str(task["data"].get(image) or ""), values)
     ignored = [name for name in (*data.names, *controls) if name not in (image, control)]
     taken = [f"images from {image!r}", f"{'boxes and ' * any(row.box for row in rows)}labels from {control!r}"]
-    return _as_votes(Labels("Label Studio's JSON", rows, taken, ignored, unit="task"))
+    return Labels("Label Studio's JSON", rows, taken, ignored, trust=Trust.EXPORTED, unit="task", holds_votes=True)
 
 
 def read_label_studio_table(file: LabelFile) -> Labels | None:
@@ -199,8 +200,10 @@ def read_label_studio_table(file: LabelFile) -> Labels | None:
     drawn = [at for at in range(len(sheet.names)) if any('"rectanglelabels"' in cell for cell in sheet.sample(at))]
     if drawn and ("label" not in file.columns or sheet.named(file.columns["label"]) in drawn):
         control = sheet.named(_chosen_control(file, [sheet.names[at] for at in drawn]))
-        return _as_votes(_read_rectangles(sheet, title, path_column(file, sheet, bookkeeping), control))
-    return _as_votes(read_sheet(file, title, bookkeeping=bookkeeping))
+        labels = _read_rectangles(sheet, title, path_column(file, sheet, bookkeeping), control)
+    else:
+        labels = read_sheet(file, title, bookkeeping=bookkeeping)
+    return replace(labels, trust=Trust.EXPORTED, holds_votes=True)
 
 
 def _task_results(task: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -254,10 +257,6 @@ def _read_rectangles(sheet: Sheet, title: str, image: int, control: int) -> Labe
     taken = [f"images from {sheet.names[image]!r}", f"boxes and labels from {sheet.names[control]!r}"]
     ignored = [name for at, name in enumerate(sheet.names) if at not in (image, control)]
     return Labels(title, rows, taken, ignored, unit=sheet.unit)
-
-
-def _as_votes(labels: Labels) -> Labels:
-    return replace(labels, trust=Trust.EXPORTED, holds_votes=True)
 
 
 def read_hugging_face(file: LabelFile) -> Labels | None:
@@ -358,7 +357,7 @@ def read_labels(file: LabelFile) -> Labels | None:
     except RCDError:
         raise
     except RecursionError as error:
-        raise RCDError(f"{file.path} is nested more deeply than the limit of about 1,000 levels.") from error
+        raise RCDError(f"{file.path} {TOO_DEEP}") from error
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         if not file.is_json:
             raise

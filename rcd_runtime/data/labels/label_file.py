@@ -15,7 +15,7 @@ from rcd_runtime.data.names import quoted
 from rcd_runtime.images.decoding import Box
 from rcd_runtime.scan import has_image_suffix
 from rcd_runtime.utils.errors import RCDError, suggest
-from rcd_runtime.utils.tabular import Table, possible_headers, read_limited, text_lines
+from rcd_runtime.utils.tabular import Table, parse_json, possible_headers, read_limited, text_lines
 
 FILE_COLUMNS = re.compile(r"(image|img|photo|picture|file|rel|relative|full|f)(file)?(path|name|id|url)?s?|path|url")
 ID_COLUMNS = re.compile(r"id|idcode|name|(sample|isic)id")
@@ -194,9 +194,10 @@ class LabelFile:
     @cached_property
     def json(self) -> Any:
         """The value of a JSON file, the list of a file of JSON lines, or else None."""
+        remedy = "Export it again."
         if self.path.suffix.lower() in JSON_LINES_SUFFIXES:
-            return [self._parsed(line, f"{self.path}, line {number},") for number, line in self.lines()]
-        return self._parsed(self.content, str(self.path)) if self.is_json else None
+            return [parse_json(line, f"{self.path}, line {number},", remedy) for number, line in self.lines()]
+        return parse_json(self.content, self.path, remedy) if self.is_json else None
 
     @cached_property
     def sheet(self) -> Sheet | None:
@@ -204,12 +205,3 @@ class LabelFile:
         if self.is_json:
             return records_sheet(self.path, self.json)
         return csv_sheet(self.path, self.content, self.columns)
-
-    @staticmethod
-    def _parsed(text: str | bytes, where: str) -> Any:
-        try:
-            return json.loads(text)
-        except UnicodeDecodeError as error:
-            raise RCDError(f"{where} is not UTF-8 text. Save it as UTF-8.") from error
-        except ValueError as error:
-            raise RCDError(f"{where} is not valid JSON ({error}). Export it again.") from error

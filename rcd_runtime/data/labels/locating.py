@@ -101,14 +101,14 @@ class Locator:
         candidates = [images_by_key.get(key, ()) for key in keys]
         if all(len(images) < 2 for images in candidates):
             return [next(iter(_with_suffix_of(n, images)), None) for n, images in zip(names, candidates, strict=True)]
-        return _settle(file, rows, names, candidates, file_part)
+        return _disambiguate(file, rows, names, candidates, file_part)
 
 
 def _is_for_label_files(folder: str | Path) -> bool:
     return bool(_FOLDERS_OF_LABEL_FILES.fullmatch(os.path.basename(os.path.abspath(folder))))
 
 
-def _settle(
+def _disambiguate(
     file: LabelFile, rows: Sequence[Row], names: list[str], candidates: Sequence[Sequence[str]], file_part: str | None
 ) -> list[str | None]:
     """Choose among files of one name by the row's part, by its label, and by the folder that holds most rows."""
@@ -140,8 +140,8 @@ def _settle(
             )
         # Where names repeat among the parts, test/5.jpg must not stand in for a missing train/5.jpg.
         own_part = row.part or file_part or TRAIN
-        is_astray = ranked and part_of_path(ranked[0]) not in (own_part, None) and not row.part and by_part[own_part]
-        found.append(ranked[0] if ranked and not is_astray else None)
+        is_elsewhere = ranked and part_of_path(ranked[0]) not in (own_part, None) and not row.part and by_part[own_part]
+        found.append(ranked[0] if ranked and not is_elsewhere else None)
     return found
 
 

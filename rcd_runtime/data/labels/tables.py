@@ -25,7 +25,7 @@ from rcd_runtime.data.labels.label_file import (
     names_images,
 )
 from rcd_runtime.data.meanings import part_named
-from rcd_runtime.data.names import quoted
+from rcd_runtime.data.names import is_one_to_one, quoted
 from rcd_runtime.images.decoding import SHARES, Box
 from rcd_runtime.utils.errors import RCDError, suggest
 from rcd_runtime.utils.tabular import read_numbers
@@ -252,8 +252,7 @@ def _label_column(file: LabelFile, sheet: Sheet, used: set[int | None], is_expor
 
 
 def _correspond(sheet: Sheet, first: int, second: int) -> bool:
-    pairs = {(cells[first], cells[second]) for _, cells in sheet.rows()}
-    return len(pairs) == len(dict(pairs)) == len({name for _, name in pairs})
+    return is_one_to_one({(cells[first], cells[second]) for _, cells in sheet.rows()})
 
 
 def _refuse_one_of_one_hot(sheet: Sheet, label: int, free: list[int]) -> None:

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from rcd_runtime.cli import COMMANDS, command_parser, commands, main
+from rcd_runtime.cli import command_parser, commands, main
 from tests.runtime.data.layouts import write_folders
 from tests.test_docs import ROOT
 
@@ -76,8 +76,8 @@ def test_every_module_that_can_run_is_a_command():
     assert {each.module for each in commands().values()} == {f"{file.parts[-3]}.cli.{file.stem}" for file in files}
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_option_of_the_runtime_is_explained(name):
+@pytest.mark.parametrize("name", commands())
+def test_every_option_is_explained(name):
     parser = command_parser(name)
     assert not [action.dest for action in parser._actions if not action.help]
     assert "--import MODULE" in parser.format_help()

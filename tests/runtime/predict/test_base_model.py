@@ -23,7 +23,7 @@ def test_frames_are_answered_while_the_source_waits_for_the_next():
 
 
 def test_a_fast_source_gets_full_batches(monkeypatch):
-    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 5)  # On a busy machine every source is slow at times.
+    monkeypatch.setattr(threads, "_BATCH_WAIT_SECONDS", 5)  # On a busy machine every source is slow at times.
     model = Brightness()
     assert [each.score for each in model.stream((png(level) for level in range(70)), 32)] == list(range(70))
     assert model.sizes == [32, 32, 6]

@@ -152,7 +152,7 @@ def test_a_failed_batch_is_a_503_and_the_next_is_answered(model):
 
 
 def test_slow_clients_take_no_place_in_the_queue_and_are_sent_away(model):
-    with running("m", max_queue=1, patience_seconds=1) as client, ExitStack() as stack:
+    with running("m", max_queue=1, idle_seconds=1) as client, ExitStack() as stack:
         port = client.base_url.port
         silent = stack.enter_context(socket.create_connection(("127.0.0.1", port), timeout=20))
         silent.sendall(b"POST /predict HTTP/1.1\r\nHo")

@@ -1,6 +1,7 @@
 """The rule for replacing a file, alone and as `predict --out` applies it."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -69,19 +70,51 @@ def test_predict_may_run_again_until_a_line_is_deleted(name):
     assert "was changed after rcd predict wrote it" in refusal(*PREDICT, name)
 
 
-@pytest.mark.parametrize("style", ["csv", "json"])
+@pytest.mark.parametrize("style", ["csv", "json", "table"])
 def test_answers_without_a_record_are_known_by_their_contents(style):
-    printed = rcd("predict", "m", "inbox", "--format", style).out.encode()
-    for edited in (printed.replace(b"red", b"blue", 1), printed + b"checked\n", printed[:-9]):
+    Path("inbox/0 two  spaces, \u732b.png").write_bytes(png(green=99))
+    Path(os.fsdecode(b"inbox/\xff.png")).write_bytes(png(blue=99))
+    Path("inbox/0.png").write_bytes(b"")
+    printed = rcd("predict", "m", "inbox", "--format", style, status=1).out.encode()
+    for edited in (printed.replace(b"green", b"blue", 1), printed + b"checked\n", printed[:-9]):
         Path(f"a.{style}").write_bytes(edited)
         assert "did not write" in refusal(*PREDICT, f"a.{style}")
     Path(f"a.{style}").write_bytes(printed)
-    rcd(*PREDICT, f"a.{style}")
+    rcd(*PREDICT, f"a.{style}", status=1)
 
 
 def test_a_correction_that_a_resumed_run_kept_is_still_protected():
     rcd(*PREDICT, "a.csv")
-    Path("a.csv").write_bytes(Path("a.csv").read_bytes().replace(b"red", b"blue", 1))
+    Path("a.csv").write_bytes(Path("a.csv").read_bytes().replace(b",red,", b",blue,", 1))
     rcd(*PREDICT, "a.csv", "--resume")
     assert "was changed" in refusal(*PREDICT, "a.csv")
     assert csv_rows("a.csv")[0]["prediction"] == "blue"
+
+
+def test_a_correction_that_is_made_during_a_resumed_run_is_kept(monkeypatch):
+    rcd(*PREDICT, "a.csv")
+    corrected = Path("a.csv").read_bytes().replace(b",red,", b",blue,", 1)
+    Path("inbox/new.png").write_bytes(png(99))
+    run = Brightness.run
+    with monkeypatch.context() as patch:
+        patch.setattr(Brightness, "run", lambda *arguments: Path("a.csv").write_bytes(corrected) and run(*arguments))
+        assert "was changed" in refusal(*PREDICT, "a.csv", "--resume")
+    assert Path("a.csv").read_bytes() == corrected
+    assert "4 of 4 photos are answered" in rcd(*PREDICT, "a.csv", "--resume").err
+    assert [row["prediction"] for row in csv_rows("a.csv")] == ["blue", "", "red", "red"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.txt"])
+def test_predict_may_run_again_with_another_model_or_format_and_on_a_copy(name, monkeypatch):
+    rcd(*PREDICT, name, "--resume")
+    shutil.copy(name, f"copy of {name}")
+    monkeypatch.setattr(predict, "load", lambda *_: Brightness("second"))
+    for out in (name, f"copy of {name}"):
+        rcd(*PREDICT, out), rcd(*PREDICT, out, "--format", "csv")
+        assert {row["model_id"] for row in csv_rows(out)} == {"second"}
+
+
+@pytest.mark.parametrize("name", ["inbox/9.png", "m.onnx", "m.onnx.data", "model.json", "epoch_1.pth", "inbox"])
+def test_overwrite_does_not_reach_a_photo_a_model_or_a_folder(name):
+    Path(name).touch()
+    assert "--out must name a file" in refusal(*PREDICT, name, "--overwrite")
