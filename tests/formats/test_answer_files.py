@@ -25,7 +25,7 @@ def test_the_predictions_give_the_metrics_beside_them(version):
 def test_results_and_a_bench_folder_are_reported():
     rcd("report", "results", "bench", "--out", "report.html")
     page = Path("report.html").read_text(encoding="utf-8")
-    assert f">{100 * read_json('results/metrics.json')['oscr/hard']:.1f}<" in page
+    assert f">{read_json('results/metrics.json')['oscr/hard']:.3f}<" in page
     assert all(row["name"] in page for row in csv_rows("bench/table.csv"))
 
 

@@ -60,8 +60,8 @@ def test_every_command_says_to_upgrade_for_a_newer_format(folder, pinned):
         (lambda it: it["model"]["head"].update(num_classes=4), "is damaged"),
         (lambda it: it.pop("record"), "is damaged"),
         (lambda it: it["classes"].append("red"), "must name 3 different classes"),
-        (lambda it: it.update(classes="abc"), "must name 3 different classes"),
-        (lambda it: it.update(classes=["a", "", "c"]), "must name 3 different classes"),
+        (lambda it: it.update(classes="abc"), "damaged at classes"),
+        (lambda it: it.update(classes=["a", "", "c"]), "damaged at classes.1"),
     ],
 )
 def test_an_edit_that_would_change_the_answers_is_refused(edit, message, description, folder, pinned):

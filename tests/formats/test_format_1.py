@@ -26,6 +26,8 @@ def test_evaluate_writes_the_pinned_predictions(pinned, tmp_path):
     rcd("evaluate", pinned / "model", pinned / "photos", "--out", tmp_path)
     rows, expected = csv_rows(tmp_path / "predictions.csv"), csv_rows(pinned / "predictions.csv")
     scores, expected_scores = ([float(row.pop("score")) for row in each] for each in (rows, expected))
+    threshold = rcd_mm.load(pinned / "model").threshold.value
+    assert [row.pop("verdict") for row in rows] == ["known" if each >= threshold else "unknown" for each in scores]
     assert rows == expected
     assert scores == pytest.approx(expected_scores, abs=1e-4)
 

@@ -28,6 +28,9 @@ pytestmark = pytest.mark.usefixtures("workspace")
 
 def assert_same_weights(folder, stored):
     expected, found = (load_file(Path(each, "model.safetensors")) for each in (stored, folder))
+    for tensors in (expected, found):
+        if (groups := tensors.get("evidence.groups")) is not None:  # Their numbers mean nothing.
+            tensors["evidence.groups"] = groups[:, None] == groups
     assert_close({name: found[name] for name in expected}, expected, atol=1e-3, rtol=1e-3)
 
 
