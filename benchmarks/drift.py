@@ -84,13 +84,13 @@ def main() -> None:
         if name == "birds":
             print(darkened_birds(args.data / name, model, scores[is_known], rng), end="\n\n", flush=True)
             print(steady_streams(scores[is_known], rng), end="\n\n", flush=True)
-        evidence = f"{len(model.calibration_scores):,} ({effective_size(model.calibration_groups):,.0f})"
+        calibration = f"{len(model.calibration_scores):,} ({effective_size(model.calibration_groups):,.0f})"
         for kind, own in (("known", scores[is_known]), ("all", scores)):
             found = delays(model, (rng.permutation(own) for _ in range(ORDERS)))
             rows.append(
-                [name, evidence, f"{len(own):,} {kind}", f"{np.mean(own >= model.threshold_value):.1%}", *found]
+                [name, calibration, f"{len(own):,} {kind}", f"{np.mean(own >= model.threshold_value):.1%}", *found]
             )
-    print(markdown_table(["Set", "Evidence (independent)", "Test photos", "Accepted", *HEADER], rows))
+    print(markdown_table(["Set", "Calibration photos (independent)", "Test photos", "Accepted", *HEADER], rows))
 
 
 if __name__ == "__main__":

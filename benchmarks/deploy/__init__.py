@@ -11,7 +11,6 @@ from rcd_runtime.data.samples import Sample
 
 ROOT = Path(__file__).parents[2]
 PEERS = Path(__file__).parent / "peers"
-FIRST_RELEASE = "3bec736"
 
 Rows = Iterator[dict[str, str]]
 
@@ -53,12 +52,6 @@ class Setup:
     def bundle(self) -> Path:
         if not (folder := self.work / "bundle").exists():
             rcd_mm.export(self.model(self.sets[0]), folder, bundle=True)
-        return folder
-
-    def released_code(self) -> Path:
-        if not (folder := self.work / "released").exists():
-            archive = subprocess.check_output(["git", "archive", "--prefix=released/", FIRST_RELEASE], cwd=ROOT)
-            subprocess.run(["tar", "-x"], input=archive, cwd=self.work, check=True)
         return folder
 
     def web_runtime(self) -> Path:

@@ -44,7 +44,7 @@ def int8_quality(setup: Setup) -> Rows:
 
 
 def cropping(setup: Setup) -> Rows:
-    """Each photo that is not square is also resized and cropped, as the first release's example does it."""
+    """Each photo that is not square is also resized and cropped at its centre, as a client might wrongly do."""
     for name in setup.sets:
         model, samples = rcd_mm.load(setup.model(name)), setup.tested(name)
         side = model.classifier.pipeline[0]["short_side"]

@@ -80,20 +80,10 @@ def first_answer(setup: Setup) -> Rows:
         yield from _rows(3 * setup.rounds, commands)
 
 
-def _released_model(setup: Setup) -> Path:
-    """The first release's default model. The data hardly matters to its speed, so the smallest set serves."""
-    if not (folder := setup.work / "released_model").exists():
-        data = setup.data / "steel"
-        fit = ("-m", "rcd_mm", "fit", data, "--split", data / "split.json", "--out", folder)
-        _run(setup.released_code(), sys.executable, *fit)
-    return folder
-
-
 def many_photos(setup: Setup) -> Rows:
     name, photos, python = setup.sets[0], setup.some_paths(setup.photos), _bare_python(setup)
     small, predict = setup.exported(name, int8=True), _PREDICT
     commands = {
-        "the first release": (setup.released_code(), sys.executable, "-m", "rcd_mm", "predict", _released_model(setup)),
         "the model's folder": (ROOT, *predict, setup.model(name)),
         "the float32 file": (ROOT, *predict, setup.exported(name)),
         "the int8 file": (ROOT, *predict, small),

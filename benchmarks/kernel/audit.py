@@ -79,7 +79,7 @@ def outlier_sources(sets: dict[str, Photos], name: str, rng: torch.Generator) ->
         yield "mixed", torch.stack([features[-fewest:] for features in others.values()], dim=1).flatten(0, 1)
 
 
-def with_strays(photos: Photos, source: Tensor, rng: torch.Generator) -> Photos:
+def with_outliers(photos: Photos, source: Tensor, rng: torch.Generator) -> Photos:
     outliers = source[: max(round(OUTLIER_SHARE * len(photos.labels)), LEAST_OUTLIERS)]
     labels = torch.randint(photos.classes, (len(outliers),), generator=rng)
     return Photos(torch.cat([photos.features, outliers]), torch.cat([photos.labels, labels]))
@@ -119,7 +119,7 @@ def precision(ranking: list[int], planted: set[int], excused: set[int]) -> float
 def compare_precision(clean: Photos, source: Tensor, rng: torch.Generator, datalab: bool) -> list[float]:
     """Our precision and that of Datalab's better ranking, for outliers and then for wrong labels."""
     count = len(clean.labels)
-    photos = with_strays(clean, source, rng)
+    photos = with_outliers(clean, source, rng)
     wrong = torch.randperm(count, generator=rng)[: round(WRONG_SHARE * count)]
     photos.labels[wrong] += torch.randint(1, clean.classes, (len(wrong),), generator=rng)
     photos.labels[wrong] %= clean.classes
@@ -151,7 +151,7 @@ def compare_rejection(clean: Photos, source: Tensor | None, rng: torch.Generator
     for fold in range(min(FOLDS, clean.classes) if clean.classes < FEW_CLASSES else 1):
         is_unknown = clean.labels % FOLDS == fold
         known = Photos(clean.features[~is_unknown], clean.labels[~is_unknown].unique(return_inverse=True)[1])
-        photos = known if source is None else with_strays(known, source, rng)
+        photos = known if source is None else with_outliers(known, source, rng)
         trials.append(rejection_figures(photos, len(known.labels), clean.features[is_unknown]))
     return np.mean(trials, axis=0).tolist()
 
