@@ -14,7 +14,7 @@ from mmengine.config import Config
 from benchmarks.study import background_swap, variants  # noqa: F401  (registers them)
 from rcd_mm.apis import configs
 from rcd_mm.apis.network_fit import limit_batch_size
-from rcd_mm.bench import validation
+from rcd_mm.bench import tuning
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.run_state import RunData
@@ -127,10 +127,10 @@ def validate(
                 if is_stored(step, VALIDATION_COLUMNS, key):
                     continue
                 cfg = build(folders, setting, trial, data, fold)
-                validation.use_fold(cfg, fold, len(FOLDS), classes)
+                tuning.use_fold(cfg, fold, len(FOLDS), classes)
                 if classes:
                     limit_batch_size(cfg, len(RunData(cfg).partition.training))
-                measured = validation.validate(cfg, [None if name == OWN_SCORE else name for name in scores])
+                measured = tuning.validate(cfg, [None if name == OWN_SCORE else name for name in scores])
                 rows = [
                     key | {"score": name, "acc": metrics["acc"], "oscr": metrics["oscr/all"]}
                     for name, metrics in zip(scores, measured, strict=True)

@@ -1,7 +1,8 @@
-"""A plan file, expanded into its runs."""
+"""Plan files: what they may hold, as pydantic models, and their expansion into runs."""
 
 import hashlib
 import json
+import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,21 +10,220 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from mmengine.config import Config
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from rcd_mm.apis import configs
-from rcd_mm.bench.plan_values import DataSource, Group, Plan, ScoreSpec, Tune, grid_points, parse_plan
+from rcd_mm.evaluation.summary import TITLES
 from rcd_mm.fitting.origin import flat_settings
-from rcd_mm.report.overview import Layout
+from rcd_mm.osr.scores import SCORES, build_score
+from rcd_mm.report.overview import USUAL_LAYOUT, Layout, PublishedRow
+from rcd_mm.report.ranking import RANKED_BY, option_name
+from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.data.splits import read_split
+from rcd_runtime.utils.constants import ALL_TIERS
 from rcd_runtime.utils.errors import RCDError, suggest
 
+ScoreSpec = str | Mapping[str, Any]
+_KNOWN_ONLY = ("acc", "accept_rate")
+_TABLE_METRICS = [name for name in TITLES if not name.startswith("ccr")]
 PLANS = configs.CONFIGS / "plans"
 _LONGEST_NAME = 120
 # These keys say where and how fast a run is computed, or what it is called, and leave its result alone.
 _INCIDENTAL_KEYS = {"num_workers", "pin_memory", "log_level", "default_hooks", "variants", "work_dir", "planned"}
+
+
+def _must_be(words: str) -> WrapValidator:
+    """Says what a value must be in these words, in the place of pydantic's."""
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"must be {words}; got {value!r}.") from None
+
+    return WrapValidator(check)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _scores(specs: list[Any]) -> list[ScoreSpec]:
+    """The scores without repeats. "all" stands for those that need neither the images nor a training of their own."""
+    if specs == ["all"]:
+        return [name for name, kind in sorted(SCORES.items()) if not kind.is_slow()]
+    built = [build_score(spec).spec() for spec in specs if specs != [None]]
+    return [specs[place] for place, spec in enumerate(built) if spec not in built[:place]]
+
+
+def _metric(key: str) -> str:
+    """The key of `metrics.json`. Without a tier it is that of all unknown images.
+
+    >>> _metric("AUROC"), _metric("oscr/hard"), _metric("acc")
+    ('auroc/all', 'oscr/hard', 'acc')
+    """
+    name, _, tier = key.partition("/")
+    if (name := name.strip().lower()) not in _TABLE_METRICS:
+        raise RCDError(f"There is no metric {name!r}.{suggest(name, _TABLE_METRICS)} Take {', '.join(_TABLE_METRICS)}.")
+    return name if name in _KNOWN_ONLY else f"{name}/{tier.strip() or ALL_TIERS}"
+
+
+Item = TypeVar("Item")
+OneOrMore = Annotated[list[Item], Field(min_length=1), BeforeValidator(_as_list)]
+Name = Annotated[
+    str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), _must_be("a name or a path")
+]
+Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+Seed = Annotated[StrictInt, Field(ge=0), _must_be("a whole number from 0")]
+Share = Annotated[float, Field(ge=0, le=1, strict=True), _must_be("a share from 0 to 1, such as 0.936")]
+Metric = Annotated[str, AfterValidator(_metric)]
+Scores = Annotated[OneOrMore[Any], AfterValidator(_scores)]
+Columns = Annotated[str | dict[str, Any] | None, _must_be("text or a dictionary"), AfterValidator(columns_text)]
+Grid = dict[str, OneOrMore[Any]]
+
+
+def grid_points(grid: Grid) -> list[dict[str, Any]]:
+    """Every combination of the values of a `grid`, whose last key changes fastest."""
+    return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+
+
+class _Section(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_keys(cls, value: Any) -> Any:
+        keys = cls.model_fields
+        for key in map(str, value if isinstance(value, Mapping) else ()):
+            if key not in keys and not key.startswith("_"):
+                raise ValueError(
+                    f"sets {key!r}.{suggest(key, keys)} The keys are {', '.join(keys)}; "
+                    "a variable of your own begins with an underscore."
+                )
+        return value
+
+
+class DataSource(_Section):
+    """One entry of a plan's `data`. What it leaves out is the config's own."""
+
+    root: Name | None = None
+    split: Name | None = None
+    background: Name | None = None
+    columns: Columns = None
+
+
+class Tune(_Section):
+    """A plan's `tune`. Each trial is measured with `scores`, or with its own score if there are none."""
+
+    grid: Grid = {}
+    scores: Scores = []
+    budget: Annotated[StrictInt | None, _must_be("a whole number")] = None
+    folds: Annotated[StrictInt, Field(ge=2), _must_be("a whole number from 2")] = 3
+    metric: Annotated[Metric, Field(pattern="^(oscr/all|auroc/all|acc)$"), _must_be("oscr, auroc or acc")] = RANKED_BY
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> "Tune":
+        if not (self.grid or self.scores):
+            raise ValueError("has nothing to choose from. Give it a grid or scores.")
+        if self.budget is not None and not 1 <= self.budget <= (most := len(grid_points(self.grid))):
+            raise ValueError(f"must have a budget from 1 to the {most} combinations of its grid; got {self.budget}.")
+        return self
+
+    @property
+    def trials(self) -> list[dict[str, Any]]:
+        """The options of each training: a seeded draw of `budget` points of the grid."""
+        points = grid_points(self.grid)
+        drawn = random.Random(0).sample(range(len(points)), self.budget or len(points))
+        return [points[place] for place in sorted(drawn)]
+
+
+class Published(_Section):
+    """A row of published figures, by the plan's name for the data and then by the metric."""
+
+    method: Text
+    source: Text
+    figures: Annotated[dict[str, dict[Metric, Share]], Field(min_length=1)]
+
+
+class Table(_Section):
+    """A plan's `table`."""
+
+    metrics: OneOrMore[Metric] = list(USUAL_LAYOUT.metrics)
+    published: Annotated[list[Published], BeforeValidator(lambda rows: _as_list(rows or []))] = []
+
+
+class Group(_Section):
+    """Settings of which every combination is a run. None stands for the config's own method or split."""
+
+    configs: Annotated[list[Name], BeforeValidator(_as_list)] = []
+    methods: OneOrMore[Name | None] = [None]
+    data: dict[str, DataSource] = {}
+    seeds: OneOrMore[Seed] = [0]
+    options: dict[str, Any] = {}
+    grid: Grid = {}
+    splits: OneOrMore[Name | None] = [None]
+    scores: Scores = []
+    tune: Tune | None = None
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _refuse_one_number(cls, seeds: Any) -> Any:
+        if isinstance(seeds, int):
+            raise ValueError("must be a list, such as [0, 1, 2]: one number could be a seed or a count.")
+        return seeds
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _take_paths_as_roots(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        if misplaced := data.keys() & DataSource.model_fields.keys():
+            raise ValueError(f"must name each data set, as in data = {{'birds': dict({min(misplaced)}=...)}}.")
+        return {name: {"root": each} if isinstance(each, str | Path) else each for name, each in data.items()}
+
+
+class Plan(Group):
+    """A whole plan file. Its own settings are the defaults of its groups."""
+
+    groups: OneOrMore[Group] = [Group()]
+    table: Table = Table()
+
+    def complete_groups(self) -> list[Group]:
+        """Each group's values replace the plan's, except that its `options` are added."""
+        return [
+            self.model_copy(
+                update={key: getattr(group, key) for key in group.model_fields_set}
+                | {"options": self.options | group.options}
+            )
+            for group in self.groups
+        ]
+
+
+def parse_plan(contents: Mapping[str, Any]) -> Plan:
+    """Check a plan. Its first fault is an `RCDError` that begins with the place, such as `groups[1].seeds`."""
+    try:
+        return Plan.model_validate(contents)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"] if step != "[key]")
+    place = "".join(steps).removeprefix(".") or "it"
+    if cause := fault.get("ctx", {}).get("error"):
+        raise RCDError(f"{place}{':' if isinstance(cause, RCDError) else ''} {cause}")
+    if fault["type"] in ("missing", "too_short", "string_too_short"):
+        raise RCDError(f"{place} is {'missing' if fault['type'] == 'missing' else 'empty'}.")
+    wanted = fault["msg"].replace("Input should", "must").replace("valid ", "").partition(" or instance")[0]
+    raise RCDError(f"{place} {wanted}; got {fault['input']!r}.")
 
 
 @dataclass(frozen=True)
@@ -47,7 +247,7 @@ class PlannedRun:
     @property
     def name(self) -> str:
         """The run's folder below the bench's. Plans that share a run and a folder compute it once."""
-        point = ",".join(f"{key.removeprefix('model.')}={value}" for key, value in self.grid_point.items())
+        point = ",".join(f"{option_name(key)}={value}" for key, value in self.grid_point.items())
         parts = [self.data_name, _label(self.config), self.method and _label(self.method), point]
         parts += [self.split and Path(self.split).stem, "tuned" if self.tune else None, f"seed{self.seed}"]
         return "/".join(file_name(part) for part in parts if part)
@@ -108,13 +308,9 @@ def read_plan(
 
 
 def read_layout(plan: str | Path) -> Layout:
-    """What a plan's `table` asks of the table for a paper.
-
-    Args:
-        plan: A file, or the name of a shipped plan.
-    """
+    """What a plan's `table` asks of the table for a paper."""
     with _opened(plan) as (parsed, _):
-        return parsed.table.layout()
+        return Layout(parsed.table.metrics, [PublishedRow(**dict(each)) for each in parsed.table.published])
 
 
 @contextmanager

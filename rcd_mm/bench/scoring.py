@@ -1,37 +1,105 @@
 """A plan's `scores`: more results from one training, computed from the outputs that its folder keeps."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from torch import Tensor
 
-from rcd_mm.bench.outputs import HELD_OUT, OUTPUTS_FILE, TEST, TRAINING, RunOutputs
-from rcd_mm.bench.plan import file_name
-from rcd_mm.bench.plan_values import ScoreSpec
+from rcd_mm.bench.plan import ScoreSpec, file_name
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.processes import is_first_process
 from rcd_mm.engine.run_state import RunData
 from rcd_mm.features.loading import load_classifier
-from rcd_mm.features.predictor import Predictor
-from rcd_mm.fitting.calibration import fit_scores_to
+from rcd_mm.features.predictor import Columns, Predictor, labels_of
+from rcd_mm.fitting.calibration import calibrate_scores, fit_scores_to, score_inputs
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.calibration import decide
 from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
-from rcd_mm.osr.scores import Score, build_score
+from rcd_mm.osr.outputs import LinearLayer, Outputs
+from rcd_mm.osr.scores import FitData, Score, build_score
 from rcd_mm.report.published import SPEED
 from rcd_mm.store.model_files import holds_model
+from rcd_mm.store.ownership import claim
 from rcd_mm.store.results import METRICS_FILE, Run, plotted_rows, predictions_of, read_run, verdicts_of, write_test
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import write_bytes
 from rcd_runtime.utils.progress import log
 
+OUTPUTS_FILE = "outputs.safetensors"
+TRAINING, HELD_OUT, TEST = "training", "held_out", "test"
 MOST_IMAGES_KEPT = 200_000
 """A larger run keeps its outputs only if the plan has scores, since they can take many gigabytes."""
+
+
+@dataclass(frozen=True)
+class RunOutputs:
+    """A network's features and logits for all images of its run, from which most scores can be computed."""
+
+    tensors: dict[str, Tensor]
+    """`PART.features`, `.logits`, `.labels` and any `.head_score`, and any `layer.weight` and `layer.bias`."""
+    tested: list[Sample]
+
+    @classmethod
+    def compute(cls, predictor: Predictor, parts: dict[str, Sequence[Sample]]) -> "RunOutputs":
+        model, tensors = predictor.model, Columns()
+
+        def outputs_of(inputs: Tensor) -> Columns:
+            return {name: each for name, each in model.infer(inputs)._asdict().items() if each is not None}
+
+        for part, samples in parts.items():
+            if samples:
+                needs_images = part != TRAINING and model.head.needs_map and model.head.has_own_score
+                columns = predictor.collect(samples, outputs_of, needs_images) | {"labels": labels_of(samples)}
+                tensors |= {f"{part}.{name}": column for name, column in columns.items()}
+        if layer := model.head.last_layer():
+            tensors |= {f"layer.{name}": each.detach().cpu().clone() for name, each in layer._asdict().items()}
+        return cls(tensors, list(parts[TEST]))
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunOutputs":
+        try:
+            tensors = safetensors.torch.load_file(folder / OUTPUTS_FILE)
+        except safetensors.SafetensorError as error:
+            raise RCDError(f"{folder / OUTPUTS_FILE} is damaged ({error}). Delete it, and it is made again.") from error
+        rows = json.loads(tensors.pop("test.images").numpy().tobytes())
+        return cls(tensors, [Sample(path, name, label_name=label, tier=tier) for path, name, label, tier in rows])
+
+    def write(self, folder: Path) -> None:
+        rows = json.dumps([[each.path or "", each.id, each.label_name, each.tier] for each in self.tested])
+        images = torch.frombuffer(bytearray(rows.encode()), dtype=torch.uint8)
+        claim(folder, [OUTPUTS_FILE])
+        write_bytes(folder / OUTPUTS_FILE, safetensors.torch.save(self.tensors | {"test.images": images}))
+
+    def has(self, part: str) -> bool:
+        return f"{part}.logits" in self.tensors
+
+    def of(self, part: str) -> Outputs:
+        features, logits = (self.tensors[f"{part}.{name}"] for name in ("features", "logits"))
+        return Outputs(features, logits, self.tensors.get(f"{part}.head_score"))
+
+    def suit(self, score: Score) -> bool:
+        lacks_layer = score.needs_last_layer and "layer.weight" not in self.tensors
+        return not lacks_layer and (not score.needs_head_score or self.of(TEST).head_score is not None)
+
+    def fit_data(self, classes: Sequence[str], seed: int) -> FitData:
+        layer = [self.tensors[key] for key in ("layer.weight", "layer.bias") if key in self.tensors]
+        labels = self.tensors[f"{TRAINING}.labels"]
+        return score_inputs(self.of(TRAINING), labels, classes, LinearLayer(*layer) if layer else None, seed)
+
+    def calibration_scores(self, score: Score) -> CalibrationScores:
+        """Rows stand in for the held-out images' keys and groups, which only a cap on errors or a saved model needs."""
+        held_out, labels = self.of(HELD_OUT), self.tensors[f"{HELD_OUT}.labels"]
+        rows = torch.arange(len(labels))
+        return CalibrationScores.from_answers(Answers.from_logits(score(held_out), held_out.logits), rows, labels, rows)
 
 
 def score_folder(run_folder: Path, score: ScoreSpec) -> Path:
@@ -62,6 +130,10 @@ class _Scorer:
     @cached_property
     def run(self) -> Run:
         return read_run(self.folder)
+
+    @property
+    def seed(self) -> int:
+        return self.run.record.get("seed") or 0
 
     @cached_property
     def parts(self) -> dict[str, Sequence[Sample]]:
@@ -94,15 +166,14 @@ class _Scorer:
         if not outputs.suit(score):
             log.info(f"{self.folder}: left out {score.name}, which does not suit this head.")
             return
-        data = replace(outputs.fit_data(run.classes, run.record.get("seed") or 0), probe=self._probe)
+        data = replace(outputs.fit_data(run.classes, self.seed), probe=self._probe)
         if not fit_scores_to(data, [score], skip_failures=True):
             return
-        decision, values = Decision(score), self._values(score, TEST)
-        if run.threshold and outputs.has(HELD_OUT):
-            answers = Answers.from_logits(self._values(score, HELD_OUT), outputs.of(HELD_OUT).logits)
-            rows, labels = torch.arange(len(answers.scores)), outputs.tensors[f"{HELD_OUT}.labels"]
-            targets = CalibrationTargets(run.threshold.level, run.threshold.rule)
-            decision = decide(score, CalibrationScores.from_answers(answers, rows, labels, rows), targets, exact=True)
+        decision = self._calibrated(score)
+        if score.perturbs_input:
+            values = self.predictor.answers(self.parts[TEST], [score])[0].scores
+        else:
+            values = score(outputs.of(TEST))
         if self.writes:
             features, logits, _ = outputs.of(TEST)
             verdicts = verdicts_of(decision, values, logits)
@@ -114,7 +185,15 @@ class _Scorer:
     def _probe(self, score: Score, most: int) -> Tensor:
         return self.predictor.probe(self.parts[TRAINING], score, most)
 
-    def _values(self, score: Score, part: str) -> Tensor:
-        if score.perturbs_input:
-            return self.predictor.answers(self.parts[part], [score])[0].scores
-        return score(self.outputs.of(part))
+    def _calibrated(self, score: Score) -> Decision:
+        """As in `rcd evaluate`, another score gets the level of the run's own, and no cap on errors."""
+        threshold, outputs = self.run.threshold, self.outputs
+        if threshold is None:
+            return Decision(score)
+        targets = CalibrationTargets(threshold.level, threshold.rule)
+        if outputs.has(HELD_OUT) and not score.perturbs_input:
+            return decide(score, outputs.calibration_scores(score), targets, exact=True)
+        training = self.parts[TRAINING]
+        in_turn = [] if threshold.exact else [sample for sample in training if sample.label != UNKNOWN]
+        photos = self.parts[HELD_OUT], in_turn, training
+        return calibrate_scores(self.predictor, [score], targets, *photos, seed=self.seed, skip_failures=True)[0]

@@ -32,12 +32,7 @@ ERROR_FILE = "error.txt"
 
 
 def status(run: PlannedRun, out: Path) -> str:
-    """Whether a run is "waiting", "started", "failed" or "finished".
-
-    Args:
-        run: The run.
-        out: The bench's folder.
-    """
+    """Whether a run is "waiting", "started", "failed" or "finished"."""
     folder = out / run.name
     if (folder / METRICS_FILE).is_file():
         return "finished"
@@ -47,11 +42,7 @@ def status(run: PlannedRun, out: Path) -> str:
 
 
 def missing_data(runs: Iterable[PlannedRun]) -> dict[str, list[str]]:
-    """List the data of all runs, each data set once. Returns the names of the runs that each fault would stop.
-
-    Args:
-        runs: The runs that are still to be trained.
-    """
+    """Look at each data set once, and return the names of the runs that each fault would stop."""
     faults: dict[str, str | None] = {}
     stopped = defaultdict(list)
     for run in runs:
@@ -92,13 +83,7 @@ def _fault_of(check: Callable[[], object]) -> str | None:
 
 
 def sweep(runs: Sequence[PlannedRun], out: Path, launcher: str = "none") -> dict[str, str]:
-    """Complete each run in turn, and return the cause of each failure by the run's name.
-
-    Args:
-        runs: The runs, of which `missing_data` has found the data.
-        out: The bench's folder.
-        launcher: MMEngine's launcher, or "none" for one process.
-    """
+    """Complete each run in turn, and return the cause of each failure by the run's name."""
     failures = {}
     for number, run in enumerate(runs, 1):
         folder = out / run.name
@@ -150,12 +135,7 @@ def _complete(run: PlannedRun, folder: Path, launcher: str) -> str:
 
 
 def results_of(run: PlannedRun, out: Path) -> list[Run]:
-    """A finished run's results with its own score and with the plan's others, under the plan's present titles.
-
-    Args:
-        run: The run.
-        out: The bench's folder.
-    """
+    """A finished run's results with its own score and with the plan's others, under the plan's present titles."""
     own = out / run.name
     folders = [own, *(score_folder(own, score) for score in run.scores)]
     results = (read_run(folder) for folder in folders if (folder / METRICS_FILE).is_file())

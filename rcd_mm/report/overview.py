@@ -14,7 +14,7 @@ from rcd_mm.evaluation.summary import LOWER_IS_BETTER, TITLES, summarise, tier_f
 from rcd_mm.osr.intervals import SIGNIFICANCE, Components, Spread, holm, spread
 from rcd_mm.report.published import CREDIT
 from rcd_mm.report.ranking import Ranking, Row, facts_of, shared_facts
-from rcd_mm.report.sheets import EXTRA_DATA_HEADING, fairness_notes
+from rcd_mm.report.sheets import EXTRA_DATA_HEADING, Cell, Sheet, fairness_notes, numbered
 from rcd_runtime.utils.constants import ALL_TIERS
 from rcd_runtime.utils.progress import log
 
@@ -26,16 +26,18 @@ _HOW_TO_READ = (
 )
 _CHOSEN_BY_TUNING = ("score", "epochs", "image_size")
 
+Column = tuple[str, str]
+"""A data set's title and a metric's key."""
+
 
 class PublishedRow(NamedTuple):
     method: str
     source: str
-    figures: Mapping[tuple[str, str], float]
-    """By the data's title and the metric's key."""
+    figures: Mapping[str, Mapping[str, float]]
+    """By the data's title, and then by the metric's key."""
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     metrics: Sequence[str] = ("acc", "auroc/all", "oscr/all")
     published: Sequence[PublishedRow] = ()
 
@@ -43,69 +45,73 @@ class Layout:
 USUAL_LAYOUT = Layout()
 
 
-class Figure(NamedTuple):
-    mean: float
-    deviation: float = math.nan
-    is_best: bool = False
-
-
 @dataclass
-class Line:
+class _Line:
     label: str
-    figures: dict[tuple[str, str], Figure] = field(default_factory=dict)
+    cells: dict[Column, Cell] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     """Footnotes: its approximations, or the source of published figures."""
 
 
-@dataclass(frozen=True)
-class Overview:
-    columns: list[tuple[str, str]]
-    """Each holds a data set's title and a metric's key."""
-    sections: dict[str, list[Line]]
-    """By their headings. Our ordinary rows have the empty one."""
-    notes: list[str]
-
-
-def metric_title(key: str) -> str:
-    name, _, tier = key.partition("/")
-    return TITLES[name] if tier in ("", ALL_TIERS) else f"{TITLES[name]} {tier_title(tier)}"
-
-
-def overview(rankings: Sequence[Ranking], layout: Layout = USUAL_LAYOUT) -> Overview:
+def overview(rankings: Sequence[Ranking], layout: Layout) -> tuple[Sheet, list[str]]:
+    """The table, whose title is its caption, and its notes."""
     splits_by_data = defaultdict(list)
     for ranking in rankings:
         splits_by_data[ranking.data].append(ranking)
-    sections: dict[str, dict[str, Line]] = {"": {}, EXTRA_DATA_HEADING: {}, PUBLISHED_HEADING: {}}
-    notes = [_HOW_TO_READ]
+    ours: dict[str, dict[str, _Line]] = {"": {}, EXTRA_DATA_HEADING: {}}
+    published: dict[str, _Line] = {}
+    notes = []
     for data, splits in splits_by_data.items():
         notes += _describe(data, splits)
         complete: dict[str, dict[str, list[Row]]] = defaultdict(dict)
         for label, rows in _rows_by_label(splits).items():
             heading = EXTRA_DATA_HEADING if rows[0].method.get("extra_data") else ""
-            line = sections[heading].setdefault(label, Line(label))
-            line.remarks = list(dict.fromkeys([*line.remarks, *_remarks(rows[0])]))
+            line = ours[heading].setdefault(label, _Line(label))
+            line.remarks += _remarks(rows[0])
             if len(rows) < len(splits):
                 notes.append(f"{label} has results for only {len(rows)} of the {len(splits)} splits of {data}.")
                 continue
             complete[heading][label] = rows
-            if published := {(data, key): Figure(value) for key, value in rows[0].published.items()}:
-                sections[PUBLISHED_HEADING].setdefault(label, Line(label, remarks=[CREDIT])).figures |= published
+            if cells := _published_cells({data: rows[0].published}):
+                published.setdefault(label, _Line(label, remarks=[CREDIT])).cells |= cells
         for heading, rows_by_label in complete.items():
             for key in layout.metrics:
-                for label, figure in _column(rows_by_label, key).items():
-                    sections[heading][label].figures[data, key] = figure
-    filled = {
-        column for heading in ("", EXTRA_DATA_HEADING) for line in sections[heading].values() for column in line.figures
-    }
+                for label, cell in _column(rows_by_label, key).items():
+                    ours[heading][label].cells[data, key] = cell
+    filled = {column for lines in ours.values() for line in lines.values() for column in line.cells}
     columns = [(data, key) for data in splits_by_data for key in layout.metrics if (data, key) in filled]
     for method, source, figures in layout.published:
-        cells = {column: Figure(value) for column, value in figures.items()}
-        sections[PUBLISHED_HEADING][f"{method} {source}"] = Line(method, cells, [source])
-    shown = {heading: list(lines.values()) for heading, lines in sections.items()}
-    shown[PUBLISHED_HEADING] = [line for line in shown[PUBLISHED_HEADING] if line.figures.keys() & columns]
+        published[f"{method} {source}"] = _Line(method, _published_cells(figures), [source])
+    sections = {heading: list(lines.values()) for heading, lines in ours.items()}
+    sections[PUBLISHED_HEADING] = [line for line in published.values() if line.cells.keys() & columns]
     _warn_of_gaps(layout, columns)
+    footnotes = numbered(line.remarks for lines in sections.values() for line in lines)
     notes += _metric_notes([key for _, key in columns], rankings[0].all_rows[0])
-    return Overview(columns, {heading: lines for heading, lines in shown.items() if lines}, list(dict.fromkeys(notes)))
+    notes += [f"[{number}] {remark.rstrip('.')}." for remark, number in footnotes.items()]
+    return _sheet(columns, sections, footnotes), list(dict.fromkeys(notes))
+
+
+def _sheet(columns: Sequence[Column], sections: Mapping[str, list[_Line]], footnotes: Mapping[str, int]) -> Sheet:
+    def cells(line: _Line) -> list[Cell]:
+        marks = ",".join(str(number) for remark, number in footnotes.items() if remark in line.remarks)
+        return [Cell(line.label, footnotes=marks), *(line.cells.get(column, Cell("-")) for column in columns)]
+
+    rows = {heading: list(map(cells, lines)) for heading, lines in sections.items() if lines}
+    headings = ["Method", *(_metric_title(key) for _, key in columns)]
+    return Sheet(_HOW_TO_READ, headings, rows, groups=[data for data, _ in columns])
+
+
+def _metric_title(key: str) -> str:
+    name, _, tier = key.partition("/")
+    return TITLES[name] if tier in ("", ALL_TIERS) else f"{TITLES[name]} {tier_title(tier)}"
+
+
+def _percent(mean: float, deviation: float = math.nan, bold: bool = False) -> Cell:
+    return Cell(f"{100 * mean:.1f}" + ("" if math.isnan(deviation) else f" ± {100 * deviation:.1f}"), bold=bold)
+
+
+def _published_cells(figures: Mapping[str, Mapping[str, float]]) -> dict[Column, Cell]:
+    return {(data, key): _percent(value) for data, by_key in figures.items() for key, value in by_key.items()}
 
 
 def _describe(data: str, splits: Sequence[Ranking]) -> list[str]:
@@ -118,7 +124,7 @@ def _describe(data: str, splits: Sequence[Ranking]) -> list[str]:
 
 
 def _remarks(row: Row) -> list[str]:
-    remarks = list(row.record.get("approximations", []))
+    remarks = list(row.approximations)
     if row.method.get("fidelity") == "reconstructed":
         remarks.insert(0, "reconstructed from its paper")
     if tuning := row.record.get("tuning"):
@@ -147,7 +153,7 @@ def _rows_by_label(splits: Sequence[Ranking]) -> dict[str, list[Row]]:
     return dict(sorted(rows_by_label.items()))
 
 
-def _column(rows_by_label: Mapping[str, Sequence[Row]], key: str) -> dict[str, Figure]:
+def _column(rows_by_label: Mapping[str, Sequence[Row]], key: str) -> dict[str, Cell]:
     found = {label: [_figure(row, key) for row in rows] for label, rows in rows_by_label.items()}
     spreads = {label: _over_splits(list(filter(None, each))) for label, each in found.items() if all(each)}
     sign = 1 if key.partition("/")[0] in LOWER_IS_BETTER else -1
@@ -156,7 +162,7 @@ def _column(rows_by_label: Mapping[str, Sequence[Row]], key: str) -> dict[str, F
     p_values = holm([_p_value(rows_by_label[one], rows_by_label[other], key) for one, other in combinations(order, 2)])
     tied = {label for label, p_value in zip(order[1:], p_values, strict=False) if p_value >= SIGNIFICANCE}
     best = tied | {label for label in order if len(order) > 1 and spreads[label].mean == spreads[order[0]].mean}
-    return {label: Figure(each.mean, each.deviation, label in best) for label, each in spreads.items()}
+    return {label: _percent(each.mean, each.deviation, label in best) for label, each in spreads.items()}
 
 
 def _figure(row: Row, key: str) -> Spread | None:
@@ -208,8 +214,8 @@ def _metric_notes(keys: Sequence[str], row: Row) -> list[str]:
     return notes
 
 
-def _warn_of_gaps(layout: Layout, columns: Sequence[tuple[str, str]]) -> None:
+def _warn_of_gaps(layout: Layout, columns: Sequence[Column]) -> None:
     if layout.metrics != USUAL_LAYOUT.metrics and (absent := set(layout.metrics) - {key for _, key in columns}):
         log.warning(f"No run has {', '.join(sorted(absent))}, so the table for a paper leaves that out.")
-    if unplaced := [row.method for row in layout.published if not row.figures.keys() & set(columns)]:
+    if unplaced := [row.method for row in layout.published if not _published_cells(row.figures).keys() & columns]:
         log.warning(f"No column matches the data and the metrics of the published {', '.join(unplaced)}.")

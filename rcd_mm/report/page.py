@@ -3,8 +3,7 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -15,18 +14,8 @@ from matplotlib.figure import Figure
 from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import tier_title, verdict_counts
 from rcd_mm.osr.thresholds import accept_range
-from rcd_mm.report import plots
-from rcd_mm.report.grids import find_grids
-from rcd_mm.report.ranking import RANKED_BY, Ranking, Row, counted, protocol, rank_runs
-from rcd_mm.report.sheets import (
-    EXTRA_DATA_HEADING,
-    HOW_TO_READ,
-    SEPARATE_TEST_SETS,
-    describe_test_set,
-    finding,
-    notes,
-    sheets,
-)
+from rcd_mm.report import plots, sheets
+from rcd_mm.report.ranking import RANKED_BY, Row, counted, find_grids, protocol, rank_runs
 from rcd_mm.store.results import Example, Run
 from rcd_runtime.data.names import portable
 from rcd_runtime.images.decoding import load_image
@@ -38,10 +27,7 @@ from rcd_runtime.version import __version__
 
 DETAILED_ROWS = 20
 """In the whole report. Each costs a second or two and a quarter of a megabyte."""
-RANKING_PLOT_ROWS = 30
-CURVES_COMPARED = 6
 THUMBNAIL_SIDE = 128
-LISTED_MISTAKES = 100
 MOST_CLASSES = 60
 """In a confusion matrix. With more, those in the most mistakes are shown, and the others are added up."""
 GALLERY_TITLES = {  # With a threshold, and without one.
@@ -72,74 +58,13 @@ class Gallery(NamedTuple):
     missing: int
 
 
-@dataclass(frozen=True)
-class Detail:
-    """What the report shows in detail of one row, from its first seed."""
-
-    row: Row
-    facts: dict[str, str]
-    scores_plot: str | None
-    losses_plot: str | None
-    features_plot: str | None
-    galleries: list[Gallery]
-    confusions: ConfusionMatrix
-    mistakes: list[int]
-    """The rows of the known images that get a wrong class."""
-
-
-@dataclass(frozen=True)
-class Section:
-    """The part of the report about one test set."""
-
-    ranking: Ranking
-    ranking_plot: str | None
-    curves_plot: str | None
-    heat_maps: list[tuple[str, str | None]]
-    details: list[Detail]
-
-
-class Thumbnails:
-    """Small JPEG pictures as data URIs. Methods tend to fail on the same images, so each is decoded once."""
-
-    def __init__(self) -> None:
-        self.uris: dict[str, str] = {}
-        self.unreadable: set[str] = set()
-
-    def gallery(self, title: str, examples: Sequence[Example]) -> Gallery:
-        for example in examples:
-            if example.path not in self.uris and example.path not in self.unreadable:
-                self._add(example.path)
-        pictures = [(example, self.uris[example.path]) for example in examples if example.path in self.uris]
-        return Gallery(title, pictures, missing=len(examples) - len(pictures))
-
-    def _add(self, path: str) -> None:
-        try:
-            image = load_image(path, THUMBNAIL_SIDE)
-        except RCDError:
-            self.unreadable.add(path)
-            return
-        image.thumbnail((THUMBNAIL_SIDE * 3 // 2,) * 2)
-        buffer = io.BytesIO()
-        image.save(buffer, "JPEG", quality=75)
-        self.uris[path] = _data_uri("image/jpeg", buffer.getvalue())
-
-
 # Version 0.1.0 kept no record of its reports.
 REPORT = OutputKind("rcd report", lambda file: b"reported by rcd_mm 0.1.0" in file.read_bytes())
 
 
 def write_report(runs: Sequence[Run], path: str | Path, overwrite: bool = False) -> None:
     rankings = rank_runs(runs)
-    thumbnails = Thumbnails()
-    detailed_rows = max(DETAILED_ROWS // len(rankings), 1)
-    with plots.plot_style():
-        sections = [_section(ranking, detailed_rows, thumbnails) for ranking in rankings]
-    if thumbnails.unreadable:
-        log.warning(
-            f"Left out {counted(len(thumbnails.unreadable), 'image')} that could not be read, "
-            f"such as {min(thumbnails.unreadable)}."
-        )
-
+    thumbnails: dict[str, str | None] = {}  # Methods tend to fail on the same images, so each is decoded once.
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("rcd_mm.report"),
         autoescape=True,
@@ -147,59 +72,48 @@ def write_report(runs: Sequence[Run], path: str | Path, overwrite: bool = False)
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (counted, describe_test_set, file_name, finding, notes, sheets)
-    templates.globals.update({helper.__name__: helper for helper in helpers})
-    page = templates.get_template("report.html.jinja").render(
-        sections=sections,
-        runs=len(runs),
-        version=__version__,
-        ranked_by=RANKED_BY,
-        ranking_plot_rows=RANKING_PLOT_ROWS,
-        listed_mistakes=LISTED_MISTAKES,
-        extra_data_heading=EXTRA_DATA_HEADING,
-        separate_test_sets=SEPARATE_TEST_SETS,
-        how_to_read=HOW_TO_READ,
-    )
+    helpers = (confusion_matrix, counted, facts, file_name, find_grids, galleries, picture, rows_to_detail, track)
+    templates.globals.update({helper.__name__: helper for helper in helpers}, plots=plots, text=sheets)
+    with plots.plot_style():
+        page = templates.get_template("report.html.jinja").render(
+            rankings=rankings,
+            runs=len(runs),
+            version=__version__,
+            thumbnails=thumbnails,
+            ranked_by=RANKED_BY,
+            detailed_rows=max(DETAILED_ROWS // len(rankings), 1),
+        )
+    if unreadable := [name for name, uri in thumbnails.items() if not uri]:
+        log.warning(f"Left out {counted(len(unreadable), 'image')} that could not be read, such as {min(unreadable)}.")
     with writing_output(Path(path), REPORT, overwrite) as partial:
         partial.write_bytes(page.encode())
 
 
-def _section(ranking: Ranking, detailed_rows: int, thumbnails: Thumbnails) -> Section:
-    rows = ranking.all_rows
-    compared = len(rows) > 1 and RANKED_BY in rows[0].figures
-    return Section(
-        ranking=ranking,
-        ranking_plot=_picture(plots.ranking_plot(rows[:RANKING_PLOT_ROWS])) if compared else None,
-        curves_plot=_picture(plots.best_curves_plot(rows[:CURVES_COMPARED])) if compared else None,
-        heat_maps=[(grid.title, _picture(plots.heat_map(grid))) for grid in find_grids(rows)],
-        details=[_detail(row, thumbnails) for row in track(_rows_to_detail(rows, detailed_rows), "Plotting")],
-    )
-
-
-def _rows_to_detail(rows: Sequence[Row], limit: int) -> list[Row]:
+def rows_to_detail(rows: Sequence[Row], limit: int) -> list[Row]:
     """Choose up to `limit` rows, taking the best row of every method before the second best of any."""
     best_of_method = {row.title: row for row in reversed(rows)}
     chosen = sorted(rows, key=lambda row: best_of_method[row.title] is not row)[:limit]
     return [row for row in rows if row in chosen]
 
 
-def _detail(row: Row, thumbnails: Thumbnails) -> Detail:
-    run = row.runs[0]
-    mistakes, galleries = run.predictions.mistakes(), []
+def galleries(run: Run, thumbnails: dict[str, str | None]) -> Iterator[Gallery]:
+    """The worst examples of each kind of mistake. Their pictures are added to `thumbnails`."""
     for kind, (title, without_threshold) in GALLERY_TITLES.items():
-        if shown := run.examples[kind]:
-            title += f": the worst {len(shown)} of {len(mistakes[kind]):,}"
-            galleries.append(thumbnails.gallery(title if run.threshold else without_threshold, shown))
-    return Detail(
-        row=row,
-        facts=_facts(row),
-        scores_plot=_picture(plots.scores_plot(run)),
-        losses_plot=_picture(plots.losses_plot(run.losses)),
-        features_plot=_picture(plots.features_plot(run.predictions, run.read_embeddings())),
-        galleries=galleries,
-        confusions=confusion_matrix(run.predictions, run.classes),
-        mistakes=mistakes["highest_wrong"].tolist(),
-    )
+        if examples := run.examples[kind]:
+            thumbnails |= {each.path: _thumbnail(each.path) for each in examples if each.path not in thumbnails}
+            pictures = [(each, uri) for each in examples if (uri := thumbnails[each.path])]
+            title += f": the worst {len(examples)} of {len(run.predictions.mistakes()[kind]):,}"
+            yield Gallery(title if run.threshold else without_threshold, pictures, len(examples) - len(pictures))
+
+
+def _thumbnail(path: str) -> str | None:
+    try:
+        image = load_image(path, THUMBNAIL_SIDE)
+    except RCDError:
+        return None
+    image.thumbnail((THUMBNAIL_SIDE * 3 // 2,) * 2)
+    image.save(buffer := io.BytesIO(), "JPEG", quality=75)
+    return _data_uri("image/jpeg", buffer.getvalue())
 
 
 def confusion_matrix(predictions: Predictions, classes: Sequence[str]) -> ConfusionMatrix:
@@ -235,7 +149,7 @@ def file_name(example: Example) -> str:
     return portable(Path(example.path).name)
 
 
-def _facts(row: Row) -> dict[str, str]:
+def facts(row: Row) -> dict[str, str]:
     run = row.runs[0]
     training = [text for key, text in protocol(run).items() if text and key != "threshold"]
     facts = {
@@ -243,7 +157,7 @@ def _facts(row: Row) -> dict[str, str]:
         "Source": row.method.get("source"),
         "Fidelity": row.method.get("fidelity"),
         "Our choices": row.method.get("ours"),
-        "Approximations": "; ".join(run.record.get("approximations", [])),
+        "Approximations": "; ".join(row.approximations),
         "Training": ", ".join([*training, "weights of the last epoch"]),
         "Threshold": _threshold_text(run),
         "Cap on errors": run.error_cap
@@ -269,7 +183,7 @@ def _threshold_text(run: Run) -> str:
     )
 
 
-def _picture(figure: Figure | None) -> str | None:
+def picture(figure: Figure | None) -> str | None:
     return None if figure is None else _data_uri("image/svg+xml", plots.to_svg(figure))
 
 

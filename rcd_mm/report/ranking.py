@@ -1,11 +1,11 @@
-"""Runs gathered into rows over their seeds, and the rows of each test set ranked and tested."""
+"""Runs gathered into rows over their seeds, and the rows of each test set ranked, tested and laid out in grids."""
 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations, zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 from rcd_mm.evaluation.summary import Contributions
 from rcd_mm.osr.intervals import Comparison, Components, Interval, Spread, holm, paired_delong, spread
@@ -15,6 +15,8 @@ from rcd_mm.store.results import Run
 RANKED_BY = "oscr/all"
 _NAMED_SETTINGS = 4
 _RECORDED_FACTS = ("method", "score", "options", "paper_protocol", "approximations", "tuning")
+
+Item = TypeVar("Item")
 
 
 @dataclass(eq=False)
@@ -63,6 +65,10 @@ class Row:
     def options(self) -> dict[str, Any]:
         return self.record.get("options", {})
 
+    @property
+    def approximations(self) -> list[str]:
+        return self.record.get("approximations", [])
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -88,10 +94,8 @@ class Ranking:
 
 def rank_runs(runs: Sequence[Run]) -> list[Ranking]:
     """One ranking for each test set, in the order of their plan, or else by name."""
-    by_test_set = defaultdict(list)
-    for run in sorted(runs, key=lambda run: (run.record.get("data_order", 0), run.data_title, _split_of(run))):
-        by_test_set[run.fingerprint].append(run)
-    return list(map(_rank, by_test_set.values()))
+    ordered = sorted(runs, key=lambda run: (run.record.get("data_order", 0), run.data_title, _split_of(run)))
+    return list(map(_rank, _grouped(ordered, lambda run: run.fingerprint)))
 
 
 def _split_of(run: Run) -> tuple[str, str]:
@@ -138,7 +142,7 @@ def _group_seeds(runs: Sequence[Run]) -> list[list[Run]]:
     """Group the runs that differ only in their seed. A second run of one seed goes to a group of its own."""
     groups = []
     for alike in _grouped(runs, _recorded_facts):
-        # A run that recorded no settings, as in a bench that the first release began, joins the others if they agree.
+        # A run that recorded no settings, as those of format 1 did, joins the others if they agree.
         is_varied = len({json.dumps(run.settings, sort_keys=True) for run in alike if run.settings}) > 1
         for same in _grouped(alike, lambda run: run.settings) if is_varied else [alike]:
             by_seed = _grouped(same, lambda run: run.record.get("seed"))
@@ -151,10 +155,10 @@ def _recorded_facts(run: Run) -> list[Any]:
     return [run.data_title, facts, protocol(run)]
 
 
-def _grouped(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
+def _grouped(items: Iterable[Item], key: Callable[[Item], Any]) -> list[list[Item]]:
     groups = defaultdict(list)
-    for run in runs:
-        groups[json.dumps(key(run), sort_keys=True)].append(run)
+    for item in items:
+        groups[json.dumps(key(item), sort_keys=True)].append(item)
     return list(groups.values())
 
 
@@ -162,10 +166,8 @@ def _name_rows(rows: Sequence[Row]) -> str:
     """Give each row its setting and its name. Returns what all of them share."""
     facts = {row: facts_of(row) for row in rows}
     for tell_apart in (_differing_settings, _folders):
-        twins = defaultdict(list)
-        for row in rows:
-            twins[(row.title, *facts[row].values())].append(row)
-        for alike in (each for each in twins.values() if len(each) > 1):
+        groups = _grouped(rows, lambda row: [row.title, *facts[row].values()])
+        for alike in (group for group in groups if len(group) > 1):
             for row, phrases in zip(alike, tell_apart(alike), strict=True):
                 facts[row] |= phrases
 
@@ -214,3 +216,45 @@ def _test_against_best(rows: Sequence[Row]) -> None:
 
 def _joined(phrases: Iterable[str]) -> str:
     return ", ".join(filter(None, phrases))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Rows that differ in exactly two options, laid out for a heat map."""
+
+    title: str
+    options: list[str]
+    values: list[list[str]]
+    """The values of each option, in order."""
+    rows: dict[tuple[int, int], Row]
+    """By the places of a row's two values. A run that is missing leaves a hole."""
+
+
+def find_grids(rows: Sequence[Row]) -> list[Grid]:
+    def family_of(row: Row) -> list[Any]:
+        score = "" if SCORE_OPTION in row.options else row.record["score"]
+        return [row.title, score, protocol(row.runs[0]), sorted(row.options)]
+
+    grids = []
+    for family in _grouped((row for row in rows if RANKED_BY in row.figures), family_of):
+        first = family[0]
+        values = {key: _ordered(row.options[key] for row in family) for key in first.options}
+        varied = [key for key in values if len(values[key]) > 1]
+        if len(varied) == 2:
+            down, across = ([values[key].index(str(row.options[key])) for row in family] for key in varied)
+            score = "" if SCORE_OPTION in varied else first.record["score"]
+            grids.append(
+                Grid(
+                    title=", ".join(filter(None, [first.title, first.record.get("backbone"), score])),
+                    options=[option_name(key) for key in varied],
+                    values=[values[key] for key in varied],
+                    rows=dict(zip(zip(down, across, strict=True), family, strict=True)),
+                )
+            )
+    return grids
+
+
+def _ordered(values: Iterable[object]) -> list[str]:
+    """The distinct values as text: numbers by size, and then the others."""
+    ordered = sorted(values, key=lambda value: (0, value) if isinstance(value, int | float) else (1, str(value)))
+    return list(dict.fromkeys(map(str, ordered)))

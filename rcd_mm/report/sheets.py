@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,14 +30,18 @@ class Cell(NamedTuple):
     text: str
     details: tuple[str, ...] = ()
     """Lesser lines, such as an interval."""
+    bold: bool = False
+    footnotes: str = ""
 
 
 @dataclass(frozen=True)
 class Sheet:
     title: str
     headings: list[str]
-    rows: list[list[Cell]]
-    extra_data_rows: list[list[Cell]]
+    sections: dict[str, list[list[Cell]]]
+    """The rows under each heading. The ordinary ones have the empty heading."""
+    groups: Sequence[str] = ()
+    """If the columns after the first fall into groups, the title of each one's group."""
 
 
 def sheets(ranking: Ranking) -> list[Sheet]:
@@ -99,8 +103,8 @@ def finding(ranking: Ranking) -> str:
 
 
 def notes(ranking: Ranking) -> list[str]:
-    found = [f"[{number}] {text}" for text, number in _approximations(ranking).items()]
-    found += [f"{row.name} was {tuning_text(row)}." for row in ranking.all_rows if "tuning" in row.record]
+    found = [f"[{number}] {text}" for text, number in numbered(row.approximations for row in ranking.all_rows).items()]
+    found += [f"{row.name} was {_tuning_text(row)}." for row in ranking.all_rows if "tuning" in row.record]
     found += fairness_notes(ranking.all_rows)
     if ranking.extra_data_rows:
         found.append("Methods with extra training data are ranked and tested only among themselves.")
@@ -111,7 +115,7 @@ def notes(ranking: Ranking) -> list[str]:
     return found
 
 
-def tuning_text(row: Row) -> str:
+def _tuning_text(row: Row) -> str:
     tuning = row.record["tuning"]
     chosen = ", ".join(f"{option_name(key)}={value}" for key, value in tuning["chosen"].items())
     return (
@@ -148,7 +152,7 @@ def _lone_finding(row: Row) -> str:
 
 
 def _main_sheet(ranking: Ranking) -> Sheet:
-    approximations = _approximations(ranking)
+    marks = numbered(row.approximations for row in ranking.all_rows)
     columns: dict[str, Callable[[Row], Cell]] = {
         "Method": lambda row: Cell(row.title, (row.setting,) if row.setting else ()),
         "Score": lambda row: Cell(row.record["score"]),
@@ -159,9 +163,7 @@ def _main_sheet(ranking: Ranking) -> Sheet:
     if any(row.test for row in ranking.all_rows):
         tested = [rows[0] for rows in (ranking.rows, ranking.extra_data_rows) if len(rows) > 1]
         columns["Against the best"] = lambda row: Cell("best") if row in tested else _test_cell(row)
-    columns["Fidelity"] = lambda row: Cell(
-        _fidelity(row) + "".join(f" [{approximations[text]}]" for text in row.record.get("approximations", []))
-    )
+    columns["Fidelity"] = lambda row: Cell(_fidelity(row) + "".join(f" [{marks[text]}]" for text in row.approximations))
     return _sheet(ranking, "Overall", list(columns), list(columns.values()))
 
 
@@ -177,10 +179,9 @@ def _fidelity(row: Row) -> str:
 
 
 def _sheet(ranking: Ranking, title: str, headings: list[str], columns: list[Callable[[Row], Cell]]) -> Sheet:
-    def cells(row: Row) -> list[Cell]:
-        return [column(row) for column in columns]
-
-    return Sheet(title, headings, list(map(cells, ranking.rows)), list(map(cells, ranking.extra_data_rows)))
+    sections = {"": ranking.rows, EXTRA_DATA_HEADING: ranking.extra_data_rows}
+    cells = {key: [[column(row) for column in columns] for row in rows] for key, rows in sections.items() if rows}
+    return Sheet(title, headings, cells)
 
 
 def _present(ranking: Ranking, headings: Mapping[str, str]) -> dict[str, str]:
@@ -209,7 +210,7 @@ def _test_cell(row: Row) -> Cell:
     return Cell(significance(row.test), (f"{row.test.difference:+.3f}{relation}{p_value}",))
 
 
-def _approximations(ranking: Ranking) -> dict[str, int]:
-    """Each distinct text with the number of its footnote."""
-    texts = dict.fromkeys(text for row in ranking.all_rows for text in row.record.get("approximations", []))
+def numbered(remarks: Iterable[Sequence[str]]) -> dict[str, int]:
+    """Each distinct text among the rows' remarks, with the number of its footnote."""
+    texts = dict.fromkeys(text for of_a_row in remarks for text in of_a_row)
     return {text: number for number, text in enumerate(texts, start=1)}

@@ -1,17 +1,16 @@
-"""The tables of a set of runs as Markdown, CSV and LaTeX."""
+"""The tables of a set of runs as Markdown, CSV and LaTeX, in which users' text stays text."""
 
 import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from rcd_mm.evaluation.summary import significance
-from rcd_mm.report.escaping import escape_latex, escape_markdown
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, overview
-from rcd_mm.report.overview_text import overview_latex, overview_markdown
 from rcd_mm.report.ranking import Ranking, Row, rank_runs
 from rcd_mm.report.sheets import (
-    EXTRA_DATA_HEADING,
     HOW_TO_READ,
     SEPARATE_TEST_SETS,
     Cell,
@@ -28,6 +27,22 @@ from rcd_runtime.utils.files import write_text
 from rcd_runtime.utils.tabular import markdown_table, write_csv
 
 TABLE_FILES = ("table.md", "table.tex", "table.csv", "table_for_paper.md", "table_for_paper.tex")
+_PREAMBLE = r"% Written by rcd bench. Needs \usepackage{booktabs,graphicx}."
+# Only what could act as markup is escaped, since the Markdown is also read in a terminal.
+MARKDOWN_SPECIAL = re.compile(r"[\\`*|~$#]|(?<=\])[(:]|(?<![^\W_])_|_(?![^\W_])")
+LATEX_ESCAPES = str.maketrans(
+    {character: "\\" + character for character in "#$%&_{}"}
+    | {character: "{" + character + "}" for character in "[]*"}  # After \\, LaTeX reads these as arguments.
+    | {
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+    }
+)
 
 
 def write_tables(runs: Sequence[Run], out_dir: str | Path, layout: Layout = USUAL_LAYOUT) -> str:
@@ -42,9 +57,10 @@ def write_tables(runs: Sequence[Run], out_dir: str | Path, layout: Layout = USUA
     lines = [_csv_line(row) for ranking in rankings for row in ranking.all_rows]
     header = list(dict.fromkeys(column for line in lines for column in line))
     write_csv(Path(out_dir, "table.csv"), header, ([line.get(column) for column in header] for line in lines))
-    for_paper = overview(rankings, layout)
-    write_text(Path(out_dir, "table_for_paper.tex"), overview_latex(for_paper))
-    write_text(Path(out_dir, "table_for_paper.md"), summary := overview_markdown(for_paper))
+    sheet, remarks = overview(rankings, layout)
+    summary = "\n\n".join([_markdown_table(sheet), *map(escape_markdown, [sheet.title, *remarks])]) + "\n"
+    write_text(Path(out_dir, "table_for_paper.tex"), f"{_PREAMBLE}\n{_latex_table(sheet, sheet.title, remarks)}\n")
+    write_text(Path(out_dir, "table_for_paper.md"), summary)
     return f"{text}\n## All data sets\n\n{summary}" if len(rankings) > 1 else text
 
 
@@ -61,62 +77,72 @@ def _markdown(rankings: Sequence[Ranking]) -> str:
 
 
 def _markdown_table(sheet: Sheet) -> str:
-    rows = [list(map(_markdown_cell, row)) for row in sheet.rows]
-    if sheet.extra_data_rows:
-        blanks = [""] * (len(sheet.headings) - 1)
-        rows.append([f"**{EXTRA_DATA_HEADING}**", *blanks])
-        rows += [list(map(_markdown_cell, row)) for row in sheet.extra_data_rows]
-    return markdown_table(list(map(escape_markdown, sheet.headings)), rows, aligned=True)
+    first, *others = sheet.headings
+    headings = [first, *(map("{} {}".format, sheet.groups, others) if sheet.groups else others)]
+    lines = []
+    for heading, rows in sheet.sections.items():
+        lines += [[f"*{heading}*", *[""] * len(others)]] if heading else []
+        lines += [list(map(_markdown_cell, row)) for row in rows]
+    return markdown_table(list(map(escape_markdown, headings)), lines, aligned=True)
 
 
 def _markdown_cell(cell: Cell) -> str:
-    return escape_markdown(f"{cell.text} ({'; '.join(cell.details)})" if cell.details else cell.text)
+    text = escape_markdown(f"{cell.text} ({'; '.join(cell.details)})" if cell.details else cell.text)
+    return (f"**{text}**" if cell.bold else text) + (f" [{cell.footnotes}]" if cell.footnotes else "")
 
 
 def _latex(rankings: Sequence[Ranking]) -> str:
-    blocks = [r"% Needs \usepackage{booktabs,graphicx}."]
+    blocks, separate = [_PREAMBLE], [SEPARATE_TEST_SETS] if len(rankings) > 1 else []
     for ranking in rankings:
         main, *others = sheets(ranking)
-        separate = SEPARATE_TEST_SETS if len(rankings) > 1 else ""
-        remarks = [finding(ranking), *notes(ranking), *HOW_TO_READ, separate]
-        blocks.append(_latex_table(main, f"{ranking.data}. {describe_test_set(ranking)}", " ".join(remarks)))
-        blocks += [_latex_table(sheet, f"{ranking.data}. {sheet.title}.", "") for sheet in others]
+        remarks = [finding(ranking), *notes(ranking), *HOW_TO_READ, *separate]
+        blocks.append(_latex_table(main, f"{ranking.data}. {describe_test_set(ranking)}", remarks))
+        blocks += [_latex_table(sheet, f"{ranking.data}. {sheet.title}.") for sheet in others]
     return "\n\n".join(blocks) + "\n"
 
 
-def _latex_table(sheet: Sheet, caption: str, remarks: str) -> str:
-    def line(cells: Sequence[Cell]) -> str:
+def _latex_table(sheet: Sheet, caption: str, remarks: Sequence[str] = ()) -> str:
+    def line(cells: Iterable[Cell]) -> str:
         return " & ".join(map(_latex_cell, cells)) + r" \\"
 
-    columns = len(sheet.headings)
-    body = [line([Cell(heading) for heading in sheet.headings])]
-    if sheet.rows:
-        body += [r"\midrule", *map(line, sheet.rows)]
-    if sheet.extra_data_rows:
-        body += [r"\midrule", rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{EXTRA_DATA_HEADING}}}}} \\"]
-        body += map(line, sheet.extra_data_rows)
+    columns, footer = len(sheet.headings), escape_latex(" ".join(remarks))
+    body = [*_latex_groups(sheet.groups), line(map(Cell, sheet.headings))]
+    for heading, rows in sheet.sections.items():
+        title = [rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{heading}}}}} \\"] if heading else []
+        body += [r"\midrule", *title, *map(line, rows)]
     return "\n".join(
         [
             r"\begin{table*}",
             rf"\caption{{{escape_latex(caption)}}}",
-            r"\centering\footnotesize",
+            r"\centering\small",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{'l' * columns}}}",
+            rf"\begin{{tabular}}{{l{('c' if sheet.groups else 'l') * (columns - 1)}}}",
             r"\toprule",
             *body,
             r"\bottomrule",
             r"\end{tabular}}",
-            *([rf"\par\smallskip\parbox{{\linewidth}}{{\scriptsize {escape_latex(remarks)}}}"] if remarks else []),
+            *([rf"\par\smallskip\parbox{{\linewidth}}{{\scriptsize {footer}}}"] if footer else []),
             r"\end{table*}",
         ]
     )
 
 
+def _latex_groups(groups: Sequence[str]) -> list[str]:
+    """A line with the title of each group of columns, and a line with a rule under each."""
+    titles, rules, first = [""], "", 2
+    for title, members in groupby(groups):
+        width = len(list(members))
+        titles.append(rf"\multicolumn{{{width}}}{{c}}{{{escape_latex(title)}}}")
+        rules += rf"\cmidrule(lr){{{first}-{first + width - 1}}}"
+        first += width
+    return [" & ".join(titles) + r" \\", rules] if groups else []
+
+
 def _latex_cell(cell: Cell) -> str:
-    if not cell.details:
-        return escape_latex(cell.text)
+    text = escape_latex(cell.text)
+    text = (rf"\textbf{{{text}}}" if cell.bold else text) + (f"$^{{{cell.footnotes}}}$" if cell.footnotes else "")
     details = "".join(rf"\\{{\scriptsize {escape_latex(detail)}}}" for detail in cell.details)
-    return rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{escape_latex(cell.text)}{details}\end{{tabular}}"
+    return rf"\begin{{tabular}}[t]{{@{{}}l@{{}}}}{text}{details}\end{{tabular}}" if details else text
 
 
 def _csv_line(row: Row) -> dict[str, object]:
@@ -132,7 +158,7 @@ def _csv_line(row: Row) -> dict[str, object]:
         "threshold_rule": run.threshold.rule if run.threshold else None,
         "threshold_level": run.threshold.level if run.threshold else None,
         "fidelity": row.method.get("fidelity"),
-        "approximations": "; ".join(row.record.get("approximations", [])),
+        "approximations": "; ".join(row.approximations),
         "extra_data": bool(row.method.get("extra_data")),
         "seeds": len(row.runs),
         "gap_to_best": row.test.difference if row.test else None,
@@ -148,3 +174,23 @@ def _csv_line(row: Row) -> dict[str, object]:
     line["split"] = row.record.get("dataset", {}).get("split")
     line["tuned"] = json.dumps(row.record["tuning"]["chosen"], ensure_ascii=False) if "tuning" in row.record else None
     return {column: None if isinstance(value, float) and math.isnan(value) else value for column, value in line.items()}
+
+
+def escape_markdown(text: str) -> str:
+    r"""Put the text on one line, and escape whatever Markdown would read as markup.
+
+    >>> print(escape_markdown("max_logit | *F-16*"))
+    max_logit \| \*F-16\*
+    """
+    escaped = MARKDOWN_SPECIAL.sub(r"\\\g<0>", " ".join(text.split()))
+    # Entities, since Python-Markdown, which MkDocs uses, lets a tag through in spite of a backslash.
+    return re.sub(r"<(?! )", "&lt;", re.sub(r"&(?! )", "&amp;", escaped))
+
+
+def escape_latex(text: str) -> str:
+    r"""Put the text on one line, and escape whatever LaTeX would read as markup.
+
+    >>> print(escape_latex("max_logit at 95%"))
+    max\_logit at 95\%
+    """
+    return re.sub(r'"([^"]*)"', r"``\1''", " ".join(text.split()).translate(LATEX_ESCAPES))

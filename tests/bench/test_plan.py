@@ -10,6 +10,8 @@ from rcd_mm.bench.plan import plan_names, read_plan
 from rcd_mm.report import published
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.tabular import read_table
+from tests.apis.commands import refusal
+from tests.bench.plans import bench
 
 PAGE = (Path(__file__).parents[2] / "docs" / "research.md").read_text(encoding="utf-8")
 TINY = 'configs = "resnet18_folders"\n'
@@ -147,3 +149,30 @@ def test_a_wrong_plan_is_refused_with_its_cause(tmp_path, text, message):
 def test_a_missing_file_is_not_taken_for_the_shipped_plan_of_its_name(tmp_path):
     with pytest.raises(RCDError, match="There is no plan"):
         read_plan(tmp_path / "table1.py")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            'groups = [dict(methods=m, tune=dict(grid=dict(a=g))) for m, g in [("rcd", [1, 2, 3]), ("plain", [1])]]',
+            "would get 1 or 3 tuning trials",
+        ),
+        ("tune = dict(folds=3)", "nothing to choose from"),
+        ('tune = dict(scores="all", metric="fpr95")', "tune.metric must be"),
+        ('scores = ["enrgy"]', "Did you mean 'energy'"),
+        ('table = dict(metrics=["aurocc"])', "Did you mean 'auroc'"),
+        ('table = dict(published=[dict(method="a", source="b", figures=dict(c=dict(acc=93.6)))])', "from 0 to 1"),
+    ],
+)
+def test_a_wrong_plan_is_refused_before_any_run(text, message, photos, tmp_path):
+    assert message in bench(tmp_path, photos, text, command=refusal)
+
+
+def test_tables_keep_the_plans_names_and_order_and_a_slurm_job_may_run_alone(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    (tmp_path / "two.json").write_text('{"known": ["red", "blue"]}')
+    text = f'data = {{"zebra": {str(photos)!r}, "apple": dict(root={str(photos)!r}, split="two.json")}}'
+    bench(tmp_path, photos, text, "--only", 0)
+    assert (tmp_path / "out/zebra/mine/seed0/settings.json").is_file()
+    assert re.findall(r"^#+ ([a-z]+)", bench(tmp_path, photos, text).out, re.MULTILINE) == ["zebra", "apple"]

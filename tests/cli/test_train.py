@@ -5,13 +5,17 @@ import os
 import resource
 import shlex
 import signal
+import subprocess
 import time
 from itertools import count
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from mmengine.visualization import LocalVisBackend
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from rcd_mm.apis.runs import train
 from rcd_mm.cli import main
 from rcd_mm.store import ownership
 from tests.engine import forked
@@ -152,3 +156,25 @@ def test_a_mistake_is_one_line(flags, message, config, tmp_path, capsys):
     assert main(["train", config, "--work-dir", str(tmp_path), *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_validation_can_have_unknown_images_and_a_logger_gets_the_test_metrics(photos, tmp_path, monkeypatch):
+    logged = {}
+    monkeypatch.setattr(LocalVisBackend, "add_scalars", lambda _, scalars, *__, **___: logged.update(scalars))
+    options = {"val_dataloader.dataset.unknown": {"junk": str(photos / "train" / "unknown")}}
+    cfg = tiny_config(photos, tmp_path, "plain", options=options)
+    cfg.val_evaluator = {"type": "OSRMetric", "prefix": "val"}
+    metrics = train(cfg, quiet=True)
+    assert 0 <= logged["val/auroc/junk"] <= 1
+    assert logged["osr/auroc/all"] == pytest.approx(metrics["auroc/all"])
+
+
+@pytest.mark.parametrize(("script", "last"), [("train", "--work-dir=my run"), ("test", "my run")])
+def test_a_slurm_script_hands_its_words_to_srun(script, last, tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (tmp_path / "srun").chmod(0o755)
+    command = [Path(__file__).parents[2] / "tools" / f"slurm_{script}.sh", "gpu", "job", "a.py", "my run", "--amp"]
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "GPUS": "16"}
+    words = subprocess.check_output(command, env=environment, text=True).splitlines()
+    assert words[:6] == ["-p", "gpu", "--job-name=job", "--gres=gpu:8", "--ntasks=16", "--ntasks-per-node=8"]
+    assert (Path(words[-5]).name, *words[-4:]) == (f"{script}.py", "a.py", last, "--amp", "--launcher=slurm")

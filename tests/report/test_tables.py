@@ -7,6 +7,7 @@ import statistics
 import pytest
 from markdown_it import MarkdownIt
 
+from rcd_mm.apis.runs import train
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.intervals import delong_components, holm, paired_delong
 from rcd_mm.osr.thresholds import Threshold
@@ -15,7 +16,9 @@ from rcd_mm.report.sheets import SEPARATE_TEST_SETS, finding
 from rcd_mm.report.tables import escape_latex, escape_markdown, write_tables
 from rcd_mm.store.results import read_run
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.tabular import read_table
 from tests.evaluation.simulated import make_run, simulate, with_unsure, worked_example
+from tests.tiny import tiny_config
 
 FORMATS = ("table.md", "table.tex", "table.csv")
 AWKWARD_NAMES = ["<script>alert(1)</script>", "a|b", "*a* _b_ `c` ~~d~~", "![a](b) &lt; R&D", "a\\", "$5 # 50%"]
@@ -201,3 +204,12 @@ def test_names_are_escaped_wherever_they_appear(tmp_path):
 def test_no_runs_is_an_error(tmp_path):
     with pytest.raises(RCDError, match="no finished run"):
         write_tables([], tmp_path)
+
+
+def test_runs_that_differ_in_more_than_the_seed_are_not_averaged(photos, tmp_path):
+    for seed, rate in enumerate((0.01, 0.01, 0.02)):
+        options = {"randomness.seed": seed, "train_dataloader.dataset.seed": seed, "optim_wrapper.optimizer.lr": rate}
+        train(tiny_config(photos, tmp_path / str(seed), "plain", frozen=True, options=options), quiet=True)
+    table = write_tables([read_run(tmp_path / str(seed)) for seed in range(3)], tmp_path)
+    assert all(f"lr={rate}" in table for rate in (0.01, 0.02))
+    assert sorted({row["seeds"] for row in read_table(tmp_path / "table.csv", ["seeds"])}) == ["1", "2"]
