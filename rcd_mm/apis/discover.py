@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from rcd_mm.apis.model import Model
-from rcd_mm.inspection.candidates import Discovery, check_candidates_file, find_candidates, write_candidates
+from rcd_mm.inspection.candidates import CANDIDATES_FILE, Discovery, find_candidates, write_candidates
 from rcd_mm.inspection.inspector import Embedded, ModelInspector, Photos, find_photos
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.outputs import check_output
 from rcd_runtime.utils.progress import log
 
 _NAMED_FAULTS = 5
@@ -32,7 +33,7 @@ def discover(
         out: A CSV file to write, with the columns `path`, `group` and an empty `label` to fill in for `update`.
         train: The model's training photos. A model that stores no features needs them to tune how wide a cluster is.
         all_photos: Whether to cluster the accepted photos too.
-        overwrite: Whether to replace `out` even if labels were typed into it.
+        overwrite: Whether to replace `out` even if labels were typed into it, or `discover` did not write it.
         device: Where a model that is given as a folder runs, such as "cpu". By default a GPU if there is one.
         columns: How to read `train` if it is a label file, as in "path=file,label=species".
 
@@ -42,7 +43,7 @@ def discover(
     """
     file = None if out is None else Path(out).expanduser()
     if file:
-        check_candidates_file(file, overwrite)
+        check_output(file, CANDIDATES_FILE, overwrite)
     paths = list(find_photos(photos))
     model = model if isinstance(model, Model) else Model(model, device)
     if model.threshold is None and not all_photos:

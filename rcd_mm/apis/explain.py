@@ -3,19 +3,14 @@
 from pathlib import Path
 
 from rcd_mm.apis.model import Model
-from rcd_mm.inspection.explanation import (
-    Explanation,
-    check_picture_file,
-    save_picture,
-    score_percentile,
-    verdict_in_words,
-)
+from rcd_mm.inspection.explanation import PICTURE_FILE, Explanation, save_picture, score_percentile, verdict_in_words
 from rcd_mm.inspection.inspector import ModelInspector
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.decoding import ImageSource
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.outputs import check_output
 
 NEIGHBOURS, MOST_NEIGHBOURS = 5, 50
 
@@ -26,6 +21,7 @@ def explain(
     *,
     train: Data | None = None,
     out: str | Path | None = None,
+    overwrite: bool = False,
     neighbours: int = NEIGHBOURS,
     device: str | None = None,
     columns: Columns = None,
@@ -36,7 +32,8 @@ def explain(
         model: A `Model`, or its folder.
         photo: A path, a file's bytes, a PIL image or a uint8 RGB array.
         train: The model's training photos, to name and show the nearest. They are matched by digest, so they may move.
-        out: A PNG file to write the picture to. It replaces only an earlier explanation.
+        out: A PNG file to write the picture to.
+        overwrite: Whether to replace `out` even if it was edited, or is no earlier explanation.
         neighbours: How many of the nearest training photos to find, from 0 to 50.
         device: Where a model that is given as a folder runs, such as "cpu". By default a GPU if there is one.
         columns: How to read `train` if it is a label file, as in "path=file,label=species".
@@ -49,8 +46,10 @@ def explain(
         raise RCDError(f"The number of neighbours must be 0 to {MOST_NEIGHBOURS}; got {neighbours}.")
     if isinstance(photo, str | Path) and Path(photo).is_dir():
         raise RCDError(f"{photo} is a folder. Name one photo; `rcd predict` and `rcd review` take folders.")
-    if out is not None:
-        check_picture_file(Path(out).expanduser())
+    if file := None if out is None else Path(out).expanduser():
+        if file.suffix.lower() != PICTURE_FILE.suffix:
+            raise RCDError(f"The picture is a PNG file, so its name must end in .png; got {out}.")
+        check_output(file, PICTURE_FILE, overwrite)
     model = model if isinstance(model, Model) else Model(model, device)
     inspector, batches = ModelInspector(model, train, columns), list(model.batches(photo))
     if [len(batch.items) for batch in batches] != [1]:
@@ -62,6 +61,6 @@ def explain(
         words += " The model was trained on this very photo, so a new one like it may score lower."
     nearest = inspector.nearest(inspector.vector(pixels), neighbours)
     explanation = Explanation(prediction, words, percentile, nearest, inspector.regions(pixels), inspector)
-    if out is not None:
-        save_picture(explanation.picture(), Path(out).expanduser())
+    if file:
+        save_picture(explanation.picture(), file, overwrite)
     return explanation

@@ -1,6 +1,5 @@
 """A model as one ONNX file, with its normalisation, score and decision inside."""
 
-import json
 from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,7 +30,7 @@ def export(
     columns: Columns = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Write `path`, once onnxruntime has run it and agreed with the model. Returns the file's metadata.
+    """Write a model as an ONNX file, once onnxruntime has run that and agreed with the model.
 
     Args:
         model: The folder that `fit` or `train` wrote.
@@ -40,8 +39,11 @@ def export(
         int8: A portable file whose backbone is quantised. The metadata's "int8" says what was gained and lost.
         data: For `int8`: the model's training photos, or new ones of its classes. They set the file's own cut-offs.
         bundle: Make `path` a folder that holds the portable file and all the code that runs it.
-        columns: How to read a label file in `data`.
+        columns: How to read `data` if it is a label file, as in "path=file,label=species".
         overwrite: Replace a file that is another model's export, was edited, or is no export at all.
+
+    Returns:
+        The file's metadata, with the `classes`, the `threshold`, the `image_size` and the `pipeline`.
     """
     source, path = Path(model).expanduser(), Path(path).expanduser()
     _check_request(path, int8, data, bundle)
@@ -53,22 +55,17 @@ def export(
         check_output(target, kind, overwrite)
         _check_installed()
         from rcd_mm.exporting.exporter import Exporter
-        from rcd_mm.exporting.graphs import save
 
         exporter = Exporter(classifier, description.id, Path(scratch))
         if data is not None:
             graph = exporter.int8(StoredFeatures.read(source, description), list_with_warnings(data, columns))
         else:
             graph = exporter.portable() if portable or bundle else exporter.plain()
-        metadata = exporter.metadata()
-        graph.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
-        (staging := Path(scratch, "staged")).mkdir()
-        files = save(graph, staging / target.name, metadata["id"])
-        exporter.verify(files[-1])
+        files = exporter.stage(graph, target.name)
         place_export(files, target, kind, overwrite, bundle)
     if len(files) > 1:
         log.warning(f"The weights are too large for one ONNX file. Keep {files[0].name} beside {target}.")
-    return metadata
+    return exporter.metadata()
 
 
 def _check_request(path: Path, int8: bool, data: Data | None, bundle: bool) -> None:

@@ -16,11 +16,13 @@ from rcd_runtime.utils.progress import console, log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("plan", metavar="PLAN", help=f"a file, or one of {', '.join(plan_names())}")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="where to write (default: work_dirs/bench)")
-    parser.add_argument("--list", action="store_true", help="print each run's index, state and name, and run nothing")
-    parser.add_argument("--only", type=int, metavar="INDEX", help="do this one run, counted from 0, and make no table")
-    parser.add_argument("--data-root", metavar="DIR", help="run on this data in the place of the plan's")
+    add = parser.add_argument
+    add("plan", metavar="PLAN", help=f"a plan's file, or a shipped plan: {', '.join(plan_names())}")
+    out = "the folder for the runs and the tables (default: %(default)s)"
+    add("--out", type=Path, default="work_dirs/bench", metavar="DIR", help=out)
+    add("--list", action="store_true", help="print each run's index, state and name, and run nothing")
+    add("--only", type=int, metavar="INDEX", help="do this one run, counted from 0, and make no table")
+    add("--data-root", metavar="DIR", help="run on this data in the place of the plan's")
     add_training_inputs(parser)
     add_launcher(parser)
 
@@ -33,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     given = {"root": args.data_root, "split": args.split, "background": args.background, "columns": args.columns}
     runs = read_plan(args.plan, {key: value for key, value in given.items() if value}, args.cfg_options)
-    layout, out = read_layout(args.plan), args.out or Path("work_dirs", "bench")
+    layout, out = read_layout(args.plan), args.out
     if out.is_file():
         raise RCDError(f"--out must name a folder, and {out} is a file.")
     if args.list:

@@ -4,9 +4,10 @@ import argparse
 import os
 import sys
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
+from typing import Any, TypeVar
 
 from mmengine.config import Config, DictAction
 
@@ -17,8 +18,9 @@ from rcd_mm.fitting.saving import LINE_WIDTH
 from rcd_mm.osr.thresholds import Threshold, accept_range
 from rcd_runtime.cli.common import add_columns, add_split, results_console
 
-MAX_ERROR_HELP = 'cap the share of wrong answers, such as 0.02, by answering "unsure" where confidence is low'
-ACCEPT_HELP = "the share of known images to accept"
+MODEL_HELP = "the folder that `fit` or `train` wrote"
+
+Result = TypeVar("Result")
 
 
 def results_only_on_stdout() -> AbstractContextManager:
@@ -26,21 +28,36 @@ def results_only_on_stdout() -> AbstractContextManager:
     return redirect_stdout(sys.stderr)
 
 
+def call(function: Callable[..., Result], args: argparse.Namespace, without: str = "", **changes: Any) -> Result:
+    """Call a public function, whose parameters have the names of its command's arguments."""
+    options = {name: value for name, value in vars(args).items() if name not in ("imports", without)}
+    with results_only_on_stdout():
+        return function(**options | changes)
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="where to run, such as cpu, cuda:1 or mps (default: a GPU if there is one)")
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="the folder that `fit` or `train` wrote")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_device(parser)
+
+
+def add_accept(parser: argparse.ArgumentParser, default: str = "0.95, or what the photos allow") -> None:
+    text = f"the share of known images that the threshold is set to accept (default: {default})"
+    parser.add_argument("--accept", type=float, metavar="SHARE", help=text)
+
+
+def add_max_error(parser: argparse.ArgumentParser, default: str = "the model's; 1 removes the cap") -> None:
+    text = 'cap the share of wrong answers, such as 0.02, by answering "unsure" where confidence is low'
+    parser.add_argument("--max-error", type=float, metavar="SHARE", help=f"{text} (default: {default})")
 
 
 def add_training_inputs(parser: argparse.ArgumentParser) -> None:
     add_split(parser)
     add_columns(parser)
-    parser.add_argument(
-        "--background", metavar="DIR", help="images of no known class, for the methods that learn from them"
-    )
+    parser.add_argument("--background", metavar="DIR", help="images of no class, for methods that learn from them")
     parser.add_argument(
         "--cfg-options",
         nargs="+",
@@ -62,10 +79,12 @@ def add_launcher(parser: argparse.ArgumentParser) -> None:
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a file, or METHOD/RECIPE such as rcd/swinb_aircraft")
-    parser.add_argument("--work-dir", metavar="DIR", help="where to write (default: work_dirs/METHOD_RECIPE)")
-    parser.add_argument("--data-root", metavar="DIR", help="the data set's folder, or a label file")
-    parser.add_argument("--no-pin-memory", action="store_true", help="do not pin the loaders' memory")
+    add = parser.add_argument
+    add("config", metavar="CONFIG", help="a file, or METHOD/RECIPE such as rcd/swinb_aircraft")
+    add("--work-dir", metavar="DIR", help="the folder for the run's files (default: work_dirs/METHOD_RECIPE)")
+    add("--data-root", metavar="DIR", help="the data set's folder, or a label file (default: the config's)")
+    add("--seed", type=int, metavar="N", help="the seed of training and of the held-out images (default: the config's)")
+    add("--no-pin-memory", action="store_true", help="keep the loaders from pinning memory, as they do on a GPU")
     add_device(parser)
     add_training_inputs(parser)
     add_launcher(parser)
@@ -83,6 +102,8 @@ def config_from(args: argparse.Namespace) -> Config:
     for loader in configs.loader_configs(cfg) if args.no_pin_memory else ():
         loader.pin_memory = False
     configs.set_options(cfg, args.cfg_options)
+    if args.seed is not None:
+        configs.set_seed(cfg, args.seed)
     return cfg
 
 
@@ -101,17 +122,20 @@ def with_resume_flag(words: list[str]) -> list[str]:
     return [*kept, "--resume"]
 
 
-def describe_decision(model: Model) -> str:
-    """What the model's threshold and any cap on errors promise, as wrapped paragraphs."""
-    paragraphs = [describe_threshold(model.threshold)]
+def print_wrapped(*paragraphs: str) -> None:
+    print("\n".join(textwrap.fill(paragraph, LINE_WIDTH) for paragraph in paragraphs))
+
+
+def print_decision(model: Model) -> None:
+    """Say what the model's threshold and any cap on errors guarantee."""
+    print_wrapped(describe_threshold(model.threshold))
     if cap := model.error_cap:
         approximate = " It is approximate, since the same photos also fitted the model or its confidence."
-        paragraphs.append(
+        print_wrapped(
             f"With 90% confidence, at most {cap.max_error * 100:g}% of the answers for photos of known classes are "
             f"wrong. That rests on {cap.groups:,} groups of photos, each counted once, and says nothing of unknown "
             f'photos. Those with a confidence below {cap.value:.4f} are "unsure".{"" if cap.exact else approximate}'
         )
-    return "\n".join(textwrap.fill(paragraph, LINE_WIDTH) for paragraph in paragraphs)
 
 
 def describe_threshold(threshold: Threshold | None) -> str:

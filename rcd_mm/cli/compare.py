@@ -1,14 +1,13 @@
 """Rank methods, backbones and image sizes on your training photos, and print the best one's `fit` command."""
 
 import argparse
-import textwrap
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from rcd_mm.apis.compare import DEFAULT_BACKBONES, DEFAULT_METHODS, Candidate, compare
-from rcd_mm.cli.common import add_device, results_only_on_stdout
+from rcd_mm.cli.common import add_device, call, print_wrapped
 from rcd_mm.evaluation.summary import interval_text
 from rcd_mm.fitting.comparison import Figure
 from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_console
@@ -19,25 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", help=DATA_HELP)
     add_split(parser)
     add_columns(parser)
-    add("--methods", nargs="+", default=DEFAULT_METHODS, metavar="NAME", help=f"default: {' '.join(DEFAULT_METHODS)}")
-    add(
-        "--backbones",
-        nargs="+",
-        default=DEFAULT_BACKBONES,
-        metavar="NAME",
-        help=f"default: {' '.join(DEFAULT_BACKBONES)}",
-    )
-    add("--image-sizes", nargs="+", type=int, metavar="N", help="in pixels (default: as `fit` would choose)")
+    for name, usual in {"methods": DEFAULT_METHODS, "backbones": DEFAULT_BACKBONES}.items():
+        text = f"the {name} to try, named as for `fit` (default: {' '.join(usual)})"
+        add(f"--{name}", nargs="+", default=usual, metavar="NAME", help=text)
+    add("--image-sizes", nargs="+", type=int, metavar="N", help="the sizes to try, in pixels (default: as for `fit`)")
     add("--weights", metavar="FILE|none", help="a single backbone's weights from a local file, or random ones")
     add_device(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {
-        name: getattr(args, name) for name in ("split", "methods", "backbones", "image_sizes", "weights", "device")
-    }
-    with results_only_on_stdout():
-        best, *others = candidates = compare(args.data, columns=args.columns, **options)
+    best, *others = candidates = call(compare, args)
     results_console().print(_table(candidates))
     if best.oscr:
         how = "Some of your classes played unknown in each fold. OSCR rewards both the right class and a rejection."
@@ -45,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
         how = "With two classes none can play unknown, so the accuracy ranks them and rejection was not measured."
     close = sum(each.gap.interval.high >= 0 for each in others)
     verdict = f"These photos cannot tell the first from {close} of the others. " if close else ""
-    note = f"{how} Intervals are 95%. {verdict}Picking the best flatters its figure a little."
-    print(f"\n{textwrap.fill(note, 100)}\n\nTo fit the best:\n  {best.command}")
+    print_wrapped("", f"{how} Intervals are 95%. {verdict}Picking the best flatters its figure a little.")
+    print(f"\nTo fit the best:\n  {best.command}")
     return 0
 
 

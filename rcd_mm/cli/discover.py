@@ -3,13 +3,13 @@
 import argparse
 from pathlib import Path
 
-from rich import box
 from rich.table import Table
 
 from rcd_mm.apis.discover import discover
-from rcd_mm.cli.common import add_model
+from rcd_mm.cli.common import add_model, call
+from rcd_mm.evaluation.summary import plain_table
 from rcd_mm.inspection.candidates import Candidate
-from rcd_runtime.cli.common import add_columns, results_console, shell_word
+from rcd_runtime.cli.common import add_columns, add_overwrite, results_console, shell_word
 
 _SHOWN = 20
 
@@ -18,15 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model(parser)
     add("photos", nargs="+", metavar="PHOTOS", help="the images to search for new classes, or folders of them")
-    add("--out", default="groups.csv", metavar="FILE", help="the CSV of path, group, label (default: %(default)s)")
+    add("--out", default="groups.csv", metavar="FILE", help="the CSV to write and label (default: %(default)s)")
     add("--all", dest="all_photos", action="store_true", help="cluster every photo, not only those that are rejected")
     add("--train", metavar="DATA", help="the training photos, to tune the clustering if no features are stored")
     add_columns(parser)
-    add("--overwrite", action="store_true", help="replace an earlier --out file even if labels were typed into it")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    found = discover(**{name: value for name, value in vars(args).items() if name not in ("command", "imports")})
+    found = call(discover, args)
     groups = [each for each in found.candidates if len(each.paths) > 1]
     grouped, single = sum(len(each.paths) for each in groups), len(found.candidates) - len(groups)
     unreadable = f" Unreadable: {len(found.unreadable):,}." if found.unreadable else ""
@@ -46,12 +46,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _table(groups: list[Candidate]) -> Table:
-    table = Table("Group", "Photos", "Tightness", "Resembles", "Most typical", box=box.SIMPLE_HEAD, show_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
+    table = plain_table("Group", "Photos", "Tightness", "Resembles", "Most typical")
     for each in groups[:_SHOWN]:
         example = "/".join(Path(each.paths[0]).parts[-2:])
         table.add_row(each.name, f"{len(each.paths):,}", f"{each.tightness:.2f}", each.resembles, example)
     if len(groups) > _SHOWN:
-        table.caption, table.caption_justify = f"The first {_SHOWN} of {len(groups):,} groups.", "left"
+        table.caption = f"The first {_SHOWN} of {len(groups):,} groups."
     return table

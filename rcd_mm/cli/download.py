@@ -7,13 +7,9 @@ from rcd_runtime.data.published import DATA_FOLDER, FINE_GRAINED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help=f"one of {', '.join(FINE_GRAINED)}")
-    parser.add_argument(
-        "--out",
-        default=DATA_FOLDER,
-        metavar="DIR",
-        help=f"the folder in which the data set gets a folder of its own (default: {DATA_FOLDER})",
-    )
+    parser.add_argument("name", metavar="NAME", help=f"the data set: one of {', '.join(FINE_GRAINED)}")
+    out = "the folder in which the data set gets a folder of its own (default: %(default)s)"
+    parser.add_argument("--out", default=DATA_FOLDER, metavar="DIR", help=out)
 
 
 def resuming(words: list[str]) -> list[str]:

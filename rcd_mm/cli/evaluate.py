@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from rich.table import Table
 
 from rcd_mm.apis.evaluate import ALL_SCORES, Evaluation, evaluate
-from rcd_mm.cli.common import add_model, print_metrics
+from rcd_mm.cli.common import add_model, call, print_metrics
 from rcd_mm.evaluation.summary import TITLES, plain_table, verdict_counts
 from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_console, shell_word
 from rcd_runtime.prediction import score_text
@@ -52,8 +52,7 @@ def run(args: argparse.Namespace) -> int:
     unknown = {name: folder for name, _, folder in (tier.partition("=") for tier in args.unknown)}
     if len(unknown) < len(args.unknown) or not all(unknown.values()):
         raise RCDError(f"Each --unknown takes NAME=FOLDER with a name of its own; got {', '.join(args.unknown)}.")
-    options = {name: getattr(args, name) for name in ("split", "score", "out", "device", "columns")}
-    results = evaluate(args.model, args.data, unknown=unknown, **options)
+    results = call(evaluate, args, without="json", unknown=unknown)
     first = next(iter(results.values()))
     if args.json:
         by_score = {name: result.metrics for name, result in results.items()}

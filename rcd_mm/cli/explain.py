@@ -1,13 +1,11 @@
 """Say why a model answers as it does for one photo, and draw which regions counted."""
 
 import argparse
-import textwrap
 
 from rcd_mm.apis.explain import MOST_NEIGHBOURS, NEIGHBOURS, explain
-from rcd_mm.cli.common import add_model
+from rcd_mm.cli.common import add_model, call, print_wrapped
 from rcd_mm.features.table import key_text
-from rcd_mm.fitting.saving import LINE_WIDTH
-from rcd_runtime.cli.common import add_columns
+from rcd_runtime.cli.common import add_columns, add_overwrite
 from rcd_runtime.prediction import score_text
 
 
@@ -20,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     nearest = f"how many of the nearest training photos to list, at most {MOST_NEIGHBOURS} (default: %(default)s)"
     add("--neighbours", type=int, default=NEIGHBOURS, metavar="N", help=nearest)
     add("--out", default="explanation.png", metavar="FILE", help="the PNG file to draw (default: %(default)s)")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {name: getattr(args, name) for name in ("train", "columns", "neighbours", "out", "device")}
-    found = explain(args.model, args.photo, **options)
-    print(textwrap.fill(found.words, LINE_WIDTH))
+    found = call(explain, args)
+    print_wrapped(found.words)
     figures = {"Score": found.prediction.score, "threshold": found.prediction.threshold}
     shown = [f"{name} {score_text(value)}" for name, value in figures.items() if value is not None]
     shown += [] if found.percentile is None else [f"percentile {found.percentile:.1f} among known photos"]

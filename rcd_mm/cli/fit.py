@@ -5,15 +5,7 @@ import argparse
 from rcd_mm.apis.configs import method_names
 from rcd_mm.apis.fit import fit
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, RESIZES
-from rcd_mm.cli.common import (
-    ACCEPT_HELP,
-    MAX_ERROR_HELP,
-    add_device,
-    add_training_inputs,
-    describe_decision,
-    results_only_on_stdout,
-    with_resume_flag,
-)
+from rcd_mm.cli import common
 from rcd_mm.fitting.assessment import NOT_MEASURED, POOR
 from rcd_mm.osr.decision import tensors_of
 from rcd_mm.store.model_folder import ASSESSMENT_FILE
@@ -21,44 +13,43 @@ from rcd_runtime.cli.common import DATA_HELP, shell_word
 from rcd_runtime.data.catalogue import TEST
 from rcd_runtime.data.reading import read_data
 
-resuming = with_resume_flag
+resuming = common.with_resume_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help=DATA_HELP)
-    add("--out", required=True, metavar="MODEL", help="the folder to write")
-    add("--accept", type=float, metavar="SHARE", help=f"{ACCEPT_HELP} (default: 0.95, or what the photos allow)")
-    add("--max-error", type=float, metavar="SHARE", help=MAX_ERROR_HELP)
+    add("--out", required=True, metavar="MODEL", help="the folder in which to save the model")
+    common.add_accept(parser)
+    common.add_max_error(parser, "no cap")
     add("--keep-all", action="store_true", help="train also on photos that plainly belong to no class")
     add("--resize", choices=RESIZES, help="squeeze the whole picture to a square (default), or cut out its centre")
     add(
         "--method",
         metavar="NAME|CONFIG",
-        help=f"one of {', '.join(method_names())}, or your own file (default: {DEFAULT_METHOD}; with --epochs, "
-        f"--score, --finetune or --cfg-options, {DEFAULT_NETWORK})",
+        help=f"how to train: one of {', '.join(method_names())}, or your own file (default: {DEFAULT_METHOD}; "
+        f"with --epochs, --score, --finetune or --cfg-options, {DEFAULT_NETWORK})",
     )
     add("--score", metavar="NAME", help="how to tell known from unknown (default: the method's)")
-    add("--backbone", default=DEFAULT_BACKBONE, metavar="NAME", help="of timm or transformers (default: %(default)s)")
+    backbone = "the pretrained network, by its name in timm or transformers (default: %(default)s)"
+    add("--backbone", default=DEFAULT_BACKBONE, metavar="NAME", help=backbone)
     add("--weights", metavar="FILE|none", help="the backbone's weights from a local file, or random ones")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--finetune", action="store_true", help="train the backbone too")
     mode.add_argument("--frozen", dest="finetune", action="store_false", help="train on cached features (default)")
     add("--no-flip", dest="flip", action="store_false", help="do not mirror photos in training, as for left and right")
-    add("--image-size", type=int, metavar="N", help="in pixels (default: the backbone's own, or 224)")
+    add("--image-size", type=int, metavar="N", help="the input's side in pixels (default: the backbone's own, or 224)")
     add("--epochs", type=int, metavar="N", help="passes over the training images (default: the recipe's)")
-    add("--seed", type=int, default=0, metavar="N", help="seeds training and the choice of held-out images")
+    add("--seed", type=int, default=0, metavar="N", help="the seed of training and of the held-out images (default: 0)")
     add("--resume", action="store_true", help="go on with an interrupted fit")
-    add("--overwrite", action="store_true", help="replace a finished model")
-    add_device(parser)
-    add_training_inputs(parser)
+    add("--overwrite", action="store_true", help="replace a finished model that is in --out")
+    common.add_device(parser)
+    common.add_training_inputs(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {name: value for name, value in vars(args).items() if name not in ("command", "imports", "data")}
     catalogue = read_data(args.data, args.columns)
-    with results_only_on_stdout():
-        model = fit(catalogue, **options)
+    model = common.call(fit, args, data=catalogue)
     test_data = shell_word(args.data) if catalogue.part(TEST) else "TEST_PHOTOS"
     split = f" --split {shell_word(args.split)}" if args.split else ""
     columns = f" --columns {shell_word(args.columns)}" if args.columns else ""
@@ -76,8 +67,9 @@ def run(args: argparse.Namespace) -> int:
         print(f"An approximation: {approximation}.")
     if (assessment := model.folder / ASSESSMENT_FILE).is_file():
         print(f"\n{assessment.read_text(encoding='utf-8')}", end="")
-    print(f"\n{describe_decision(model)}\n\nNext:")
-    print(f"  rcd predict {folder} PHOTO_OR_FOLDER")
+    print()
+    common.print_decision(model)
+    print(f"\nNext:\n  rcd predict {folder} PHOTO_OR_FOLDER")
     print(f"  rcd evaluate {folder} {test_data}{split}{columns if catalogue.part(TEST) else ''}")
     if model.assessment and model.assessment.verdict in (POOR, NOT_MEASURED):
         print(f"  rcd compare {shell_word(args.data)}{split}{columns}")

@@ -11,19 +11,10 @@ from rcd_runtime.utils.progress import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folders",
-        nargs="+",
-        metavar="DIR",
-        help="folders that hold, at any depth, results from `rcd evaluate --out`, `train`, `test` or `bench`",
-    )
-    parser.add_argument(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="FILE.html",
-        help="the page to write; it holds its own pictures, and needs no other file",
-    )
+    folders = "folders that hold, at any depth, results from `rcd evaluate --out`, `train`, `test` or `bench`"
+    parser.add_argument("folders", nargs="+", metavar="DIR", help=folders)
+    out = "the page to write; it holds its own pictures, and needs no other file"
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html", help=out)
     add_overwrite(parser)
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from rcd_mm.cli.common import add_model
+from rcd_mm.cli.common import add_model, call
 from rcd_mm.reviewing.review import review
 from rcd_runtime.cli.common import add_columns, shell_word
 
@@ -17,13 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="NEW", help="the updated model's folder (default: the first free one of MODEL-2, MODEL-3...)")
     add("--overwrite", action="store_true", help="let the updated model replace a model that is in --out already")
     add("--port", type=int, default=0, metavar="N", help="the page's port on 127.0.0.1 (default: any free one)")
-    add("--no-browser", action="store_true", help="print the page's address without opening a browser")
+    add("--no-browser", dest="open_browser", action="store_false", help="print the address, and open no browser")
 
 
 def run(args: argparse.Namespace) -> int:
-    names = ("train", "columns", "decisions", "out", "overwrite", "port", "device")
-    options = {name: getattr(args, name) for name in names}
-    with review(args.model, args.photos, open_browser=not args.no_browser, wait=False, **options) as page:
+    with call(review, args, wait=False) as page:
         print(f"Open {page.url}\nEach decision is saved at once in {page.decisions_file}. Ctrl-C stops.", flush=True)
         page.wait()
     if page.updated_model:

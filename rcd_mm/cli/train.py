@@ -19,25 +19,17 @@ resuming = with_resume_flag
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument(
-        "--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="go on from the last checkpoint, or this one"
-    )
-    parser.add_argument("--seed", type=int, metavar="N", help="seeds training and the choice of held-out images")
-    parser.add_argument("--amp", action="store_true", help="mixed precision: float16 on a GPU, bfloat16 on a CPU")
-    parser.add_argument("--quiet", action="store_true", help="show a progress bar, and keep the log in its file")
-    parser.add_argument("--no-validate", action="store_true", help="do not log the held-out images' accuracy")
-    parser.add_argument(
-        "--auto-scale-lr",
-        action="store_true",
-        help="give each process the whole batch, and scale the rate with the total",
-    )
-    parser.add_argument("--no-persistent-workers", action="store_true", help="the default in the shipped configs")
+    add = parser.add_argument
+    add("--resume", nargs="?", const="auto", metavar="CHECKPOINT", help="go on from the last checkpoint, or this one")
+    add("--amp", action="store_true", help="train in mixed precision: float16 on a GPU, bfloat16 on a CPU")
+    add("--quiet", action="store_true", help="show a progress bar, and keep the log in its file")
+    add("--no-validate", action="store_true", help="do not log the held-out images' accuracy")
+    add("--auto-scale-lr", action="store_true", help="give each process the whole batch, and scale the rate to match")
+    add("--no-persistent-workers", action="store_true", help="start workers anew each epoch, as the shipped configs do")
 
 
 def run(args: argparse.Namespace) -> int:
     cfg = config_from(args)
-    if args.seed is not None:
-        configs.set_seed(cfg, args.seed)
     if args.no_validate:
         cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
     if args.amp:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from rcd_mm.evaluation.predictions import MERGED_TIER, Predictions
@@ -252,7 +252,8 @@ def verdict_counts(predictions: Predictions) -> str:
 
 def plain_table(*headings: str, caption: str | None = None) -> Table:
     """An empty table for the terminal."""
-    return Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, caption=caption, caption_justify="left")
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, caption=caption, caption_justify="left")
 
 
 def metrics_table(metrics: Mapping[str, float]) -> Table:

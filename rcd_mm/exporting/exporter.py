@@ -10,9 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from rcd_mm.exporting.graphs import chained, narrow_to_float32, save, weight_bytes
+from rcd_mm.exporting.graphs import Normalise, Predict, chained, narrow_to_float32, save, traced, weight_bytes
 from rcd_mm.exporting.int8 import quantised, with_backbone
-from rcd_mm.exporting.network import Normalise, Predict, predict_graph
 from rcd_mm.exporting.resizing import as_planes, framing_graph
 from rcd_mm.features.batches import Preprocessing
 from rcd_mm.features.folding import lean_transformer
@@ -22,7 +21,14 @@ from rcd_mm.osr.answers import BEST_CLASSES
 from rcd_mm.osr.decision import Decision
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.images.framing import Framing
-from rcd_runtime.predict.onnx_model import FORMAT_VERSION, INPUT, PLAIN_OUTPUTS, content_id, open_session
+from rcd_runtime.predict.onnx_model import (
+    FORMAT_VERSION,
+    INPUT,
+    PLAIN_OUTPUTS,
+    PORTABLE_OUTPUTS,
+    content_id,
+    open_session,
+)
 from rcd_runtime.prediction import VERDICTS
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
@@ -51,27 +57,27 @@ class Exporter:
             classifier.backbone = lean_transformer(classifier.backbone, Normalise(classifier)(self.pixels[:1]))
 
     def plain(self) -> ir.Model:
-        self._reference = nn.Sequential(Normalise(self.classifier), Predict(self.classifier, portable=False))
-        return chained(as_planes(*self.framed.shape[1:3]), predict_graph(self._reference, self.pixels[:2], False))
+        return chained(as_planes(*self.framed.shape[1:3]), self._network(portable=False))
 
     def portable(self) -> ir.Model:
-        front = self._front()
-        self._reference = nn.Sequential(Normalise(self.classifier), Predict(self.classifier, portable=True))
-        return self._narrowed(front, predict_graph(self._reference, self.pixels[:2], True))
+        return self._narrowed(self._front(), self._network(portable=True))
 
     def int8(self, stored: StoredFeatures | None, catalogue: Catalogue) -> ir.Model:
         front = self._front()
         twin = quantised(self.classifier, stored, catalogue, self.scratch)
         self.classifier, self._reference = twin.classifier, Predict(twin.classifier, portable=True)
         rest = Predict(with_backbone(twin.classifier, nn.Identity()), portable=True)
-        model = self._narrowed(
-            front, twin.backbone, predict_graph(rest, twin.classifier.backbone(self.pixels[:2]), True)
-        )
+        head = traced(rest, twin.classifier.backbone(self.pixels[:2]), "inputs", PORTABLE_OUTPUTS)
+        model = self._narrowed(front, twin.backbone, head)
         megabytes = [(weight_bytes(model) + more) / 1e6 for more in (twin.bytes_saved, 0)]
         self.extra["int8"] = {"from_model": self.id, **twin.report, "megabytes": megabytes}
         cut_offs = json.dumps([self.id, _decision_metadata(self.classifier.decision), twin.report["threshold"]])
         self.id = content_id(twin.digest + cut_offs.encode())
         return model
+
+    def _network(self, portable: bool) -> ir.Model:
+        self._reference = nn.Sequential(Normalise(self.classifier), Predict(self.classifier, portable))
+        return traced(self._reference, self.pixels[:2], "inputs", PORTABLE_OUTPUTS if portable else PLAIN_OUTPUTS)
 
     def _front(self) -> ir.Model:
         """The graph of the resize, once it has given the pixels that the pipeline gives."""
@@ -107,7 +113,15 @@ class Exporter:
             **self.extra,
         }
 
-    def verify(self, path: Path) -> None:
+    def stage(self, graph: ir.Model, name: str) -> list[Path]:
+        """Save the graph with its metadata in the scratch folder, and verify it. Returns its files, the graph last."""
+        graph.metadata_props.update({key: json.dumps(value) for key, value in self.metadata().items()})
+        (folder := self.scratch / "staged").mkdir()
+        files = save(graph, folder / name, self.id)
+        self._verify(files[-1])
+        return files
+
+    def _verify(self, path: Path) -> None:
         """Refuse a file with which onnxruntime answers otherwise than the model."""
         images = self.photos if "verdicts" in self.extra else self.framed
         tolerance = _INT8_TOLERANCE if "int8" in self.extra else _TOLERANCE

@@ -1,9 +1,10 @@
-"""Making, joining, saving and opening ONNX graphs, whatever their size."""
+"""Tracing a classifier's parts into ONNX graphs, and joining and saving those, whatever their size."""
 
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,54 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_runtime.predict.onnx_model import PLAIN_OUTPUTS
+
 OPSET = 20
 """The first with Gelu as one node."""
 IR_VERSION = 9
 LARGEST_SINGLE_FILE = 2**31 - 2**26
 """The most bytes of weights in an .onnx file. Protocol buffers end at 2 GiB, and the nodes and metadata need room."""
+
+
+class Normalise(nn.Module):
+    """From N x 3 x H x W pixels in RGB, as float32 from 0 to 255, to the backbone's input."""
+
+    def __init__(self, classifier: OpenSetClassifier) -> None:
+        super().__init__()
+        # The preprocessor is written for BGR.
+        self.preprocessor = copy(classifier.data_preprocessor)
+        self.preprocessor.to_rgb = not self.preprocessor.to_rgb
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.preprocessor.normalise(pixels)
+
+
+class Encode(nn.Module):
+    """From pixels to the backbone's vector, or to its map if the head needs one."""
+
+    def __init__(self, classifier: OpenSetClassifier) -> None:
+        super().__init__()
+        self.normalise, self.classifier = Normalise(classifier), classifier
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        vector, feature_map = self.classifier.encode(self.normalise(pixels))
+        return vector if feature_map is None else feature_map
+
+
+class Predict(nn.Module):
+    """From the backbone's input to the outputs of a file."""
+
+    def __init__(self, classifier: OpenSetClassifier, portable: bool) -> None:
+        super().__init__()
+        # The score is no part of the classifier's modules, and the exporter must find its tensors.
+        self.classifier, self.score, self.portable = classifier, classifier.decision.score, portable
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        batch = self.classifier.predict_batch(inputs)
+        if self.portable and batch.confidences is None:
+            batch = batch._replace(confidences=batch.scores * torch.nan)
+        return tuple(batch) if self.portable else batch[: len(PLAIN_OUTPUTS)]
 
 
 def traced(module: nn.Module, example: Tensor, input_name: str, output_names: Sequence[str]) -> ir.Model:

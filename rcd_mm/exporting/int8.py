@@ -14,8 +14,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from rcd_mm.exporting.graphs import save, traced, weight_bytes
-from rcd_mm.exporting.network import Encode
+from rcd_mm.exporting.graphs import Encode, save, traced, weight_bytes
 from rcd_mm.exporting.quantising import OnnxBackbone, quantise
 from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.predictor import Predictor, keys_of

@@ -182,10 +182,8 @@ def _quantise_convolutions(graph: ir.Graph, convolutions: list[ir.Node], observe
                 node.replace_input_with(2, _add_before(node, "DequantizeLinear", *constants, axis=0))
     position = {node: number for number, node in enumerate(graph)}
     for value, numbers in grids.items():
-        grid, uses = (
-            [_constant(graph, part) for part in numbers],
-            sorted(value.uses(), key=lambda use: position[use.node]),
-        )
+        grid = [_constant(graph, part) for part in numbers]
+        uses = sorted(value.uses(), key=lambda use: position[use.node])
         levels_of_map = _add_before(uses[0].node, "QuantizeLinear", value, *grid)
         for reader, slot in uses:
             reader.replace_input_with(slot, _add_before(reader, "DequantizeLinear", levels_of_map, *grid))

@@ -76,10 +76,7 @@ def _block_side(reduces: bool) -> str:
             fits_{factor} = Min(whole_{factor}, one)
             gain_{factor} = Mul(fits_{factor}, {gain})
         """
-    return (
-        text
-        + "up_to_two = Add(one, gain_two) up_to_four = Add(up_to_two, gain_four) block = Add(up_to_four, gain_eight)\n"
-    )
+    return text + "to_two = Add(one, gain_two) to_four = Add(to_two, gain_four) block = Add(to_four, gain_eight)\n"
 
 
 def _filter_weights(resize: Resize, crops: bool) -> str:

@@ -9,11 +9,10 @@ import numpy as np
 
 from rcd_mm.inspection.inspector import Embedded
 from rcd_mm.osr.clustering import Clustering
-from rcd_runtime.scan import IMAGE_SUFFIXES
 from rcd_runtime.utils.constants import CANDIDATE_PREFIX
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import is_descriptor
-from rcd_runtime.utils.tabular import read_table, write_csv
+from rcd_runtime.utils.outputs import OutputKind, writing_output
+from rcd_runtime.utils.tabular import csv_text, read_table
 
 COLUMNS = ("path", "group", "label")
 
@@ -55,21 +54,21 @@ def find_candidates(clustering: Clustering, photos: Sequence[Embedded]) -> list[
     return candidates
 
 
-def write_candidates(candidates: Sequence[Candidate], out: Path, overwrite: bool) -> None:
-    check_candidates_file(out, overwrite)  # Someone may have typed labels while the photos were read.
-    write_csv(out, COLUMNS, ((path, each.name, None) for each in candidates for path in each.paths))
-
-
-def check_candidates_file(out: Path, overwrite: bool) -> None:
-    """Stop unless `out` is new or an earlier file of groups. Typed labels are someone's work, and need `overwrite`."""
-    if out.is_dir() or out.suffix.lower() in IMAGE_SUFFIXES:
-        raise RCDError(f"--out must name a CSV file, such as groups.csv; {out} is a folder or an image.")
-    if is_descriptor(out) or not out.is_file() or not out.stat().st_size:
-        return
+def _is_as_written(file: Path) -> bool:
+    """Typed labels, renamed groups and added columns are someone's work."""
     try:
-        rows = read_table(out, COLUMNS)
-    except RCDError as error:
-        raise RCDError(f"{out} exists, and is no file of groups. Choose another name with --out.") from error
-    is_as_written = all(row["group"].startswith(CANDIDATE_PREFIX) and not row["label"] for row in rows)
-    if not (is_as_written or overwrite):
-        raise RCDError(f"{out} holds labels or groups that would be lost. Choose another name, or pass --overwrite.")
+        rows = read_table(file, COLUMNS, all_columns=True)
+    except RCDError:
+        return False
+    return all(
+        tuple(row.cells) == COLUMNS and row["group"].startswith(CANDIDATE_PREFIX) and not row["label"] for row in rows
+    )
+
+
+CANDIDATES_FILE = OutputKind("rcd discover", _is_as_written)
+
+
+def write_candidates(candidates: Sequence[Candidate], out: Path, overwrite: bool) -> None:
+    rows = ((path, each.name, None) for each in candidates for path in each.paths)
+    with writing_output(out, CANDIDATES_FILE, overwrite) as partial:
+        partial.write_bytes(csv_text(COLUMNS, rows).encode())

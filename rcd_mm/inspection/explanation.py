@@ -10,8 +10,7 @@ from rcd_mm.inspection.inspector import ModelInspector, Neighbour
 from rcd_mm.inspection.regions import Regions
 from rcd_mm.osr.decision import Decision
 from rcd_runtime.prediction import Prediction
-from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import replacing
+from rcd_runtime.utils.outputs import OutputKind, writing_output
 
 _SIGN = ("Software", "rcd explain")
 _GAP, _LINE, _COLUMNS, _SMALL = 16, 22, 5, 176
@@ -112,20 +111,17 @@ def _standing(decision: Decision, score: float | None) -> str:
     return f"It scores higher than {share}% of known photos. "
 
 
-def check_picture_file(out: Path) -> None:
-    """Stop unless `out` is a new PNG file or an earlier explanation: a slip must not cost a photo."""
-    if out.suffix.lower() != ".png":
-        raise RCDError(f"The picture is a PNG file, so its name must end in .png; got {out}.")
-    if out.is_file():
-        with suppress(OSError, Image.DecompressionBombError), Image.open(out) as earlier:
-            if earlier.info.get(_SIGN[0]) == _SIGN[1]:
-                return
-    if out.exists():
-        raise RCDError(f"{out} exists, and `rcd explain` did not write it. Choose another name with --out.")
+def _is_signed(file: Path) -> bool:
+    with suppress(OSError, Image.DecompressionBombError), Image.open(file) as earlier:
+        return earlier.info.get(_SIGN[0]) == _SIGN[1]
+    return False
 
 
-def save_picture(picture: Image.Image, out: Path) -> None:
+PICTURE_FILE = OutputKind("rcd explain", _is_signed, ".png")
+
+
+def save_picture(picture: Image.Image, out: Path, overwrite: bool) -> None:
     notes = PngImagePlugin.PngInfo()
     notes.add_text(*_SIGN)
-    with replacing(out) as partial:
+    with writing_output(out, PICTURE_FILE, overwrite) as partial:
         picture.save(partial, "PNG", pnginfo=notes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,9 +20,11 @@ from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.features.table import FeatureTable
 from rcd_mm.fitting.photos import list_with_warnings, readable
 from rcd_mm.inspection.regions import Regions, region_weights
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.answers import BEST_CLASSES
 from rcd_mm.osr.clustering import Clustering
 from rcd_mm.osr.kernel import unit_rows
+from rcd_mm.store.description import ModelDescription
 from rcd_runtime.data.catalogue import TEST, TRAIN
 from rcd_runtime.data.check import try_reading
 from rcd_runtime.data.labels.columns import Columns
@@ -30,19 +32,29 @@ from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.reading import Data
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
+from rcd_runtime.images.batches import read_in_batches
 from rcd_runtime.images.decoding import ImageSource
-from rcd_runtime.prediction import Prediction
+from rcd_runtime.prediction import BatchPrediction, Prediction
 from rcd_runtime.scan import find_images
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log, track
 from rcd_runtime.utils.threads import prefetched
 
-if TYPE_CHECKING:
-    from rcd_mm.apis.model import Model
-
 Photos = str | Path | Iterable[str | Path]
 _VECTORS_AT_ONCE = 1024
+
+
+class SavedModel(Protocol):
+    """What is needed here of an `rcd_mm.Model`."""
+
+    folder: Path
+    classifier: OpenSetClassifier
+    description: ModelDescription
+
+    def prepare(self, image: ImageSource) -> np.ndarray: ...
+    def predict_batch(self, inputs: Tensor) -> BatchPrediction: ...
+    def predictions(self, batch: BatchPrediction, paths: Sequence[str | None]) -> list[Prediction]: ...
 
 
 class Embedded(NamedTuple):
@@ -92,7 +104,7 @@ def find_photos(photos: Photos) -> dict[str, str]:
 class ModelInspector:
     """What `discover`, `explain` and `review` ask of a model. The files of `train` are matched to it by digest."""
 
-    def __init__(self, model: "Model", train: Data | None = None, columns: Columns = None) -> None:
+    def __init__(self, model: SavedModel, train: Data | None = None, columns: Columns = None) -> None:
         self.model, self._classifier, self._predictor = model, model.classifier, Predictor(model.classifier)
         self._catalogue = None if train is None else list_with_warnings(train, columns)
         self._needs_images = self._classifier.score_needs_images(self._classifier.decision.score)
@@ -115,14 +127,15 @@ class ModelInspector:
             return [fault for fault in digests if isinstance(fault, RCDError)]
         vectors = self._predictor.vectors(good, cached=True)
         if self._needs_images:
-            batches = (model.run(batch.whole()) for batch in model.batches([sample.source for sample in good]))
+            batches = read_in_batches(model.prepare, [sample.source for sample in good])
+            inputs = (self._normalised(*batch.whole()) for batch in batches)
         else:
-            batches = (model.predict_batch(cast(chunk)) for chunk in vectors.split(_VECTORS_AT_ONCE))
+            inputs = (cast(chunk) for chunk in vectors.split(_VECTORS_AT_ONCE))
         paths = (sample.path for sample in good)
         predictions, logits = [], []
-        for batch in batches:
+        for batch in map(model.predict_batch, inputs):
             predictions += model.predictions(batch, list(islice(paths, len(batch.scores))))
-            logits += list(torch.as_tensor(batch.logits).topk(min(BEST_CLASSES, len(model.classes))).values)
+            logits += list(torch.as_tensor(batch.logits).topk(min(BEST_CLASSES, batch.logits.shape[1])).values)
         embedded = map(Embedded, predictions, map(Sample.key, good), vectors, logits)
         return [digest if isinstance(digest, RCDError) else next(embedded) for digest in digests]
 
@@ -139,8 +152,8 @@ class ModelInspector:
         """Which regions of prepared pixels spoke for the closest class."""
         return Regions(_in_rgb(pixels), region_weights(self._classifier, self._normalised(pixels)))
 
-    def _normalised(self, pixels: np.ndarray) -> Tensor:
-        return self._classifier.data_preprocessor.normalise(stack_pixels([pixels]))
+    def _normalised(self, *pixels: np.ndarray) -> Tensor:
+        return self._classifier.data_preprocessor.normalise(stack_pixels(pixels))
 
     @cached_property
     def _given(self) -> dict[int, tuple[Sample, str]]:
@@ -155,7 +168,7 @@ class ModelInspector:
                 return None
 
         entries = sorted(self._catalogue.entries, key=lambda entry: (entry.part == TRAIN, entry.part != TEST))
-        samples = list(map(Selection(self._catalogue, classes=self.model.classes).sample, entries))
+        samples = list(map(Selection(self._catalogue, classes=self._classifier.classes).sample, entries))
         keys = track(prefetched(key_of, samples), "Matching the training photos", len(samples))
         given = {key: (sample, entry.part) for key, sample, entry in zip(keys, samples, entries, strict=True) if key}
         trained_on = self._classifier.provenance.training_images
@@ -207,7 +220,7 @@ class ModelInspector:
         return list(map(self._neighbour, table.labels[rows].tolist(), values.tolist(), table.keys[rows].tolist()))
 
     def _neighbour(self, label: int, cosine: float, key: int) -> Neighbour:
-        name = UNKNOWN_NAME if label == UNKNOWN else self.model.classes[label]
+        name = UNKNOWN_NAME if label == UNKNOWN else self._classifier.classes[label]
         image = self._given[key][0].source if key in self._given else None
         return Neighbour(name, cosine, key, self.training_paths.get(key), image)
 

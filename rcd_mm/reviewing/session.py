@@ -11,9 +11,8 @@ from pathlib import Path
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.update import Update, update, why_not_updatable
 from rcd_mm.fitting.additions import class_called
-from rcd_mm.reviewing.answers import FairLock, ModelAnswers, message_of
+from rcd_mm.reviewing.answers import FairLock, Json, ModelAnswers, message_of, suspects_of
 from rcd_mm.reviewing.decisions import DecisionsFile, Labels, clean_label
-from rcd_mm.reviewing.figures import Json, suspects_of
 from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.names import loose_key, portable

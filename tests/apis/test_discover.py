@@ -50,8 +50,11 @@ def test_the_largest_group_comes_first_and_a_bad_file_is_left_out(old_model, col
 def test_a_trained_network_groups_without_known_classes(trained_network, colours):
     found = rcd_mm.discover(trained_network, colours / "new", all_photos=True)
     assert not found.tuned
-    assert sorted(name for each in found.candidates for name in folders_of(each)) == sorted(NEW)
-    assert len(found.candidates) == len(NEW)
+    # Two epochs end in other weights on another processor, and those may split a colour.
+    assert all(len(folders_of(each)) == 1 for each in found.candidates)
+    largest = found.candidates[: len(NEW)]
+    assert sorted(name for each in largest for name in folders_of(each)) == sorted(NEW)
+    assert sum(len(each.paths) for each in largest) >= 50
 
 
 def test_typed_labels_and_other_files_are_not_replaced(old_model, colours, tmp_path):
@@ -61,12 +64,23 @@ def test_typed_labels_and_other_files_are_not_replaced(old_model, colours, tmp_p
     rcd(*command, out)
     out.write_text(typed := out.read_text().replace(",\n", ",cyan\n", 1))
     other.write_text("mine")
-    assert "would be lost" in refusal(*command, out)
-    assert "no file of groups" in refusal(*command, other, "--overwrite")
-    assert "an image" in refusal(*command, tmp_path / "a.jpg")
+    assert "was changed after rcd discover wrote it" in refusal(*command, out)
+    assert "rcd discover did not write" in refusal(*command, other)
+    assert "an image" in refusal(*command, tmp_path / "a.jpg", "--overwrite")
     assert (out.read_text(), other.read_text()) == (typed, "mine")
     rcd(*command, out, "--overwrite")
     assert not any(row["label"] for row in csv_rows(out))
+
+
+def test_groups_without_a_record_are_replaced_only_if_nothing_was_typed(old_model, colours, tmp_path):
+    out = tmp_path / "groups.csv"
+    command = ("discover", old_model, colours / "new/cyan", "--out", out)
+    for rest in ("\na.png,candidate-1,cyan", "\na.png,cyan,", ",note\na.png,candidate-1,,blurred"):
+        out.write_text(f"path,group,label{rest}")
+        assert "pass --overwrite" in refusal(*command)
+    out.write_text("path,group,label\na.png,candidate-1,")
+    rcd(*command)
+    assert len(csv_rows(out)) == 20
 
 
 def test_having_nothing_to_group_is_said(old_model, colours, tmp_path):

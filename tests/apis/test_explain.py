@@ -12,7 +12,7 @@ from rcd_mm.inspection.explanation import score_percentile, verdict_in_words
 from rcd_mm.inspection.inspector import ModelInspector
 from tests.apis.commands import TINY, rcd, refusal
 from tests.apis.conftest import OLD
-from tests.tiny import photo
+from tests.tiny import photo, write_class
 
 
 @pytest.fixture(scope="module")
@@ -94,9 +94,23 @@ def test_the_command_writes_its_picture_and_replaces_no_other(old_model, colours
 
     before = new_red.read_bytes()
     (tmp_path / "broken.jpg").write_bytes(b"no image")
-    assert "did not write it" in refusal("explain", old_model, new_red, "--out", new_red)
+    assert "rcd explain did not write" in refusal("explain", old_model, new_red, "--out", new_red)
     assert ".png" in refusal("explain", old_model, new_red, "--out", "model.json")
     assert "is a folder" in refusal("explain", old_model, tmp_path)
     assert "broken.jpg" in refusal("explain", old_model, "broken.jpg")
     assert "absent.jpg" in refusal("explain", old_model, "absent.jpg")
     assert new_red.read_bytes() == before
+
+    Image.new("RGB", (9, 9)).save("explanation.png")
+    assert "was changed after rcd explain wrote it" in refusal("explain", old_model, new_red)
+    rcd("explain", old_model, new_red, "--overwrite")
+    assert Image.open(shutil.copy("explanation.png", "without a record.png")).size == alone
+    rcd("explain", old_model, new_red, "--out", "without a record.png")
+
+
+def test_a_score_that_needs_the_pixels_is_answered_as_predict_does(trained_network, colours, tmp_path):
+    write_class(tmp_path / "site/red", OLD["red"], 20, np.random.default_rng(7))
+    model = rcd_mm.calibrate(trained_network, tmp_path / "site", score="odin", out=tmp_path / "odin")
+    files = sorted((colours / "new/cyan").iterdir())
+    answers, expected = [each.prediction for each in ModelInspector(model).embed(files)], model.predict(files)
+    assert answers == expected
