@@ -176,7 +176,7 @@ def test_under_a_cap_on_errors_every_tile_has_the_verdict_of_predict(start, visi
     for name, colour in colours.items():
         write_class(tmp_path / "train" / name, colour, 60, rng)
     rcd("fit", tmp_path / "train", "--out", tmp_path / "capped", "--max-error", 0.1, *TINY)
-    strict = rcd_mm.calibrate(tmp_path / "capped", accept=0.5, out=tmp_path / "strict")
+    strict = rcd_mm.calibrate(tmp_path / "capped", accept=0.7, out=tmp_path / "strict")
     page = visit(start(tmp_path / "capped", tmp_path / "inbox", train=None)[0].url + "#photos/doubtful")
     page.set_viewport_size({"width": 1400, "height": 2000})
 
@@ -190,14 +190,15 @@ def test_under_a_cap_on_errors_every_tile_has_the_verdict_of_predict(start, visi
 
     expect_verdicts_of(rcd_mm.load(tmp_path / "capped"))
     page.click("[data-tab=overview]")
-    page.press("#level", "Home")
+    for key in ("Home", *["ArrowUp"] * 20):
+        page.press("#level", key)
     accepted = {each.name: each.accepted for each in strict.assessment.classes}
     for name, share in accepted.items():
         expect(
             page.locator(".classes tr", has=page.locator(f"td:first-child :text-is('{name}')")).locator("td").nth(3)
         ).to_have_text(f"{share:.0%}")
     page.click("[data-tab=photos]")
-    expect(page.locator("#notices")).to_contain_text("Level 50%")
+    expect(page.locator("#notices")).to_contain_text("Level 70%")
     expect_verdicts_of(strict)
 
 
