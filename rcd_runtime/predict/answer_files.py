@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rcd_runtime.data.names import quoted
-from rcd_runtime.prediction import COLUMNS, Prediction, score_text
+from rcd_runtime.prediction import COLUMNS, VERDICTS, Prediction, score_text
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import OutputKind
 from rcd_runtime.utils.progress import log
@@ -172,9 +172,11 @@ def _check_columns(names: list[str], place: str) -> None:
 def _prediction(place: str, cells: dict[str, Any]) -> Prediction:
     if (known := _TRUTHS.get(str(cells["known"]).strip().casefold())) is None:
         raise RCDError(f"{place}: `known` must be True or False; got {cells['known']!r}.")
+    if (verdict := str(cells["verdict"] or "").strip().casefold()) not in (*VERDICTS, "error", ""):
+        raise RCDError(f"{place}: `verdict` must be {', '.join(VERDICTS)} or error; got {cells['verdict']!r}.")
     listed = cells["candidates"] or ()
     candidates = tuple(listed.split(" | ") if isinstance(listed, str) else listed)
-    return Prediction(**{**cells, "known": known, "candidates": candidates})
+    return Prediction(**{**cells, "known": known, "verdict": verdict, "candidates": candidates})
 
 
 def _is_as_written(file: Path) -> bool:

@@ -60,7 +60,7 @@ def read_coco(file: LabelFile) -> Labels | None:
     if not (isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys()):
         return None
     images = {str(image["id"]): image for image in content["images"]}
-    names = {str(category["id"]): (str(category["name"]),) for category in content["categories"]}
+    names = {str(each["id"]): () if each["name"] is None else (str(each["name"]),) for each in content["categories"]}
     if len(images) < len(content["images"]) or len(names) < len(content["categories"]):
         raise RCDError(f"{file.path} gives two images, or two categories, one id. Export it again.")
     rows, crowds = [], 0

@@ -36,8 +36,8 @@ _PARTS_IF_TRUE_AND_FALSE = {
     "istest(ing)?": (TEST, TRAIN),
     "istrain(ing)?(image|img)?": (TRAIN, TEST),
 }
-_TRUTH = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
-TICK = re.compile("[01]([.,]0)?")
+_TRUTH = {"true": True, "yes": True, "false": False, "no": False, "": False}
+TICK = re.compile(r"[01]([.,]0+)?([eE]\+?0+)?")
 _ROW_NUMBERS = r"|unnamed\d*|index"
 _MOST_JOINED = 30
 _LABEL_SEPARATORS = re.compile(r"\s*[|;,]\s*|\s+")
@@ -160,7 +160,7 @@ def names_in(cell: str) -> tuple[str, ...]:
 
 
 def is_ticked(cell: str) -> bool:
-    truth = _TRUTH.get(cell.casefold().replace(",", ".") or "0")
+    truth = cell.startswith("1") if TICK.fullmatch(cell) else _TRUTH.get(cell.casefold())
     if truth is None:
         raise ValueError(f"expected 0 or 1, or true or false; got {cell!r}")
     return truth

@@ -98,7 +98,7 @@ def as_a_german_spreadsheet_saves(text):
     rows = [[cell.replace(".0", ",0") for cell in reversed(row)] for row in csv.reader(io.StringIO(text))]
     saved = io.StringIO()
     csv.writer(saved, delimiter=";").writerows([*rows, [""] * 11])
-    return "\ufeff" + saved.getvalue().replace("True", "TRUE").replace("False", "FALSE")
+    return "\ufeff" + saved.getvalue().replace("True", "TRUE").replace("False", "FALSE").replace("unk", "Unk")
 
 
 @pytest.mark.parametrize("save", [str.rstrip, as_a_german_spreadsheet_saves, lambda text: text.replace("\n", ",\n")])
@@ -119,6 +119,7 @@ def test_a_file_that_was_only_saved_again_keeps_every_row(save):
         (b",verdict", b"", "line 1: there is no 'verdict'"),
         (b",10.0,", b",nan,", "line 3: the score 'nan' is not a finite number"),
         (b"False", b"no", "line 2: `known` must be True or False"),
+        (b",unknown,", b",ask Ann,", "line 2: `verdict` must be unknown, unsure, known or error"),
         (b"score", b"points", "no column 'score'"),
     ],
 )

@@ -63,6 +63,7 @@ def test_unknown_classes_need_no_tiers(apply_split, unknown):
         (CLEAN.replace('["Sea_Gull"]', '"Sea_Gull"'), "must be a list"),
         (CLEAN.replace('"7"', '"unknown"'), "never a class"),
         ('["Möwe", "7"]', "no known classes"),
+        pytest.param("[" * 200_000, "nested more deeply", id="deep"),
     ],
 )
 def test_mistakes_are_named(apply_split, content, message):

@@ -1,5 +1,7 @@
 """Each tool's export of one photo set against class folders of the same photos."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,8 @@ from rcd_runtime.data.reading import read_data
 from rcd_runtime.images.decoding import load_image
 from rcd_runtime.utils.errors import RCDError
 from tests.apis.commands import QUICK, TINY, rcd
-from tests.runtime.data.exports import WRITERS, Photo
+from tests.runtime.data.exports import WRITERS, Photo, write_text
+from tests.runtime.data.layouts import write_folders
 from tests.tiny import KNOWN, photo
 
 
@@ -100,3 +103,22 @@ def test_an_export_trains_the_model_of_class_folders(photo_set, exported, option
 def test_check_says_what_it_understood(exported, name, words):
     said = rcd("check", exported[name]).said
     assert [each for each in [*words, "No problems found"] if each not in said] == []
+
+
+@pytest.mark.parametrize("form", ["{}", "{}.0", "{}.00", "{}.000000000000000000e+00", "{}E+00"])
+def test_a_column_of_zeros_and_ones_is_a_class_however_its_numbers_are_written(tmp_path, form):
+    write_folders(tmp_path, {"a": 2})
+    text = f"filename,cat,dog\na/0.png,{form.format(1)},0\na/1.png,{form.format(0)},1\n"
+    assert [entry.label for entry in read_data(write_text(tmp_path / "_classes.csv", text)).entries] == ["cat", "dog"]
+
+
+def test_a_coco_category_without_a_name_is_no_class(tmp_path):
+    write_folders(tmp_path, {"a": 2})
+    content = {
+        "images": [{"id": number, "file_name": f"a/{number}.png"} for number in range(2)],
+        "categories": [{"id": 0, "name": "cat"}, {"id": 1, "name": None}],
+        "annotations": [{"image_id": number, "category_id": number} for number in range(2)],
+    }
+    catalogue = read_data(write_text(tmp_path / "coco.json", json.dumps(content)))
+    assert catalogue.class_names() == ["cat"]
+    assert "without a label" in catalogue.notes[0]
