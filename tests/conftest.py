@@ -20,8 +20,8 @@ def _isolated(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
-    if item.get_closest_marker("onnx") and torch.__version__ < "2.5":
-        pytest.skip("exporting needs torch 2.5")
+    if item.get_closest_marker("onnx") and torch.__version__ < "2.8":
+        pytest.skip("exporting needs torch 2.8")
 
 
 @pytest.fixture(scope="session")

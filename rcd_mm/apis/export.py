@@ -85,8 +85,8 @@ def _check_request(path: Path, int8: bool, data: Data | None, bundle: bool) -> N
 def _check_installed() -> None:
     if not all(map(find_spec, ("onnx", "onnx_ir", "onnxruntime", "onnxscript"))):
         raise RCDError("Exporting needs three more packages: pip install --upgrade onnx onnxruntime onnxscript")
-    if torch.__version__ < "2.5":
+    if torch.__version__ < "2.8":
         raise RCDError(
-            f"Exporting needs torch 2.5 or later, and this is {torch.__version__}. "
+            f"Exporting needs torch 2.8 or later, and this is {torch.__version__}. "
             "Copy the model's folder to an environment that has it."
         )

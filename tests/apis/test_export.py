@@ -129,5 +129,5 @@ def test_mistakes_are_named(own_model, photos, tmp_path):
 
 
 def test_an_old_torch_is_named(fitted, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", TorchVersion("2.4.1"))
-    assert "needs torch 2.5 or later" in refusal("export", fitted, tmp_path / "model.onnx")
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.7.1"))
+    assert "needs torch 2.8 or later" in refusal("export", fitted, tmp_path / "model.onnx")
