@@ -149,15 +149,10 @@ def part_that_failed(error: BaseException) -> str | None:
     return str(frames[-1].f_locals["cfg"].get("type")) if frames else None
 
 
-def unbuilt_loader_configs(runner: Any) -> list[dict[str, Any]]:
-    """The configs from which a runner has yet to build its data loaders. Changing one changes that loader."""
-    loaders = (runner._train_dataloader, runner._val_dataloader, runner._test_dataloader)
-    return [loader for loader in loaders if isinstance(loader, dict)]
-
-
-def unbuilt_train_loader(runner: Any) -> dict[str, Any] | None:
-    """The config from which a runner has yet to build its training loader, if it has one."""
-    return runner._train_dataloader if isinstance(runner._train_dataloader, dict) else None
+def unbuilt_loader_configs(runner: Any) -> dict[str, dict[str, Any]]:
+    """By their loops, the configs from which a runner has yet to build its loaders. Changing one changes its loader."""
+    loaders = {"train": runner._train_dataloader, "val": runner._val_dataloader, "test": runner._test_dataloader}
+    return {loop: loader for loop, loader in loaders.items() if isinstance(loader, dict)}
 
 
 def checkpoint_to_resume(runner: Any) -> str | None:

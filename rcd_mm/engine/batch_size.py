@@ -9,7 +9,7 @@ from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.runner import Runner
 
-from rcd_mm.compat import checkpoint_to_resume, unbuilt_train_loader
+from rcd_mm.compat import checkpoint_to_resume, unbuilt_loader_configs
 from rcd_mm.store.checkpoints import read_checkpoint
 from rcd_runtime.utils.errors import RCDError
 
@@ -82,7 +82,7 @@ def plan_batch(cfg: Config, processes: int = 1, shared: bool = True) -> BatchPla
 
 def apply_batch_plan(runner: Runner) -> BatchPlan | None:
     """Set the batch, the accumulation and the rate of a runner that has yet to build them."""
-    cfg, loader = runner.cfg, unbuilt_train_loader(runner)
+    cfg, loader = runner.cfg, unbuilt_loader_configs(runner).get("train")
     if loader is None or not cfg.get("train_dataloader"):
         return None
     plan = plan_batch(cfg, runner.world_size, shared=False)

@@ -96,7 +96,7 @@ class RunState:
 def attach(runner: Runner, state: RunState) -> None:
     """Give the runner its state, and have its loaders use that state's listings."""
     runner.rcd_state, state.batch = state, apply_batch_plan(runner)
-    for loader in unbuilt_loader_configs(runner):
+    for loader in unbuilt_loader_configs(runner).values():
         loader["dataset"] = state.data.listed(loader["dataset"])
 
 
