@@ -33,7 +33,7 @@ class OpenSetDataset(BaseDataset):
     """
 
     default_split: ClassVar[str | Split | None] = None
-    read: ClassVar[Callable[[Path], Catalogue] | None] = None
+    read: ClassVar[Callable[..., Catalogue] | None] = None
     """A reader that needs only the data root. A run calls it once, and shares the result among its data sets."""
 
     def __init__(

@@ -21,7 +21,7 @@ class OpenSetAircraft(OpenSetDataset):
         remove_banner: Whether `LoadPhoto` cuts off each image's copyright strip, which published figures keep.
     """
 
-    default_split, read = AIRCRAFT.split, staticmethod(AIRCRAFT.read)
+    default_split, read = AIRCRAFT.split, AIRCRAFT.read
 
     def __init__(self, *args: Any, remove_banner: bool = False, **options: Any) -> None:
         self.remove_banner = remove_banner
@@ -42,7 +42,7 @@ class OpenSetCUB(OpenSetDataset):
         data_root: The folder `CUB_200_2011` or its parent. `rcd download cub` gets it.
     """
 
-    default_split, read = CUB.split, staticmethod(CUB.read)
+    default_split, read = CUB.split, CUB.read
 
 
 @DATASETS.register_module()
@@ -54,4 +54,4 @@ class OpenSetCars(OpenSetDataset):
             `car_ims/` and `cars_annos.mat`; or with `train/` and `test/` of class folders.
     """
 
-    default_split, read = CARS.split, staticmethod(CARS.read)
+    default_split, read = CARS.split, CARS.read

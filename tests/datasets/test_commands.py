@@ -71,7 +71,8 @@ def test_a_command_takes_columns(command, model, sheet, folders, tmp_path, monke
     assert "labels from 'Art'" in rcd(*words, *COLUMNS).said
 
 
-def test_train_and_bench_take_columns(model, sheet, tmp_path):
+def test_train_and_bench_take_columns(sheet, tmp_path):
+    rcd("fit", sheet, "--out", model := tmp_path / "network", *QUICK, *COLUMNS)
     rcd("train", model / "fit_config.py", "--work-dir", tmp_path / "again", "--quiet")
     assert rcd_mm.load(tmp_path / "again").classes == sorted(KNOWN)
     data = {"a": {"root": str(sheet), "columns": {"label": "Art"}}, "b": str(sheet)}
