@@ -13,6 +13,8 @@ from rcd_mm.models.backbones.timm_encoder import timm_name, timm_settings
 from rcd_mm.models.backbones.transformers_encoder import read_model
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES
 
+__all__ = ["BackboneChoice", "choose_backbone"]
+
 USUAL_IMAGE_SIZE = 224
 
 
@@ -20,9 +22,10 @@ USUAL_IMAGE_SIZE = 224
 class BackboneChoice:
     """A backbone, and the images that it expects.
 
-    Attributes:
+    Args:
         config: The value of `model.backbone`.
-        mean: Of red, green and blue, from 0 to 255, as `model.data_preprocessor` takes it. So is `std`.
+        mean, std: Of red, green and blue, from 0 to 255, as `model.data_preprocessor` takes them.
+        image_size: The side in pixels of the images that `config` is built for.
     """
 
     config: dict[str, Any]

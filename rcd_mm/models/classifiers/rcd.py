@@ -17,7 +17,12 @@ from rcd_runtime.utils.errors import RCDError
 
 @MODELS.register_module()
 class RCDClassifier(OpenSetClassifier):
-    """An `OpenSetClassifier` with RCD's losses. `RCDTrainLoop` takes it through the stages."""
+    """An `OpenSetClassifier` with RCD's losses. `RCDTrainLoop` takes it through the stages.
+
+    Args:
+        loss_me, loss_nc, loss_pcl: The options of `MaxEntropyLoss`, `NegativeCorrelationLoss` and
+            `PotentialConfounderLoss`, such as `dict(loss_weight=0.5)`.
+    """
 
     neck: CounterfactualPoolNeck
     head: ExpandedLinearHead

@@ -9,6 +9,11 @@ from torch import Tensor, nn
 
 class WeightedLoss(nn.Module):
     def __init__(self, loss_weight: float = 1.0) -> None:
+        """Each of RCD's losses takes this argument.
+
+        Args:
+            loss_weight: A factor on the loss.
+        """
         super().__init__()
         self.loss_weight = loss_weight
 
@@ -26,8 +31,11 @@ class MaxEntropyLoss(WeightedLoss):
 class NegativeCorrelationLoss(WeightedLoss):
     """NC: the mean Pearson correlation of each counterfactual with what is left after it (Eq. 5 and 8).
 
-    The correlation is taken for each image, across channels. `epsilon` is added to both variances: ME drives
-    the first counterfactual towards a constant, where a smaller one lets the gradient explode.
+    The correlation is taken for each image, across channels.
+
+    Args:
+        epsilon: Added to both variances. ME drives the first counterfactual towards a constant, where a smaller one
+            lets the gradient explode.
     """
 
     def __init__(self, loss_weight: float = 1.0, epsilon: float = 1e-4) -> None:

@@ -14,7 +14,9 @@ class FeatureAdapter(nn.Module, StagedPart):
 
     The scaling lets one learning rate suit any backbone.
 
-    With `hidden_channels=0` it only centres and scales.
+    Args:
+        in_channels: The width of the features. The classifier fills it in.
+        hidden_channels: The MLP's width. With 0, the adapter only centres and scales.
     """
 
     centre: Tensor
@@ -50,7 +52,9 @@ class FeatureAdapter(nn.Module, StagedPart):
 class DeepAdapter(FeatureAdapter):
     """Scales as `FeatureAdapter` does, then applies two layers with BatchNorm and ReLU and no shortcut.
 
-    The layers are those of MoEP-AE-OSR's encoder.
+    Args:
+        in_channels: The width of the features. The classifier fills it in.
+        width: That of the two layers, which are those of MoEP-AE-OSR's encoder.
     """
 
     def __init__(self, in_channels: int, width: int = 768) -> None:

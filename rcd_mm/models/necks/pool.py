@@ -15,6 +15,10 @@ class CounterfactualBranch(nn.Sequential):
     """Computes a counterfactual feature from the last causal one: x_t = g_t(c_(t-1)).
 
     It is a reconstruction: the paper does not say what network computes a counterfactual.
+
+    Args:
+        in_channels: The width of the features. The neck fills it in.
+        hidden_channels: The width of the hidden layer of g_t.
     """
 
     def __init__(self, in_channels: int, hidden_channels: int = 128) -> None:
@@ -35,7 +39,12 @@ class CounterfactualBranch(nn.Sequential):
 
 @MODELS.register_module()
 class RandomCounterfactual(nn.Module):
-    """A counterfactual that is uniform noise in training and its mean, zero, at test (Chen et al., 2021)."""
+    """A counterfactual that is uniform noise in training and its mean, zero, at test (Chen et al., 2021).
+
+    Args:
+        in_channels: The width of the features. The neck fills it in.
+        spread: The noise runs from -spread to spread.
+    """
 
     def __init__(self, in_channels: int, spread: float = 0.1) -> None:
         super().__init__()
@@ -51,6 +60,11 @@ class CounterfactualPoolNeck(nn.Module, StagedPart):
     """Subtracts counterfactuals in turn: c_0 = x and c_n = c_(n-1) - x_n (Eq. 2). Source n computes x_n from c_(n-1).
 
     Only the first `pool_size` sources are subtracted. A checkpoint records that number.
+
+    Args:
+        in_channels: The width of the features. The classifier fills it in.
+        num_steps: T, the number of counterfactuals and of RCD's steps.
+        source: The config of the module that computes each counterfactual; by default a `CounterfactualBranch`.
     """
 
     saved_pool_size: Tensor
