@@ -5,12 +5,12 @@ method = dict(
     title="RCD",
     source="Sun, Wang and Dong, Recursive Counterfactual Deconfounding for Object Recognition",
     fidelity="reconstructed",
-    ours="The branch that computes each counterfactual, what is frozen in each stage, and the stages' lengths.",
+    ours="The branches, the pool of constants, the fits of A, what each stage freezes, and the stages' lengths.",
     approximations=["the counterfactual branches are our reconstruction"],
     variants=dict(
         paper={"train_cfg.counterfactual_epochs": 2},
-        # The plain stage and the two steps take the places of that recipe's three cycles.
-        authors={"train_cfg.warmup_epochs": 200, "param_scheduler.0.warmup": 0.05, "param_scheduler.0.cycles": 1},
+        # The plain stage and the two steps each take one of that recipe's three cycles.
+        authors={"train_cfg.warmup_epochs": 200},
         # These values are not the paper's; they did best on validation (docs/results.md).
         fit={"model.score": "msp"},
         frozen_fit={

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -11,31 +12,42 @@ from mmpretrain.registry import LOOPS
 from rcd_mm.engine.run_state import bare_model
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.models.classifiers.rcd import RCDClassifier
-from rcd_mm.models.stage import Stage
+from rcd_mm.models.necks.pool import CounterfactualBranch
+from rcd_mm.models.stage import Stage, TrainingFeatures
 from rcd_runtime.utils.errors import RCDError
 
 _LEAST_FALL = 0.02
 """A counterfactual stage whose loss fell by less has learnt nothing. In ME, that is 2% of the perplexity."""
+_SHIFT_PENALTY = 1.5
+"""A constant only shifts the features, so A need hardly move. A freer fit memorises the training images."""
 
 
 def rcd_stages(
-    steps: int, counterfactual_epochs: int, deconfound_epochs: int | Sequence[int], warmup_epochs: int = 0
+    steps: int,
+    counterfactual_epochs: int,
+    deconfound_epochs: int | Sequence[int],
+    warmup_epochs: int = 0,
+    fit_head: bool = True,
+    share_schedule: bool = True,
+    constant_pool: bool = True,
 ) -> list[Stage]:
     """Any plain stage, and two for each step: the new branch trains alone, then joins the pool as the rest trains."""
     lengths = deconfound_epochs if isinstance(deconfound_epochs, Sequence) else [deconfound_epochs] * steps
     if len(lengths) != steps:
         raise RCDError(f"train_cfg.deconfound_epochs has {len(lengths)} lengths, but model.neck.num_steps is {steps}.")
     plain = {"pool_size": 0, "learning_counterfactual": False}
-    stages = [Stage("plain", warmup_epochs, freezes=("neck",), settings=plain)] if warmup_epochs else []
+    backbone_stage = partial(Stage, freezes=("neck",), shares_schedule=share_schedule, fits_head=fit_head)
+    penalty = _SHIFT_PENALTY if constant_pool else None
+    stages = [backbone_stage("plain", warmup_epochs, settings=plain)] if warmup_epochs else []
     for step, length in enumerate(lengths, 1):
         learning = {"pool_size": step - 1, "learning_counterfactual": True}
-        if step == 1 and warmup_epochs:
+        if step == 1 and (warmup_epochs or fit_head):
             learning["starts_as_feature"] = True
-        subtracting = {"pool_size": step, "learning_counterfactual": False}
+        subtracting = {"pool_size": step, "learning_counterfactual": False, "stores_constant": constant_pool}
         new_branch = f"neck.sources.{step - 1}"
         stages += [
             Stage(f"step{step}/counterfactual", counterfactual_epochs, (new_branch,), settings=learning),
-            Stage(f"step{step}/deconfound", length, freezes=("neck",), settings=subtracting),
+            backbone_stage(f"step{step}/deconfound", length, fit_penalty=penalty, settings=subtracting),
         ]
     return stages
 
@@ -49,7 +61,12 @@ class RCDTrainLoop(StagedTrainLoop):
         counterfactual_epochs: The length of each step's first stage.
         deconfound_epochs: The length of each step's second stage, or a list with one for each step.
             By default the steps share what the plain stage leaves of the budget.
-        warmup_epochs: The length of the plain stage, which trains the classifier that ME then works against.
+        warmup_epochs: The length of a plain stage before step 1, which trains the backbone and A on x.
+        fit_head: Fits A before the first stage, which gives ME a classifier to work against, and again whenever
+            a counterfactual joins the pool, since subtracting it can wipe out the logits.
+        share_schedule: The stages that train the backbone run along one schedule. False restarts it in each.
+        constant_pool: A counterfactual joins the pool as one stored vector, its mean over the training images.
+            False keeps its branch, which then computes one for each image, as a source of any other type does.
     """
 
     def __init__(
@@ -60,6 +77,9 @@ class RCDTrainLoop(StagedTrainLoop):
         counterfactual_epochs: int = 1,
         deconfound_epochs: int | Sequence[int] | None = None,
         warmup_epochs: int = 0,
+        fit_head: bool = True,
+        share_schedule: bool = True,
+        constant_pool: bool = True,
         **kwargs: Any,
     ) -> None:
         model = bare_model(runner)
@@ -75,8 +95,19 @@ class RCDTrainLoop(StagedTrainLoop):
                     "nothing for RCD's steps. Lower the first, or raise the second."
                 )
             deconfound_epochs = math.ceil((epochs - warmup_epochs) / steps)
-        stages = rcd_stages(steps, counterfactual_epochs, deconfound_epochs, warmup_epochs)
-        super().__init__(runner, dataloader, stages=stages, **kwargs)
+        constant_pool = constant_pool and isinstance(model.neck.sources[0], CounterfactualBranch)
+        stages = rcd_stages(
+            steps, counterfactual_epochs, deconfound_epochs, warmup_epochs, fit_head, share_schedule, constant_pool
+        )
+        super().__init__(runner, dataloader, stages=stages, fit_head=fit_head, **kwargs)
+
+    def begin_stage(self, stage: Stage, head_inputs: TrainingFeatures) -> None:
+        model = bare_model(self.runner)
+        if stage.settings.get("stores_constant"):
+            head_inputs = model.store_counterfactual(head_inputs)
+        super().begin_stage(stage, head_inputs)
+        if stage.settings["learning_counterfactual"]:
+            model.begin_counterfactual(stage, head_inputs)
 
     def first_and_last_loss(self) -> tuple[float, float]:
         """The stage's mean loss over the first tenth of its steps, and over the last."""
@@ -88,8 +119,8 @@ class RCDTrainLoop(StagedTrainLoop):
         first, last = self.first_and_last_loss()
         if stage.settings["learning_counterfactual"] and first - last < _LEAST_FALL:
             advice = (
-                "ME needs a trained classifier to work against: set train_cfg.warmup_epochs."
-                if stage is self.stages[0]
+                "ME needs a trained classifier to work against: set train_cfg.fit_head=True."
+                if stage is self.stages[0] and not stage.fits_head
                 else "Raise train_cfg.counterfactual_epochs, or the rate."
             )
             self.runner.logger.warning(

@@ -5,16 +5,19 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.config import Config
-from mmengine.dist import broadcast
+from mmengine.dist import all_gather, broadcast
 from mmengine.hooks import LoggerHook, RuntimeInfoHook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmpretrain.registry import LOOPS
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from rcd_mm.compat import compile_if_asked, divert_gradient_norms
 from rcd_mm.engine.asynchronous import UnreadLosses, copied_ahead
@@ -23,9 +26,15 @@ from rcd_mm.engine.cached_dataset import CachedFeatures, with_cached_features
 from rcd_mm.engine.optim import with_precision
 from rcd_mm.engine.run_state import bare_model, predictor_of, state_of
 from rcd_mm.features.predictor import labels_of
-from rcd_mm.models.stage import Stage, StagedPart
+from rcd_mm.models.classifiers.open_set import target_of
+from rcd_mm.models.heads.linear import OpenSetLinearHead
+from rcd_mm.models.stage import Stage, StagedPart, TrainingFeatures
+from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import track
+
+_FIT_IMAGES = 4096
+"""The most training images that a head is fitted to."""
 
 
 def _stage_from_config(config: dict[str, Any], budget: int) -> Stage:
@@ -39,6 +48,7 @@ class StagedTrainLoop(EpochBasedTrainLoop):
     """Trains stage by stage.
 
     The config's `optim_wrapper` and `param_scheduler` start afresh in each stage, and count from its start.
+    Stages that share a schedule count their epochs together.
 
     Args:
         epochs: The budget: the length of a stage that states none.
@@ -47,6 +57,7 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         cached_views: With a frozen backbone, how many vectors of each image to compute once and train on.
             0 runs every image through the backbone in every epoch.
         val_interval: Epochs between validations. By default they happen at the end of each stage.
+        fit_head: Fits a linear head to the backbone's first features, before anything trains.
     """
 
     def __init__(
@@ -58,14 +69,19 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         precision: str = "auto",
         cached_views: int = 0,
         val_interval: int | None = None,
+        fit_head: bool = False,
     ) -> None:
         self.stages = [each if isinstance(each, Stage) else _stage_from_config(each, epochs) for each in stages]
+        if fit_head:
+            self.stages[0] = replace(self.stages[0], fits_head=True)
         if empty := [stage.name for stage in self.stages if stage.epochs < 1]:
             raise RCDError(f"The stage {empty[0]} has no epoch. Give each stage at least one.")
         # For each epoch of the run: its stage, and how many epochs of that stage precede it.
         self._timeline = [(stage, done) for stage in self.stages for done in range(stage.epochs)]
 
         state, model = state_of(runner), bare_model(runner)
+        if any(stage.fits_head for stage in self.stages) and not isinstance(model.head, OpenSetLinearHead):
+            raise RCDError(f"train_cfg.fit_head needs a linear head, which {type(model.head).__name__} is not.")
         if cached_views:
             if not model.frozen_backbone or model.data_preprocessor.batch_augments:
                 raise RCDError("Cached features need a frozen backbone and no Mixup. Set train_cfg.cached_views=0.")
@@ -147,10 +163,33 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         self._gradient_norm = divert_gradient_norms(runner.optim_wrapper)
         runner.param_schedulers = None
         runner.scale_lr(runner.optim_wrapper, runner.auto_scale_lr)
-        schedulers = deepcopy(self._scheduler_cfgs if stage.param_scheduler is None else stage.param_scheduler)
-        for scheduler in schedulers:
-            scheduler.setdefault("end", stage.epochs * (1 if scheduler.get("by_epoch", True) else len(self.dataloader)))
-        runner.param_schedulers = runner.build_param_scheduler(schedulers)
+        runner.param_schedulers = self._build_schedulers(stage)
+
+    def _build_schedulers(self, stage: Stage) -> list[Any]:
+        """The stage's schedulers, moved on past the earlier stages that share them."""
+        sharing = [each for each in self.stages if each.shares_schedule] if stage.shares_schedule else [stage]
+        lengths, steps = [each.epochs for each in sharing], len(self.dataloader)
+        configs = deepcopy(self._scheduler_cfgs if stage.param_scheduler is None else stage.param_scheduler)
+        for config in configs:
+            config.setdefault("end", sum(lengths) * (1 if config.get("by_epoch", True) else steps))
+        schedulers = self.runner.build_param_scheduler(configs)
+        # Most of MMEngine's schedulers derive each value from the last, so they cannot jump.
+        counting = [each for each in schedulers if not getattr(each, "need_val_args", False)]
+        an_epoch = [each for each in counting if not each.by_epoch] * steps
+        an_epoch += [each for each in counting if each.by_epoch]
+        for _ in range(sum(lengths[: sharing.index(stage)])):
+            for scheduler in an_epoch:
+                scheduler.step()
+        return schedulers
+
+    def begin_stage(self, stage: Stage, head_inputs: TrainingFeatures) -> None:
+        """One-off work before a stage's first epoch, with gradients off. Resuming within the stage skips it."""
+        model = bare_model(self.runner)
+        if isinstance(model, StagedPart):
+            model.begin_stage(stage, self._training_features)
+        if stage.fits_head:
+            model.head.fit(*head_inputs(), stage.fit_penalty)
+            broadcast(model.head.fc.weight.data)
 
     def run_epoch(self) -> None:
         runner = self.runner
@@ -158,15 +197,14 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         self.enter_stage_of(self._epoch)
         model = bare_model(runner)
         self._seed_epoch()
-        if done == 0:
-            restart_averages(runner)
-            if isinstance(model, StagedPart):
-                with torch.no_grad():
-                    model.begin_stage(stage, self._training_features)
-
         # No accumulated gradient may cross the end of an epoch, since a checkpoint would lose it.
         runner.optim_wrapper.initialize_count_status(runner.model, 0, len(self.dataloader))
         runner.call_hook("before_train_epoch")
+        if done == 0:
+            restart_averages(runner)
+            with torch.no_grad():
+                self.begin_stage(stage, cache(self._head_inputs))
+
         runner.model.train()
         for name, module in model.named_modules():
             module.training = module.training and stage.covers(name)
@@ -240,6 +278,31 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         self.history.append({"epoch": self._epoch + 1, "stage": stage.name, **means})
         terms = "  ".join(f"{name}: {value:.4f}" for name, value in means.items())
         self.runner.logger.info(f"Epoch {self._epoch + 1}/{self._max_epochs}  {stage.name}  {terms}")
+
+    def _head_inputs(self) -> tuple[Tensor, Tensor]:
+        """The head's features and their labels as training gives them: augmented, and with each batch's statistics.
+
+        A pretrained BatchNorm's own statistics are of other images, and would give the head features of another scale.
+        They become the mean over this pass, so that a stage in which the backbone is frozen sees the same features.
+        """
+        runner, model = self.runner, bare_model(self.runner)
+        model.train()
+        model.neck.eval()
+        norms = {each: each.momentum for each in model.modules() if isinstance(each, _BatchNorm) and each.training}
+        features, labels = [], []
+        for count, batch in enumerate(self.dataloader, 1):
+            for norm in norms:
+                norm.momentum = 1 / count
+            batch = model.data_preprocessor(batch, training=False)
+            with runner.optim_wrapper.optim_context(model):
+                features += all_gather(model.infer(batch["inputs"]).features.contiguous())
+            labels += all_gather(target_of(batch["data_samples"]).to(features[-1].device))
+            if sum(map(len, labels)) >= _FIT_IMAGES:
+                break
+        for norm, momentum in norms.items():
+            norm.momentum = momentum
+        known = torch.cat(labels) != UNKNOWN
+        return torch.cat(features)[known], torch.cat(labels)[known]
 
     def _training_features(self) -> tuple[Tensor, Tensor]:
         predictor, samples = predictor_of(self.runner), state_of(self.runner).data.partition.training

@@ -27,6 +27,12 @@ class Stage:
     """Merged over the config's own `optim_wrapper`."""
     param_scheduler: list[dict[str, Any]] | None = None
     """MMEngine schedulers, counted from the stage's start."""
+    shares_schedule: bool = False
+    """The stages that set this run along one schedule, which pauses for the others."""
+    fits_head: bool = False
+    """Whether the stage begins by fitting the linear head to the features that it then receives."""
+    fit_penalty: float | None = None
+    """That of `OpenSetLinearHead.fit`."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Anything more that the model's `loss` needs to know."""
 

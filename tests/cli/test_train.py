@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 from mmengine.visualization import LocalVisBackend
+from torch.optim import SGD
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rcd_mm.apis.runs import train
@@ -70,7 +71,12 @@ def test_starting_over_an_unfinished_run_says_how_to_resume_it(config, tmp_path,
 
 def in_the_third_epoch(action, *words):
     steps = count(1)
-    register_optimizer_step_post_hook(lambda *_: action() if next(steps) == 2 * STEPS_AN_EPOCH + 1 else None)
+
+    def count_step(optimizer, *_):
+        if isinstance(optimizer, SGD) and next(steps) == 2 * STEPS_AN_EPOCH + 1:
+            action()
+
+    register_optimizer_step_post_hook(count_step)
     return forked.rcd(*words)
 
 

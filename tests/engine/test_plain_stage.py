@@ -19,9 +19,10 @@ from tests.tiny import tiny_config
 FLOOR = -math.log(3 + 1024)
 
 
-def watched(photos, folder, warmup):
+def watched(photos, folder, warmup, fit_head=True):
     """The loop, its epochs, the first stage of ME step by step, and the log."""
     options = {"train_cfg.epochs": warmup + 2, "train_cfg.warmup_epochs": warmup, "log_level": "WARNING"}
+    options["train_cfg.fit_head"] = fit_head
     losses, review = {}, RCDTrainLoop.review_stage
 
     def keep_and_review(loop, stage):
@@ -54,11 +55,18 @@ def test_after_it_me_starts_well_above_its_floor_and_falls(warmed):
     assert "step1/counterfactual has learnt nothing" not in log
 
 
-def test_without_it_me_starts_at_its_floor_and_the_log_says_so(photos, tmp_path):
+def test_by_default_the_fit_of_a_gives_me_something_to_do(photos, tmp_path):
     _, losses, log = watched(photos, tmp_path, 0)
+    assert losses[0] > FLOOR + 2
+    assert losses[-1] < losses[0] - 1
+    assert "has learnt nothing" not in log
+
+
+def test_with_neither_me_starts_at_its_floor_and_the_log_says_so(photos, tmp_path):
+    _, losses, log = watched(photos, tmp_path, 0, fit_head=False)
     assert losses[0] == pytest.approx(FLOOR, abs=0.05)
     assert "step1/counterfactual has learnt nothing" in log
-    assert "train_cfg.warmup_epochs" in log
+    assert "train_cfg.fit_head" in log
 
 
 @pytest.mark.parametrize(("width", "hidden", "axes"), [(12, 8, 4), (12, 9, 4), (3, 16, 3)])

@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rcd_mm.apis import configs, runs
-from rcd_mm.models.necks.pool import CounterfactualPoolNeck
+from rcd_mm.models.classifiers.rcd import RCDClassifier
 from rcd_mm.store.ownership import latest_checkpoint
 from rcd_runtime.utils.errors import RCDError
 from tests.tiny import tiny_config
@@ -51,10 +51,10 @@ def test_every_checkpoint_loads_safely_and_resumes_to_the_same_bytes(epoch, whol
 
 
 def test_a_stage_that_begins_with_random_numbers_resumes_too(photos, tmp_path, monkeypatch):
-    def begin_stage(neck, *_):
-        next(neck.parameters()).normal_(std=0.1)
+    def begin_stage(model, *_):
+        next(model.neck.parameters()).normal_(std=0.1)
 
-    monkeypatch.setattr(CounterfactualPoolNeck, "begin_stage", begin_stage, raising=False)
+    monkeypatch.setattr(RCDClassifier, "begin_stage", begin_stage)
     short = {"train_cfg.epochs": 1, "model.neck.num_steps": 1}
     runs.train(config(photos, tmp_path / "whole", **short), quiet=True)
     runs.train(config(photos, tmp_path / "resumed", tmp_path / "whole" / "epoch_1.pth", **short), quiet=True)
@@ -70,7 +70,8 @@ def test_resuming_before_the_first_checkpoint_keeps_load_from(whole, photos, tmp
     start = {"load_from": str(whole / "epoch_6.pth"), "train_cfg.epochs": 1}
     runs.train(config(photos, tmp_path, **start), quiet=True, resume=True)
     first, source = (torch.load(path)["state_dict"] for path in (tmp_path / "epoch_1.pth", whole / "epoch_6.pth"))
-    assert torch.equal(first["head.fc.weight"], source["head.fc.weight"])  # The first stage leaves the head alone.
+    untouched = "neck.sources.1.0.weight"  # The first stage leaves the second branch alone.
+    assert torch.equal(first[untouched], source[untouched])
 
 
 @pytest.mark.parametrize(
@@ -135,8 +136,8 @@ def test_weights_that_an_epochs_last_step_spoils_reach_no_checkpoint(photos, tmp
     steps = []
 
     def spoil_the_second_epochs_last(optimizer, *_):
-        steps.append(None)
-        if len(steps) == 12:
+        steps.append(type(optimizer))
+        if steps.count(torch.optim.SGD) == 12:
             optimizer.param_groups[0]["params"][0].data.fill_(math.nan)
 
     spoiling = register_optimizer_step_post_hook(spoil_the_second_epochs_last)

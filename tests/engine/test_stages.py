@@ -41,14 +41,18 @@ def test_each_step_has_two_stages(run):
 
 
 def test_stage_1_changes_the_new_branch_and_nothing_else(run):
-    for branch, epoch in enumerate(run[1][::2]):
-        assert any(name.endswith(STATISTICS) for name in epoch.before)
+    first, *later = run[1][::2]
+    statistics = {name for name in first.before if name.endswith(STATISTICS)}
+    assert statistics
+    # The run begins with a fit of A, on features from a pass that also updates BatchNorm's statistics.
+    assert first.changed - {POOL_SIZE} == under(first.before, "neck.sources.0.", "head.") | statistics
+    for branch, epoch in enumerate(later, 1):
         assert epoch.changed - {POOL_SIZE} == under(epoch.before, f"neck.sources.{branch}.")
 
 
-def test_stage_2_changes_all_of_the_backbone_and_the_head_and_no_branch(run):
-    for epoch in run[1][1::2]:
-        assert epoch.changed - {POOL_SIZE} == under(epoch.before, "backbone.", "head.")
+def test_stage_2_changes_all_of_the_backbone_and_the_head_and_stores_the_new_counterfactual(run):
+    for branch, epoch in enumerate(run[1][1::2]):
+        assert epoch.changed - {POOL_SIZE} == under(epoch.before, "backbone.", "head.", f"neck.sources.{branch}.2.")
 
 
 def test_each_checkpoint_restores_its_pool_size(run):
@@ -70,22 +74,15 @@ def test_the_log_names_each_stage_and_its_terms(run):
     assert [terms.count("norm_ratio_") for _, terms in lines] == [index // 2 + 1 for index in range(len(lines))]
 
 
-def test_the_schedule_starts_afresh_in_each_stage(photos, tmp_path, monkeypatch):
-    options = {"train_cfg.deconfound_epochs": 2, "param_scheduler.0.warmup": 0.5}
-    _, epochs = watch_training(tiny_config(photos, tmp_path, options=options), monkeypatch)
-    assert [len(epoch.rates) for epoch in epochs] == [6] * 6
-    short = [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]
-    long = [step / 6 for step in range(1, 7)] + [(1 + math.cos(math.pi * step / 6)) / 2 for step in range(6)]
-    assert [rate / 0.03 for epoch in epochs for rate in epoch.rates] == pytest.approx((short + long) * 2)
-
-
 def test_on_a_frozen_backbone_the_adapter_trains_in_its_place(photos, tmp_path, monkeypatch):
     _, epochs = watch_training(tiny_config(photos, tmp_path, frozen=True), monkeypatch)
     state = epochs[0].before
-    deconfounding = under(state, "adapter.residual.", "head.")
-    measured_once = {"adapter.centre", "adapter.scale", "adapter.measured"}
-    expected = [under(state, "neck.sources.0.") | measured_once, deconfounding, under(state, "neck.sources.1.")]
-    assert [epoch.changed - {POOL_SIZE} for epoch in epochs] == [*expected, deconfounding]
+    assert [epoch.changed - {POOL_SIZE} for epoch in epochs] == [
+        under(state, "neck.sources.0.", "head.") | {"adapter.centre", "adapter.scale", "adapter.measured"},
+        under(state, "adapter.residual.", "head.", "neck.sources.0.2."),
+        under(state, "neck.sources.1."),
+        under(state, "adapter.residual.", "head.", "neck.sources.1.2."),
+    ]
 
 
 def test_a_frozen_backbone_keeps_its_statistics_without_the_cache_too(photos, tmp_path, monkeypatch):
@@ -132,6 +129,7 @@ def test_a_stage_covers_whole_names_only():
     ("method", "options", "message"),
     [
         ("rcd", {"train_cfg.counterfactual_epochs": 0}, "step1/counterfactual has no epoch"),
+        ("gcpl", {"train_cfg.fit_head": True}, "needs a linear head"),
         ("plain", {"train_cfg.type": "RCDTrainLoop"}, "trains an RCDClassifier"),
         ("plain", {"train_cfg.stages": [{"name": "typo", "trains": ["haed"]}]}, "typo would train nothing"),
         ("rcd", {"model.loss_nc.loss_weight": math.inf}, "stage step1/deconfound, loss_nc is -?inf"),

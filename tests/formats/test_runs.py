@@ -21,7 +21,8 @@ KERNEL_FIT = shlex.split(
     "fit photos --method kernel --max-error 0.2 --accept 0.9 --weights none --image-size 28 --cfg-options "
     "model.backbone.embed_dim=16 model.backbone.depth=1 model.backbone.num_heads=1 model.backbone.init_values=1.0"
 )
-PLAIN_STAGE = ("--cfg-options", "train_cfg.warmup_epochs=2")
+PLAIN_STAGE = ("train_cfg.warmup_epochs=2",)
+AS_THEN = [f"train_cfg.{key}=False" for key in ("constant_pool", "fit_head", "share_schedule")]
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -44,9 +45,15 @@ def assert_same_weights(folder, stored):
     ],
 )
 def test_an_rcd_run_resumes_to_the_model_and_the_files_of_a_whole_one(stopped, options, steps_left, finished, steps):
-    rcd("train", "tiny.py", "--work-dir", stopped, "--resume", *options)
+    rcd("train", "tiny.py", "--work-dir", stopped, "--resume", "--cfg-options", *AS_THEN, *options)
     assert len(steps) == steps_left
-    assert_same_weights(stopped, finished)
+    if options:  # After a plain stage, the first branch starts from other features than it did then.
+        assert (
+            load_file(Path(stopped, "model.safetensors")).keys()
+            == load_file(Path(finished, "model.safetensors")).keys()
+        )
+    else:
+        assert_same_weights(stopped, finished)
     assert sorted(path.name for path in Path(stopped).glob("*.pth")) == ["epoch_5.pth", "epoch_6.pth"]
     whole = Path("bench/tiny/rcd/seed0")
     for name in ("predictions.csv", "per_class.csv"):
@@ -54,6 +61,14 @@ def test_an_rcd_run_resumes_to_the_model_and_the_files_of_a_whole_one(stopped, o
         assert list(csv_rows(Path(stopped, name))[0])[: len(columns)] == columns
     for name in ("metrics.json", "run.json", "model.json"):
         assert read_json(whole, name).keys() <= read_json(stopped, name).keys()
+
+
+@pytest.mark.parametrize(("version", "stopped"), [(1, "stopped_training"), (2, "stopped_in_plain_stage")])
+def test_an_rcd_run_resumes_into_the_default_stages(version, stopped):
+    options = ("--cfg-options", *PLAIN_STAGE) if version == 2 else ()
+    rcd("train", "tiny.py", "--work-dir", stopped, "--resume", *options)
+    weights = rcd_mm.load(stopped).classifier.state_dict()
+    assert not weights["neck.sources.1.2.weight"].any()  # The second counterfactual is a stored constant.
 
 
 def test_a_checkpoint_gives_the_predictions_that_it_gave_then():

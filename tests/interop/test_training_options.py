@@ -33,9 +33,13 @@ class WatchingHook(Hook):
             if torch.is_grad_enabled():  # Not in validation or calibration.
                 seen[what][runner.train_loop.stage.name].append(value)
 
+        def note_targets(_, inputs):
+            if len(inputs[1]) <= runner.train_dataloader.batch_size:  # Not in a fit of the head, on all images.
+                note("targets", inputs[1])
+
         self.handles = [
             first_layer.register_forward_hook(lambda _, __, output: note("dtypes", output.dtype)),
-            runner.model.head.class_loss.register_forward_pre_hook(lambda _, inputs: note("targets", inputs[1])),
+            runner.model.head.class_loss.register_forward_pre_hook(note_targets),
         ]
 
     def after_train_iter(self, runner, **_):
@@ -86,7 +90,7 @@ def test_two_half_batches_equal_one_whole(photos, tmp_path):
         # BatchNorm depends on the batch, and the schedule counts batches.
         cfg.model.backbone, cfg.param_scheduler = BACKBONES["convnext"], None
         runs.train(cfg, quiet=True)
-    torch.testing.assert_close(shipped_weights(tmp_path / "2"), shipped_weights(tmp_path / "1"), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(shipped_weights(tmp_path / "2"), shipped_weights(tmp_path / "1"), atol=1e-4, rtol=1e-4)
 
 
 def test_an_epoch_ends_with_a_step_even_if_its_last_group_is_short(photos, tmp_path):

@@ -87,18 +87,13 @@ def test_each_stage_follows_equations_7_and_9_and_a_new_copy_uses_its_own_head(s
 
 
 @both_forms
-@pytest.mark.parametrize(
-    ("stage", "copy"), [(STAGES[0], COPIES[0]), (STAGES[1], None), (STAGES[2], COPIES[1])], ids=["1", "between", "2"]
-)
+@pytest.mark.parametrize(("stage", "copy"), [(STAGES[0], COPIES[0]), (STAGES[2], COPIES[1])], ids=["1", "2"])
 def test_a_step_begins_by_copying_the_network_as_it_then_is(stage, copy, frozen):
     model = snapshots(frozen)
-    for name, buffer in model.named_buffers():
-        if name.endswith("measured"):
-            buffer.fill_(True)
     before = copy_of_state(model)
     model.enter_stage(stage)
-    model.begin_stage(stage, training_features=lambda: None)
-    expected = {name: before[name.removeprefix(copy or "")] for name in before}
+    model.begin_counterfactual(stage, causal_features=lambda: None)
+    expected = {name: before[name.removeprefix(copy)] for name in before}
     assert differences(expected, model.state_dict()) == {"neck.saved_pool_size"}
 
 

@@ -1,5 +1,4 @@
 # The paper gives SGD and the weight decay; we chose the momentum, the clipping and the schedule.
-# Each stage starts the optimiser and the schedule afresh.
 optim_wrapper = dict(
     optimizer=dict(type="SGD", lr=1e-3, momentum=0.9, weight_decay=1e-4),
     clip_grad=dict(max_norm=5.0),

@@ -10,8 +10,8 @@ from torch import Tensor
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.base import dominant_label
 from rcd_mm.models.heads.linear import ExpandedLinearHead
-from rcd_mm.models.necks.pool import CounterfactualPoolNeck
-from rcd_mm.models.stage import Stage
+from rcd_mm.models.necks.pool import CounterfactualBranch, CounterfactualPoolNeck
+from rcd_mm.models.stage import Stage, TrainingFeatures
 from rcd_runtime.utils.errors import RCDError
 
 
@@ -47,6 +47,22 @@ class RCDClassifier(OpenSetClassifier):
         if "pool_size" in stage.settings:
             self.neck.resize_pool(stage.settings["pool_size"])
             self.learning_counterfactual = stage.settings["learning_counterfactual"]
+
+    def begin_counterfactual(self, stage: Stage, causal_features: TrainingFeatures) -> None:
+        """Give the new counterfactual's source its first weights."""
+        # A random branch's logits are nearly equal under any classifier, which would leave ME nothing to do.
+        if stage.settings.get("starts_as_feature") and isinstance(first := self.neck.sources[0], CounterfactualBranch):
+            first.imitate(causal_features()[0])
+
+    def store_counterfactual(self, causal_features: TrainingFeatures) -> TrainingFeatures:
+        """Fix the pool's newest counterfactual at its mean, and return the causal features that this leaves."""
+        size = self.neck.pool_size
+        branch: Any = self.neck.sources[size - 1]
+        self.neck.resize_pool(size - 1)
+        features, labels = causal_features()
+        self.neck.resize_pool(size)
+        branch.become_constant(features)
+        return lambda: (features - branch(features), labels)
 
     def is_learning_counterfactual(self) -> bool:
         if self.learning_counterfactual is None:

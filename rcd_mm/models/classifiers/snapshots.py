@@ -41,10 +41,8 @@ class SnapshotRCDClassifier(RCDClassifier):
         parts = {"adapter": self.adapter, "head": self.head}
         return nn.ModuleDict(parts if self.frozen_backbone else {"backbone": self.backbone, **parts})
 
-    def begin_stage(self, stage: Stage, training_features: TrainingFeatures) -> None:
-        super().begin_stage(stage, training_features)
-        if self.learning_counterfactual:
-            self.neck.sources[self.neck.pool_size].load_state_dict(self._trainable_parts().state_dict())
+    def begin_counterfactual(self, stage: Stage, causal_features: TrainingFeatures) -> None:
+        self.neck.sources[self.neck.pool_size].load_state_dict(self._trainable_parts().state_dict())
 
     def _features(self, inputs: Tensor, snapshots: int) -> list[Tensor]:
         """The image's feature x, and then the counterfactual features x_1 .. x_t."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 from rcd_mm.models.heads.base import OpenSetHead
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_runtime.utils.errors import RCDError
+
+_PENALTY_OVER_CLASSES = 2.5
+_FIT_ITERATIONS = 25
 
 
 @MODELS.register_module()
@@ -29,6 +33,33 @@ class OpenSetLinearHead(OpenSetHead):
     def last_layer(self) -> LinearLayer:
         weight = self.fc.weight[: self.num_classes]
         return LinearLayer(weight, weight.new_zeros(len(weight)) if self.fc.bias is None else self.fc.bias)
+
+    def fit(self, features: Tensor, labels: Tensor, penalty: float | None = None) -> None:
+        """Minimise the head's loss on fixed features over its weights, which is a convex problem. A bias stays.
+
+        Args:
+            features: N x d, of any scale.
+            labels: Their N classes.
+            penalty: Half of this times the squared change of the weights joins the loss, for features whose mean
+                square is 1. The fit then keeps what was learnt, and does not memorise a few images. The default suits
+                an untrained head. It falls with the number of classes, as does each one's share of the loss.
+        """
+        strength = _PENALTY_OVER_CLASSES / self.num_classes if penalty is None else penalty
+        with torch.no_grad():
+            scale = features.square().mean().sqrt().clamp_min(1e-6)
+            logits, unit_features = self.fc(features), features / scale
+        change = torch.zeros_like(self.fc.weight, requires_grad=True)
+        solver = torch.optim.LBFGS([change], max_iter=_FIT_ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            solver.zero_grad()
+            loss = self.class_loss(logits + unit_features @ change.T, labels) + strength / 2 * change.square().sum()
+            loss.backward()
+            return loss.detach()
+
+        solver.step(objective)
+        with torch.no_grad():
+            self.fc.weight += change / scale
 
 
 @MODELS.register_module()

@@ -6,7 +6,6 @@ import torch
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
-from rcd_mm.models.stage import Stage, StagedPart, TrainingFeatures
 from rcd_runtime.utils.errors import RCDError
 
 
@@ -36,6 +35,12 @@ class CounterfactualBranch(nn.Sequential):
             weight.zero_()
         reading.weight[: 2 * count] = writing.weight.T[: 2 * count] = torch.cat([axes, -axes]).to(features)
 
+    def become_constant(self, features: Tensor) -> None:
+        """From now on, give every image the mean counterfactual of these N x d features."""
+        mean, (*_, writing) = self(features).mean(0), self
+        writing.weight.zero_()
+        writing.bias.copy_(mean)
+
 
 @MODELS.register_module()
 class RandomCounterfactual(nn.Module):
@@ -56,7 +61,7 @@ class RandomCounterfactual(nn.Module):
 
 
 @MODELS.register_module()
-class CounterfactualPoolNeck(nn.Module, StagedPart):
+class CounterfactualPoolNeck(nn.Module):
     """Subtracts counterfactuals in turn: c_0 = x and c_n = c_(n-1) - x_n (Eq. 2). Source n computes x_n from c_(n-1).
 
     Only the first `pool_size` sources are subtracted. A checkpoint records that number.
@@ -83,11 +88,6 @@ class CounterfactualPoolNeck(nn.Module, StagedPart):
     def resize_pool(self, size: int) -> None:
         self.pool_size = size
         self.saved_pool_size.fill_(size)
-
-    def begin_stage(self, stage: Stage, training_features: TrainingFeatures) -> None:
-        # A random branch's logits are nearly equal under any classifier, which would leave ME nothing to do.
-        if stage.settings.get("starts_as_feature") and isinstance(first := self.sources[0], CounterfactualBranch):
-            first.imitate(training_features()[0])
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
