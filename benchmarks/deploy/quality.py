@@ -18,7 +18,7 @@ Answers = tuple[np.ndarray, np.ndarray]
 
 def _in_torch(model: rcd_mm.Model, samples: Sequence[Sample]) -> Answers:
     score = model.classifier.decision.score
-    answers = Predictor(model.classifier).answers(samples, [score])[score.name]
+    (answers,) = Predictor(model.classifier).answers(samples, [score])
     return answers.scores.numpy(), answers.closest.numpy()
 
 
