@@ -9,6 +9,7 @@ from typing import Any
 from mmengine.runner import Runner
 from mmpretrain.registry import LOOPS
 
+from rcd_mm.engine.averaging import averaged_models
 from rcd_mm.engine.run_state import bare_model
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.models.classifiers.rcd import RCDClassifier
@@ -67,6 +68,7 @@ class RCDTrainLoop(StagedTrainLoop):
         share_schedule: The stages that train the backbone run along one schedule. False restarts it in each.
         constant_pool: A counterfactual joins the pool as one stored vector, its mean over the training images.
             False keeps its branch, which then computes one for each image, as a source of any other type does.
+        centre_logits: After the last stage, shifts A so that each image's known logits sum to zero.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class RCDTrainLoop(StagedTrainLoop):
         fit_head: bool = True,
         share_schedule: bool = True,
         constant_pool: bool = True,
+        centre_logits: bool = True,
         **kwargs: Any,
     ) -> None:
         model = bare_model(runner)
@@ -99,6 +102,7 @@ class RCDTrainLoop(StagedTrainLoop):
         stages = rcd_stages(
             steps, counterfactual_epochs, deconfound_epochs, warmup_epochs, fit_head, share_schedule, constant_pool
         )
+        self.centre_logits = centre_logits
         super().__init__(runner, dataloader, stages=stages, fit_head=fit_head, **kwargs)
 
     def begin_stage(self, stage: Stage, head_inputs: TrainingFeatures) -> None:
@@ -108,6 +112,14 @@ class RCDTrainLoop(StagedTrainLoop):
         super().begin_stage(stage, head_inputs)
         if stage.settings["learning_counterfactual"]:
             model.begin_counterfactual(stage, head_inputs)
+
+    def finish_stage(self, stage: Stage) -> None:
+        super().finish_stage(stage)
+        networks: list[Any] = [bare_model(self.runner), *averaged_models(self.runner)]
+        # With one known class, its centred logit would be 0 for every image.
+        if self.centre_logits and stage is self.stages[-1] and networks[0].head.num_classes > 1:
+            for network in networks:
+                network.head.centre()
 
     def first_and_last_loss(self) -> tuple[float, float]:
         """The stage's mean loss over the first tenth of its steps, and over the last."""

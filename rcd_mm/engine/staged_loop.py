@@ -221,14 +221,19 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         trained = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
         if spoilt := next((name for name, weight in trained if not weight.isfinite().all()), None):
             raise self._diverged(f"{spoilt} is no longer finite")
-        if done + 1 == stage.epochs and isinstance(model, StagedPart):
-            with torch.no_grad(), passing_changes_to_averages(runner):
-                model.finish_stage(stage, self._training_features)
+        if done + 1 == stage.epochs:
+            self.finish_stage(stage)
         self._record_epoch(stage)
         if done + 1 == stage.epochs and len(self.stage_losses) == stage.epochs * len(self.dataloader):
             self.review_stage(stage)
         runner.call_hook("after_train_epoch")
         self._epoch += 1
+
+    def finish_stage(self, stage: Stage) -> None:
+        """One-off work after a stage's last step, before its checkpoint."""
+        if isinstance(model := bare_model(self.runner), StagedPart):
+            with torch.no_grad(), passing_changes_to_averages(self.runner):
+                model.finish_stage(stage, self._training_features)
 
     def review_stage(self, stage: Stage) -> None:
         """Look at `stage_losses` once a stage is over. One that was resumed in its middle is not reviewed."""

@@ -107,3 +107,13 @@ def test_a_schedule_that_is_not_shared_starts_afresh_in_each_stage(photos, tmp_p
     short = [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]
     long = [step / 6 for step in range(1, 7)] + [(1 + math.cos(math.pi * step / 6)) / 2 for step in range(6)]
     assert [rate / 0.03 for epoch in epochs for rate in epoch.rates] == pytest.approx((short + long) * 2)
+
+
+def test_centring_zeroes_the_sum_of_the_known_logits_and_changes_no_probability(photos, tmp_path, monkeypatch):
+    logits = {}
+    for centred in (True, False):
+        cfg = tiny_config(photos, tmp_path / str(centred), frozen=True, options={"train_cfg.centre_logits": centred})
+        head = watch_training(cfg, monkeypatch)[0].runner.model.head
+        logits[centred] = head.all_logits(randn(5, head.in_channels)).detach()
+    assert logits[True][:, :3].sum(1).abs().max() < 1e-4 < logits[False][:, :3].sum(1).abs().min()
+    torch.testing.assert_close(logits[True].softmax(1), logits[False].softmax(1))

@@ -22,7 +22,7 @@ KERNEL_FIT = shlex.split(
     "model.backbone.embed_dim=16 model.backbone.depth=1 model.backbone.num_heads=1 model.backbone.init_values=1.0"
 )
 PLAIN_STAGE = ("train_cfg.warmup_epochs=2",)
-AS_THEN = [f"train_cfg.{key}=False" for key in ("constant_pool", "fit_head", "share_schedule")]
+AS_THEN = [f"train_cfg.{key}=False" for key in ("centre_logits", "constant_pool", "fit_head", "share_schedule")]
 
 pytestmark = pytest.mark.usefixtures("workspace")
 

@@ -155,7 +155,10 @@ def test_ema_is_shipped_tested_and_resumed(hook, frozen, photos, tmp_path):
     for key, value in shipped.items():
         averaged = hook.get("evaluate_on_ema", True) and (hook.get("update_buffers") or "running_" not in key)
         if value.is_floating_point():
-            torch.testing.assert_close(value, (average if averaged else last)[key], msg=key)
+            expected = (average if averaged else last)[key]
+            if key == "head.fc.weight":  # Training ends by centring the known logits.
+                expected = expected - expected[:3].mean(0)
+            torch.testing.assert_close(value, expected, msg=key)
         if key.startswith(("neck.", "adapter.centre", "adapter.scale", "adapter.measured")):
             assert torch.equal(value, last[key]), key
     assert model.classifier.neck.pool_size == 2

@@ -82,6 +82,14 @@ class ExpandedLinearHead(OpenSetLinearHead):
     def all_logits(self, features: Tensor) -> Tensor:
         return self.fc(features)
 
+    def centre(self) -> None:
+        """Make each image's known logits sum to zero, as a plain classifier's nearly do.
+
+        One vector is taken from every row of A, which changes no softmax and so no loss. It does change the score:
+        what the known logits have in common says little of any one class, and is larger for unknown images.
+        """
+        self.fc.weight.data -= self.fc.weight.data[: self.num_classes].mean(0)
+
     def loss(self, features: Tensor, target: Tensor, images: Tensor | None = None) -> dict[str, Tensor]:
         if target.ndim == 2:
             target = F.pad(target, (0, self.num_reserved))
