@@ -38,6 +38,7 @@ class Prediction:
     model_id: str | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "candidates", tuple(self.candidates))  # JSON gives a list.
         if not self.verdict:
             object.__setattr__(self, "verdict", "error" if self.error else "known" if self.known else "unknown")
 

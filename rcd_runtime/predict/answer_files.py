@@ -30,6 +30,8 @@ _Row = tuple[str, dict[str, Any]]
 _NUMBERS = ("score", "threshold", "confidence")
 _TRUTHS = {"true": True, "false": False}
 _LONGEST_HEADER = 100_000
+# A first line that only tells a spreadsheet the delimiter.
+_SEPARATOR_LINE = re.compile(r"sep=.?", re.IGNORECASE)
 _TABLE_HEADER = ("path", "prediction", "score", "threshold", "closest", "confidence")
 # With tabs for the gaps. A row that has a class names it again as the closest one.
 _TABLE_ROW = re.compile(
@@ -155,7 +157,7 @@ def _csv_rows(file: Path, content: bytes) -> Iterator[_Row]:
         place = f"{file}, line {line}"
         if line == table.header_line:
             _check_columns([name for name in header if name], place)
-        elif "".join(cells).strip():
+        elif (text := "".join(cells).strip()) and not (line == 1 and _SEPARATOR_LINE.fullmatch(text)):
             beyond = [cell for at, cell in enumerate(cells) if at >= len(header) or not header[at]]
             if line < table.header_line or "".join(beyond).strip():
                 raise RCDError(f"{place}: writing the file again would lose this text, which is in no column.")
@@ -175,7 +177,7 @@ def _prediction(place: str, cells: dict[str, Any]) -> Prediction:
     if (verdict := str(cells["verdict"] or "").strip().casefold()) not in (*VERDICTS, "error", ""):
         raise RCDError(f"{place}: `verdict` must be {', '.join(VERDICTS)} or error; got {cells['verdict']!r}.")
     listed = cells["candidates"] or ()
-    candidates = tuple(listed.split(" | ") if isinstance(listed, str) else listed)
+    candidates = listed.split(" | ") if isinstance(listed, str) else listed
     return Prediction(**{**cells, "known": known, "verdict": verdict, "candidates": candidates})
 
 

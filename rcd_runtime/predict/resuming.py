@@ -58,7 +58,7 @@ def journalled(
             _append(file, vars(prediction))
         file.seek(0)
         file.readline()
-        yield (_from_json(json.loads(line)) for line in file)
+        yield (Prediction(**json.loads(line)) for line in file)
     for path in (*earlier, Path(name)):
         path.unlink(missing_ok=True)
 
@@ -93,7 +93,7 @@ def earlier_answers(out: Path, style: str, settings: dict[str, str], paths: Iter
     for path, header in ours.items():
         for entry in _lines(path):
             if "path" in entry:
-                reuse(_from_json(entry), header["started"])
+                reuse(Prediction(**entry), header["started"])
     return earlier
 
 
@@ -111,10 +111,6 @@ def _lines(journal: Path) -> Iterator[dict[str, Any]]:
     """A journal's entries, up to the one that a kill or a power cut left incomplete."""
     with journal.open("rb") as file, suppress(ValueError):
         yield from map(json.loads, file)
-
-
-def _from_json(entry: dict[str, Any]) -> Prediction:
-    return Prediction(**{**entry, "candidates": tuple(entry["candidates"])})
 
 
 def _finished_rows(out: Path, style: str, model_id: str) -> list[Prediction]:

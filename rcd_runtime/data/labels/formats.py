@@ -253,7 +253,9 @@ def _read_rectangles(sheet: Sheet, title: str, image: int, control: int) -> Labe
         try:
             rows += _task_rows(line, cells[image], json.loads(cells[control] or "[]"))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise RCDError(f"{sheet.path}, {sheet.unit} {line}: the rectangles are damaged ({error}).") from error
+            raise RCDError(
+                f"{sheet.path}, {sheet.unit} {line}: the rectangles are damaged: {_damage(error)}."
+            ) from error
     taken = [f"images from {sheet.names[image]!r}", f"boxes and labels from {sheet.names[control]!r}"]
     ignored = [name for at, name in enumerate(sheet.names) if at not in (image, control)]
     return Labels(title, rows, taken, ignored, unit=sheet.unit)
@@ -321,16 +323,8 @@ def read_retinanet(file: LabelFile) -> Labels | None:
 
 
 def read_any_table(file: LabelFile) -> Labels | None:
-    """A table with a column of images and one of labels. fastai's and Kaggle's differ only in what we call them."""
-    if not (sheet := file.sheet):
-        return None
-    if file.is_json:
-        return read_sheet(file, "a JSON table")
-    if sheet.matching("isvalid|fname") or sheet.keys[0] == "name":
-        return read_sheet(file, "a fastai-style CSV")
-    return read_sheet(
-        file, "a Kaggle-style CSV of ids" if sheet.keys[0] in ("id", "imageid", "idcode") else "a CSV file"
-    )
+    """A table with a column of images and one of labels, such as fastai's and Kaggle's."""
+    return read_sheet(file, "a JSON table" if file.is_json else "a CSV file") if file.sheet else None
 
 
 # They are tried in this order, so those that take many kinds of file come last.
@@ -348,6 +342,13 @@ READERS = (
 )
 
 
+def _damage(error: Exception) -> str:
+    """What an error means that was raised on reading a value out of JSON."""
+    if isinstance(error, KeyError):
+        return f"the field {error} is missing"
+    return f"a field holds a wrong kind of value ({cause_of(error)})"
+
+
 def read_labels(file: LabelFile) -> Labels | None:
     """What the first reader that knows the file's format finds in it."""
     if file.is_blank:
@@ -362,7 +363,7 @@ def read_labels(file: LabelFile) -> Labels | None:
         if not file.is_json:
             raise
         # JSON can hold any value in any place.
-        raise RCDError(f"{file.path} lacks a field of its format, or has a wrong one ({cause_of(error)}).") from error
+        raise RCDError(f"{file.path} does not follow its format: {_damage(error)}. Export it again.") from error
     if labels and not labels.rows:
         raise NoLabelsError(f"{file.path} lists no images. Add a row with a path and a label for each.")
     return labels

@@ -101,7 +101,17 @@ def as_a_german_spreadsheet_saves(text):
     return "\ufeff" + saved.getvalue().replace("True", "TRUE").replace("False", "FALSE").replace("unk", "Unk")
 
 
-@pytest.mark.parametrize("save", [str.rstrip, as_a_german_spreadsheet_saves, lambda text: text.replace("\n", ",\n")])
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.rstrip,
+        as_a_german_spreadsheet_saves,
+        lambda text: text.replace("\n", ",\n"),
+        lambda text: f"sep=,\n{text}",
+        lambda text: f'"sep=,",,,\n{text}',
+        lambda text: as_a_german_spreadsheet_saves(text).replace("\ufeff", "\ufeffsep=;\r\n"),
+    ],
+)
 def test_a_file_that_was_only_saved_again_keeps_every_row(save):
     write(" more/x.png", png(77))
     rcd("predict", "m", " more", "=inbox", "--out", "a.csv")
@@ -115,6 +125,7 @@ def test_a_file_that_was_only_saved_again_keeps_every_row(save):
     ("old", "new", "cause"),
     [
         (b"path,", b"Monday\r\npath,", "line 1: writing the file again would lose this text"),
+        (b"path,", b"sep=,Monday\r\npath,", "line 1: writing the file again would lose this text"),
         (b"first\r\n", b"first,checked\r\n", "line 2: writing the file again would lose this text"),
         (b",verdict", b"", "line 1: there is no 'verdict'"),
         (b",10.0,", b",nan,", "line 3: the score 'nan' is not a finite number"),

@@ -122,3 +122,16 @@ def test_a_coco_category_without_a_name_is_no_class(tmp_path):
     catalogue = read_data(write_text(tmp_path / "coco.json", json.dumps(content)))
     assert catalogue.class_names() == ["cat"]
     assert "without a label" in catalogue.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "field"),
+    [
+        ({"images": [], "annotations": [], "categories": [{"id": 0}]}, "name"),
+        ({"data_list": [{"gt_label": 0}]}, "img_path"),
+        ([{"image": "a.png", "annotation_id": 1, "annotator": 1, "box": [{"rectanglelabels": ["cat"]}]}], "x"),
+    ],
+)
+def test_a_missing_field_is_named_in_words(tmp_path, content, field):
+    with pytest.raises(RCDError, match=f"export.json.*: the field '{field}' is missing"):
+        read_data(write_text(tmp_path / "export.json", json.dumps(content)))
