@@ -29,7 +29,7 @@ from benchmarks.study.protocol import (
 )
 from rcd_mm.apis.runs import train
 from rcd_runtime.images.decoding import load_image
-from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.progress import show
 from rcd_runtime.utils.tabular import write_csv
 
 DATA, CLASSES, FOLLOWS = "birds", 10, 0.95
@@ -119,7 +119,7 @@ def _add_row(step: str, planted: Planted, trial: Trial, seed: int, epochs: int) 
         if trial is not CONTROL:
             figures |= planted.on_clean_photos(trial, seed, epochs)
         store(step, COLUMNS, [*stored(step, COLUMNS), key | figures])
-        console.print(*key.values(), *(f"{name} {value:.3f}" for name, value in figures.items()))
+        show(*key.values(), *(f"{name} {value:.3f}" for name, value in figures.items()))
 
 
 def folds(folders: StudyFolders) -> Iterable[tuple[int, Planted]]:

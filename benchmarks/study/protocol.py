@@ -19,7 +19,7 @@ from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.run_state import RunData
 from rcd_mm.engine.settings import inference_pipeline
-from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.progress import show
 from rcd_runtime.utils.tabular import read_table, write_csv
 
 RESULTS = Path(__file__).parent / "results"
@@ -137,7 +137,7 @@ def validate(
                     if metrics
                 ]
                 store(step, VALIDATION_COLUMNS, stored(step) + rows)
-                console.print(step, *key.values(), *(f"{row['score']} {row['oscr']:.3f}" for row in rows[:3]))
+                show(step, *key.values(), *(f"{row['score']} {row['oscr']:.3f}" for row in rows[:3]))
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[str, ...], list[Row]]:

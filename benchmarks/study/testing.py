@@ -10,7 +10,7 @@ from rcd_mm.osr.intervals import holm, paired_delong
 from rcd_mm.report.ranking import RANKED_BY, Row
 from rcd_mm.store.model_files import WEIGHTS_FILE
 from rcd_mm.store.results import METRICS_FILE, read_run
-from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.progress import show
 
 REFERENCE = "plain"
 BEYOND = "rcd_beyond"
@@ -55,7 +55,7 @@ def test(folders: StudyFolders, setting: str, methods: list[str]) -> None:
                 if not (folder / METRICS_FILE).is_file():
                     cfg = build(folders, setting, chosen(setting, method), data, seed)
                     cfg.work_dir = str(folder)
-                    console.print(setting, data, method, seed, f"{train(cfg, quiet=True)[RANKED_BY]:.3f}")
+                    show(setting, data, method, seed, f"{train(cfg, quiet=True)[RANKED_BY]:.3f}")
                     (folder / WEIGHTS_FILE).unlink()
     _store(folders, setting)
 

@@ -12,7 +12,7 @@ from rcd_mm.report.tables import TABLE_FILES, write_tables
 from rcd_mm.store.ownership import locked, refuse_foreign
 from rcd_runtime.cli.common import shell_word
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.progress import console, log
+from rcd_runtime.utils.progress import log, show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,17 +55,15 @@ def run(args: argparse.Namespace) -> int:
         if finished := [result for each in ready if each.name not in failures for result in results_of(each, out)]:
             with locked(out):
                 print(write_tables(finished, out, layout), end="")
-            console.print(
+            show(
                 f"Wrote table.md, .csv and .tex, and table_for_paper.md and .tex, in {out}. "
                 f"For plots: rcd report {shell_word(out)} --out r.html"
             )
         if failures:
-            console.print(f"{len(failures)} of {len(runs)} runs failed, and are in no table:")
-            console.print("\n".join(f"  {name}: {cause}" for name, cause in failures.items()))
+            show(f"{len(failures)} of {len(runs)} runs failed, and are in no table:")
+            show("\n".join(f"  {name}: {cause}" for name, cause in failures.items()))
         if len(ready) < len(runs):
-            console.print(
-                f"{len(runs) - len(ready)} of {len(runs)} runs lack data, as said above, and are in no table."
-            )
+            show(f"{len(runs) - len(ready)} of {len(runs)} runs lack data, as said above, and are in no table.")
     return 1 if failures or len(ready) < len(runs) else 0
 
 

@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
@@ -14,9 +13,8 @@ from mmengine.config import Config, DictAction
 from rcd_mm.apis import configs
 from rcd_mm.apis.model import Model
 from rcd_mm.evaluation.summary import metrics_table
-from rcd_mm.fitting.saving import LINE_WIDTH
 from rcd_mm.osr.thresholds import Threshold, accept_range
-from rcd_runtime.cli.common import add_columns, add_split, results_console
+from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
 
 MODEL_HELP = "the folder that `fit` or `train` wrote"
 
@@ -28,11 +26,10 @@ def results_only_on_stdout() -> AbstractContextManager:
     return redirect_stdout(sys.stderr)
 
 
-def call(function: Callable[..., Result], args: argparse.Namespace, without: str = "", **changes: Any) -> Result:
+def call(function: Callable[..., Result], args: argparse.Namespace, **changes: Any) -> Result:
     """Call a public function, whose parameters have the names of its command's arguments."""
-    options = {name: value for name, value in vars(args).items() if name not in ("imports", without)}
     with results_only_on_stdout():
-        return function(**options | changes)
+        return function(**vars(args) | changes)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -110,20 +107,6 @@ def config_from(args: argparse.Namespace) -> Config:
 def print_metrics(metrics: Mapping[str, float]) -> None:
     if metrics:
         results_console().print(metrics_table(metrics))
-
-
-def with_resume_flag(words: list[str]) -> list[str]:
-    """The command with a bare `--resume` in the place of any that names a checkpoint."""
-    kept = [
-        word
-        for previous, word in zip(["", *words], words, strict=False)
-        if word.partition("=")[0] != "--resume" and not (previous == "--resume" and word.endswith(".pth"))
-    ]
-    return [*kept, "--resume"]
-
-
-def print_wrapped(*paragraphs: str) -> None:
-    print("\n".join(textwrap.fill(paragraph, LINE_WIDTH) for paragraph in paragraphs))
 
 
 def print_decision(model: Model) -> None:

@@ -12,7 +12,7 @@ from rcd_mm.evaluation.summary import TITLES, plain_table, verdict_counts
 from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_console, shell_word
 from rcd_runtime.prediction import score_text
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.progress import show
 
 _COMPARED = ("auroc/all", "oscr/all", "fpr95/all", "accept_rate", "reject_rate/all")
 
@@ -52,9 +52,10 @@ def run(args: argparse.Namespace) -> int:
     unknown = {name: folder for name, _, folder in (tier.partition("=") for tier in args.unknown)}
     if len(unknown) < len(args.unknown) or not all(unknown.values()):
         raise RCDError(f"Each --unknown takes NAME=FOLDER with a name of its own; got {', '.join(args.unknown)}.")
-    results = call(evaluate, args, without="json", unknown=unknown)
+    as_json = vars(args).pop("json")
+    results = call(evaluate, args, unknown=unknown)
     first = next(iter(results.values()))
-    if args.json:
+    if as_json:
         by_score = {name: result.metrics for name, result in results.items()}
         print(json.dumps(by_score if args.score == ALL_SCORES else first.metrics, indent=1))
     elif args.score == ALL_SCORES:
@@ -68,9 +69,7 @@ def run(args: argparse.Namespace) -> int:
             if args.score is None:
                 print(f"To choose one: rcd calibrate {shell_word(args.model)} --accept LEVEL")
     if args.out:
-        console.print(
-            f"Wrote the results in {args.out}. To see them: rcd report {shell_word(args.out)} --out report.html"
-        )
+        show(f"Wrote the results in {args.out}. To see them: rcd report {shell_word(args.out)} --out report.html")
     return 1 if first.unreadable else 0
 
 

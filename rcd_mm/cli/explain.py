@@ -3,9 +3,9 @@
 import argparse
 
 from rcd_mm.apis.explain import MOST_NEIGHBOURS, NEIGHBOURS, explain
-from rcd_mm.cli.common import add_model, call, print_wrapped
+from rcd_mm.cli.common import add_model, call
 from rcd_mm.features.table import key_text
-from rcd_runtime.cli.common import add_columns, add_overwrite
+from rcd_runtime.cli.common import add_columns, add_overwrite, print_wrapped
 from rcd_runtime.prediction import score_text
 
 

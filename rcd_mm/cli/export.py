@@ -6,11 +6,11 @@ from typing import Any
 from rich.table import Column, Table
 
 from rcd_mm.apis.export import export
-from rcd_mm.cli.common import MODEL_HELP, call, describe_threshold, print_wrapped
+from rcd_mm.cli.common import MODEL_HELP, call, describe_threshold
 from rcd_mm.exporting.bundle import MODEL_FILE, REQUIREMENTS_FILE
 from rcd_mm.osr.thresholds import Threshold
-from rcd_runtime.cli.common import add_columns, results_console, shell_word
-from rcd_runtime.utils.progress import console
+from rcd_runtime.cli.common import add_columns, print_wrapped, results_console, shell_word
+from rcd_runtime.utils.progress import show
 
 _INT8_ROWS = (
     ("megabytes", "size in MB", ".1f"),
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if args.int8:
         _print_gains_and_losses(metadata)
     if metadata["threshold"] is None:
-        console.print(f"Warning: {describe_threshold(None)}")
+        show(f"Warning: {describe_threshold(None)}")
     return 0
 
 

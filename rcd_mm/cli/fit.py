@@ -9,11 +9,11 @@ from rcd_mm.cli import common
 from rcd_mm.fitting.assessment import NOT_MEASURED, POOR
 from rcd_mm.osr.decision import tensors_of
 from rcd_mm.store.model_folder import ASSESSMENT_FILE
-from rcd_runtime.cli.common import DATA_HELP, shell_word
+from rcd_runtime.cli.common import DATA_HELP, shell_word, with_resume_flag
 from rcd_runtime.data.catalogue import TEST
 from rcd_runtime.data.reading import read_data
 
-resuming = common.with_resume_flag
+resuming = with_resume_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

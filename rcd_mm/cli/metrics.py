@@ -28,7 +28,7 @@ from rcd_runtime.cli.common import results_console
 from rcd_runtime.data.names import spelling_key
 from rcd_runtime.utils.constants import KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.progress import show
 
 SLOW_RESAMPLING_IMAGES = 50_000_000
 
@@ -100,7 +100,7 @@ def _read(path: str, threshold: float | None, fpr95: str = "known") -> tuple[Pre
     predictions = read_predictions(path)
     if threshold is not None:
         if predictions.have_verdict("unsure").any():
-            console.print(f"{path}: --threshold replaces the file's verdicts, so no image counts as unsure.")
+            show(f"{path}: --threshold replaces the file's verdicts, so no image counts as unsure.")
         predictions = predictions.at_threshold(threshold)
     metrics = summarise(predictions, fpr95=fpr95)
     if not metrics:
@@ -111,24 +111,24 @@ def _read(path: str, threshold: float | None, fpr95: str = "known") -> tuple[Pre
     pairs = [(predictions.labels[row], predictions.closest[row]) for row in predictions.known_rows().tolist()]
     near_misses = [pair for pair in pairs if pair[0] != pair[1] and spelling_key(pair[0]) == spelling_key(pair[1])]
     if near_misses:
-        console.print(f"{path}: {near_misses[0][0]!r} and {near_misses[0][1]!r} count as two classes.")
+        show(f"{path}: {near_misses[0][0]!r} and {near_misses[0][1]!r} count as two classes.")
     elif metrics.get("acc") == 0:
-        console.print(f"{path}: `closest` never equals `label`. Do both columns name the classes in the same way?")
+        show(f"{path}: `closest` never equals `label`. Do both columns name the classes in the same way?")
     known_labels = {label for label, _ in pairs}
     for tier, label in zip(predictions.tiers, predictions.labels, strict=True):
         if tier != KNOWN_TIER and label in known_labels:
-            console.print(f"{path}: an image of the known class {label!r} has the tier {tier!r}, so it is unknown.")
+            show(f"{path}: an image of the known class {label!r} has the tier {tier!r}, so it is unknown.")
             break
     if metrics.get("auroc/all", 1) < 0.5:
-        console.print(f"{path}: AUROC is below 0.5. Scores must rise for known images; negate them if yours fall.")
+        show(f"{path}: AUROC is below 0.5. Scores must rise for known images; negate them if yours fall.")
     if predictions.verdicts and not all(predictions.closest):
-        console.print(f"{path}: macro-F1 is left out, since it needs `closest` for unknown images too.")
+        show(f"{path}: macro-F1 is left out, since it needs `closest` for unknown images too.")
     return predictions, metrics
 
 
 def _figures_table(predictions: Predictions, metrics: dict[str, float], resamples: int) -> Table:
     if resamples * len(predictions.ids) > SLOW_RESAMPLING_IMAGES:
-        console.print(f"Resampling {len(predictions.ids):,} images {resamples:,} times; --resamples 0 skips this.")
+        show(f"Resampling {len(predictions.ids):,} images {resamples:,} times; --resamples 0 skips this.")
     values, intervals = resampled_figures(predictions, resamples)
     values |= metrics
     intervals |= Contributions.from_predictions(predictions).intervals()

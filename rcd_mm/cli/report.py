@@ -7,7 +7,7 @@ from rcd_mm.store.results import find_runs
 from rcd_runtime.cli.common import add_overwrite
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import check_output
-from rcd_runtime.utils.progress import console
+from rcd_runtime.utils.progress import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,5 +31,5 @@ def run(args: argparse.Namespace) -> int:
             "`rcd bench`, `rcd test` and `rcd evaluate --out DIR` write them."
         )
     write_report(runs, args.out, args.overwrite)
-    console.print(f"Wrote {args.out}")
+    show(f"Wrote {args.out}")
     return 0

@@ -6,10 +6,11 @@ from mmengine.config import Config
 
 from rcd_mm.apis import configs
 from rcd_mm.apis.runs import train
-from rcd_mm.cli.common import add_config, config_from, print_metrics, results_only_on_stdout, with_resume_flag
+from rcd_mm.cli.common import add_config, config_from, print_metrics, results_only_on_stdout
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.engine.processes import is_first_process, launcher_of
 from rcd_mm.fitting.photos import list_with_warnings
+from rcd_runtime.cli.common import with_resume_flag
 from rcd_runtime.data.catalogue import TRAIN, Catalogue
 from rcd_runtime.data.photo_rule import choose_rule, rule_of, some_of
 from rcd_runtime.utils.progress import log

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from rich.table import Table
 
 from rcd_mm.apis.update import Update, update
-from rcd_mm.cli.common import add_accept, add_max_error, add_model, call, print_decision, print_wrapped
+from rcd_mm.cli.common import add_accept, add_max_error, add_model, call, print_decision
 from rcd_mm.evaluation.summary import plain_table
 from rcd_mm.fitting.assessment import describe
-from rcd_runtime.cli.common import add_columns, add_split, results_console
+from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

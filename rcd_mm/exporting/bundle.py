@@ -11,13 +11,13 @@ from pathlib import Path
 
 import rcd_runtime
 from rcd_mm.store.ownership import claim, own_files, remove, writing_folder
+from rcd_runtime.server.listening import SERVE_PACKAGES
 from rcd_runtime.utils.files import replacing, write_bytes
 from rcd_runtime.utils.outputs import OutputKind, writing_output
 
 MODEL_FILE = "model.onnx"
 REQUIREMENTS_FILE = "requirements.txt"
 PREDICT_PACKAGES = ("numpy", "onnxruntime", "pillow", "pillow-heif", "rich")
-SERVE_PACKAGES = ("fastapi", "prometheus-client", "python-multipart", "uvicorn")
 _DECIDE_THE_ANSWERS = ("onnxruntime", "pillow")
 
 _README = f"""\

@@ -29,10 +29,11 @@ from rcd_mm.models.preprocessor import OpenSetDataPreprocessor
 from rcd_mm.store.model_folder import FEATURES_FILE
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.predict.onnx_model import open_session, run_each, usable_cores
+from rcd_runtime.predict.onnx_model import open_session, run_each
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.threads import usable_cores
 
 RANGE_PHOTOS = 32
 """How many photos set the ranges of the activations."""

@@ -11,7 +11,7 @@ from rcd_mm.features.cache import cached_digests
 from rcd_mm.features.predictor import keys_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue, Entry
-from rcd_runtime.data.check import blank_warning, try_reading
+from rcd_runtime.data.check import blank_warning, check_images
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.photo_rule import rule_of
@@ -21,8 +21,7 @@ from rcd_runtime.data.selection import Selection
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.levels import images_needed
-from rcd_runtime.utils.progress import log, track
-from rcd_runtime.utils.threads import prefetched
+from rcd_runtime.utils.progress import log
 
 
 def list_with_warnings(data: Data, columns: Columns = None) -> Catalogue:
@@ -42,10 +41,8 @@ def say_what_was_understood(catalogue: Catalogue) -> None:
 
 def readable(samples: Sequence[Sample], pipeline: Sequence[Mapping[str, Any]] = ()) -> list[Sample]:
     """The samples whose images decode for a model with this pipeline. Each other one gets a warning."""
-    decoded_before, rule = cached_digests(), rule_of(pipeline)
-    readings = prefetched(lambda sample: try_reading(sample, decoded_before, rule=rule), samples)
     kept, blank = [], []
-    for sample, reading in zip(samples, track(readings, "Checking images", len(samples)), strict=True):
+    for sample, reading in zip(samples, check_images(samples, cached_digests(), rule_of(pipeline)), strict=True):
         if reading.fault:
             log.warning(f"{reading.fault} It is left out.")
         else:

@@ -23,9 +23,8 @@ from rcd_mm.store.model_folder import (
     save_model,
 )
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils.constants import LINE_WIDTH
 from rcd_runtime.utils.levels import images_needed
-
-LINE_WIDTH = 100
 
 
 def save_assessed(

@@ -26,7 +26,7 @@ from rcd_mm.osr.clustering import Clustering
 from rcd_mm.osr.kernel import unit_rows
 from rcd_mm.store.description import ModelDescription
 from rcd_runtime.data.catalogue import TEST, TRAIN
-from rcd_runtime.data.check import try_reading
+from rcd_runtime.data.check import check_images
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.reading import Data
@@ -119,9 +119,8 @@ class ModelInspector:
         """Answer for each file, or say why it cannot be read. One that the cache knows is hashed, but not decoded."""
         model, cast = self.model, self._classifier.data_preprocessor.cast_data
         samples = [each if isinstance(each, HashedOnce) else HashedOnce(str(each)) for each in photos]
-        known, rule = cached_digests(), rule_of(self._classifier.pipeline)
-        checks = prefetched(lambda sample: try_reading(sample, known, rule=rule), samples)
-        digests = [each.fault or each.digest for each in track(checks, "Checking images", len(samples))]
+        checks = check_images(samples, cached_digests(), rule_of(self._classifier.pipeline))
+        digests = [each.fault or each.digest for each in checks]
         good = [sample for sample, digest in zip(samples, digests, strict=True) if isinstance(digest, str)]
         if not good:
             return [fault for fault in digests if isinstance(fault, RCDError)]

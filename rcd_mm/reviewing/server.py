@@ -5,7 +5,6 @@ import secrets
 from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 from fastapi import Body, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -14,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rcd_mm.reviewing.answers import message_of
 from rcd_mm.reviewing.session import Change, ReviewSession
-from rcd_runtime.server.listening import is_loopback
+from rcd_runtime.server.listening import is_local_request
 from rcd_runtime.utils.errors import RCDError
 
 PAGE = Path(__file__).with_name("page")
@@ -64,14 +63,10 @@ class LocalOnlyMiddleware:
     def _refusal(self, scope: Scope, secret: str) -> Response | None:
         headers = Headers(scope=scope)
         host, length = headers.get("host", ""), headers.get("content-length", "")
-        try:
-            is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
-        except ValueError:
-            is_local = False
         # A link to the page may stand on another site, such as a notebook. Nothing else may come from there.
         is_link = scope["method"] == "GET" and headers.get("sec-fetch-dest") == "document"
         is_own = headers.get("sec-fetch-site", "none") in ("none", "same-origin") or is_link
-        if not (is_local and is_own and headers.get("origin", f"http://{host}") == f"http://{host}"):
+        if not (is_own and is_local_request(host, headers.get("origin"))):
             return as_json({"error": "Requests from other sites, or to another name than localhost, are refused."}, 403)
         if not secrets.compare_digest(secret.encode(), self.secret.encode()):
             return as_json({"error": "Open the whole address that rcd review printed. Each run has a new one."}, 403)

@@ -16,7 +16,7 @@ import shlex
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -104,8 +104,7 @@ def main(
     for name, each in available.items():
         subparsers.add_parser(name, help=each.summary)
     name = parser.parse_args(words[:1]).command
-    chosen, typed = available[name], [*_program(command), *arguments]
-    return _run_command(chosen.module, lambda: command_parser(name, chosen).parse_args(words[1:]), typed)
+    return _run_command(name, available[name], words[1:], [*_program(command), *arguments])
 
 
 def _program(command: str | None) -> list[str]:
@@ -116,20 +115,20 @@ def _program(command: str | None) -> list[str]:
     return [sys.executable, "-m", script.parent.name] if script.name == "__main__.py" else ["rcd"]
 
 
-def _run_command(module_name: str, parse: Callable[[], argparse.Namespace], typed: list[str]) -> int:
+def _run_command(name: str, command: Command, words: list[str], typed: list[str]) -> int:
     """Import a subcommand and run it. `typed` is the command line, from which the one that resumes is made."""
     received: list[int] = []
     module = args = None
     try:
         with _interrupted_by_signals(received), _plain_notices():
-            module = importlib.import_module(module_name)
+            module = importlib.import_module(command.module)
             if received:  # Some libraries swallow every exception while they are imported.
                 raise KeyboardInterrupt
-            args = parse()
+            args = command_parser(name, command).parse_args(words)
             _reuse_freed_memory()
             if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a letter of a class's name.
                 sys.stdout.reconfigure(errors="backslashreplace")
-            _import_own_parts(args.imports)
+            _import_own_parts(vars(args).pop("imports"))
             return module.run(args)
     except BaseException as error:
         # A signal reaches loader workers and other ranks too, and their deaths surface as all kinds of errors.
@@ -141,19 +140,17 @@ def _run_command(module_name: str, parse: Callable[[], argparse.Namespace], type
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         if is_out_of_gpu_memory(error):
-            options = [text for name, text in _LESS_MEMORY.items() if hasattr(args, name)]
-            advice = ", or ".join([*options, "a GPU with more free memory"])
-            print(f"Error: The GPU ran out of memory. Use {advice}.", file=sys.stderr)
-            return 2
-        if not isinstance(error, RCDError | OSError):
-            raise
-        if isinstance(error, OSError) and error.errno in _DISK_FULL:
+            options = [text for option, text in _LESS_MEMORY.items() if hasattr(args, option)]
+            cause = f"The GPU ran out of memory. Use {', or '.join([*options, 'a GPU with more free memory'])}."
+        elif isinstance(error, OSError) and error.errno in _DISK_FULL:
             cause = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Free some space."
-            print(f"Error: {cause}{_how_to_go_on(module, typed)}", file=sys.stderr)
-            return 2
-        # Torch passes on a loader worker's error as text alone, behind that worker's traceback.
-        message = str(error).rpartition(f"{RCDError.__module__}.{RCDError.__name__}: ")[2]
-        print(f"Error: {' '.join(message.splitlines())}", file=sys.stderr)
+            cause += _how_to_go_on(module, typed)
+        elif isinstance(error, RCDError | OSError):
+            # Torch passes on a loader worker's error as text alone, behind that worker's traceback.
+            cause = " ".join(str(error).rpartition(f"{RCDError.__module__}.{RCDError.__name__}: ")[2].splitlines())
+        else:
+            raise
+        print(f"Error: {cause}", file=sys.stderr)
         return 2
 
 

@@ -21,11 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     report = check_data(args.data, args.split, columns=args.columns)
-    console = results_console()
     for line in (*report.understood, *report.remarks):
-        console.print(encodable(line), soft_wrap=True)
+        print(encodable(line))
     if report.counts:
-        console.print(_table(report))
+        results_console().print(_table(report))
     lines = [f"Warning: {warning}" for warning in report.warnings]
     # The warnings give only the first few unreadable files, since `fit` prints them too.
     lines += [f"Warning: {text}" for text in report.unreadable.values() if not any(text in w for w in report.warnings)]
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     lines = lines or ["No problems found."]
     if report.training:
         lines.append(_what_fit_does(report))
-    console.print(encodable("\n".join(lines)), soft_wrap=True)
+    print(encodable("\n".join(lines)))
     return 1 if report.errors or report.unreadable else 0
 
 

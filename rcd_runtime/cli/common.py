@@ -2,11 +2,13 @@
 
 import argparse
 import shlex
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.predict.loading import PRECISIONS
+from rcd_runtime.utils.constants import LINE_WIDTH
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -44,6 +46,20 @@ def results_console() -> "Console":
     from rich.console import Console  # Here, to spare `predict` its import.
 
     return Console(markup=False, highlight=False, emoji=False)
+
+
+def with_resume_flag(words: list[str]) -> list[str]:
+    """The command with a bare `--resume` in the place of any that names a checkpoint."""
+    kept = [
+        word
+        for previous, word in zip(["", *words], words, strict=False)
+        if word.partition("=")[0] != "--resume" and not (previous == "--resume" and word.endswith(".pth"))
+    ]
+    return [*kept, "--resume"]
+
+
+def print_wrapped(*paragraphs: str) -> None:
+    print("\n".join(textwrap.fill(paragraph, LINE_WIDTH) for paragraph in paragraphs))
 
 
 def shell_word(path: str | Path) -> str:

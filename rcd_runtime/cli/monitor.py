@@ -2,10 +2,9 @@
 
 import argparse
 import json
-import textwrap
 from dataclasses import asdict
 
-from rcd_runtime.cli.common import MODEL_HELP, TOLERANCE_HELP
+from rcd_runtime.cli.common import MODEL_HELP, TOLERANCE_HELP, print_wrapped
 from rcd_runtime.predict.drift import CAUSES, RECENT, TOLERANCE, Drift, monitor
 
 
@@ -26,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(asdict(drift), indent=1))
     else:
-        print("\n".join(textwrap.fill(paragraph, 100) for paragraph in _paragraphs(drift)))
+        print_wrapped(*_paragraphs(drift))
     return 1 if drift.recent or drift.overall else 0
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 
-from rcd_runtime.cli.common import add_overwrite, add_running_model
+from rcd_runtime.cli.common import add_overwrite, add_running_model, with_resume_flag
 from rcd_runtime.images.batches import check_batch_size
 from rcd_runtime.predict.answer_files import ANSWERS, WRITERS, table_lines
 from rcd_runtime.predict.base_model import BaseModel
@@ -21,7 +21,7 @@ from rcd_runtime.predict.loading import load
 from rcd_runtime.predict.resuming import Earlier, earlier_answers, journalled
 from rcd_runtime.predict.sorting import place
 from rcd_runtime.prediction import Prediction
-from rcd_runtime.scan import find_images
+from rcd_runtime.scan import list_folder
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import is_stream
 from rcd_runtime.utils.outputs import check_output, writing_output
@@ -59,16 +59,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def resuming(words: list[str]) -> list[str] | None:
     """The command that goes on with this one. Answers that were only printed are not kept."""
-    if not any(word.partition("=")[0] == "--out" for word in words):
-        return None
-    return words if "--resume" in words else [*words, "--resume"]
+    return with_resume_flag(words) if any(word.partition("=")[0] == "--out" for word in words) else None
 
 
 def run(args: argparse.Namespace) -> int:
     keeps_journal = bool(args.out) and not is_stream(args.out)
-    _check(args, keeps_journal)
+    shard = _parse_shard(args.shard or "0/1")
+    _check(args, keeps_journal, *shard)
     model = load(args.model, args.device, args.precision)
-    paths = _paths(args)
+    paths = _paths(args, *shard)
     model.warn_without_threshold()
     style = args.format or (args.out.suffix[1:].lower() if args.out else "table")
     settings = {"model": model.id, "precision": args.precision}
@@ -117,17 +116,15 @@ class _Tally:
         return f"{verdicts}." + (f" In {self.folder}: {placings}." if self.folder else "")
 
 
-def _check(args: argparse.Namespace, keeps_journal: bool) -> None:
+def _check(args: argparse.Namespace, keeps_journal: bool, index: int, shards: int) -> None:
     """Refuse what can be refused before the model is loaded."""
     check_batch_size(args.batch_size)
     if args.out:
         check_output(args.out, ANSWERS, args.overwrite or args.resume)
     if args.resume and not keeps_journal:
         raise RCDError("--resume needs --out FILE, with the plain file that the earlier run was writing.")
-    if args.shard:
-        index, shards = _parse_shard(args.shard)
-        if keeps_journal and shards > 1 and index not in map(int, re.findall(r"\d+", str(args.out))):
-            log.warning(f"{args.out} is not named for shard {index}. Shards that share a file overwrite each other.")
+    if keeps_journal and shards > 1 and index not in map(int, re.findall(r"\d+", str(args.out))):
+        log.warning(f"{args.out} is not named for shard {index}. Shards that share a file overwrite each other.")
     if args.link and not args.sort_into:
         raise RCDError("--link needs --sort-into DIR.")
     if folder := args.sort_into:
@@ -137,7 +134,7 @@ def _check(args: argparse.Namespace, keeps_journal: bool) -> None:
             raise RCDError(f"--sort-into must name another folder than {folder}, whose photos are being sorted.")
 
 
-def _paths(args: argparse.Namespace) -> list[str]:
+def _paths(args: argparse.Namespace, index: int, shards: int) -> list[str]:
     """The photos to answer. A missing file stays among them, to become one bad row."""
     named: list[tuple[str, str]] = []
     for given in args.paths:
@@ -146,16 +143,14 @@ def _paths(args: argparse.Namespace) -> list[str]:
             continue
         # What an earlier run sorted into a folder below this one is no new photo.
         sorted_under = args.sort_into and os.path.relpath(os.path.realpath(args.sort_into), os.path.realpath(given))
-        for path in find_images([given]):
-            name = path[len(given) :].replace(os.sep, "/").lstrip("/")
+        for name in list_folder(given).images:
             if not (sorted_under and name.startswith(f"{Path(sorted_under).as_posix()}/")):
-                named.append((path, name))
+                named.append((os.path.join(given, name), name))
     if not named:
         raise RCDError(f"There are no images in {', '.join(args.paths)}.")
     if args.sort_into:
         args.sort_into.mkdir(parents=True, exist_ok=True)
-    shard = _parse_shard(args.shard) if args.shard else None
-    return [path for path, name in named if shard is None or _in_shard(name, *shard)]
+    return [path for path, name in named if _shard_of(name, shards) == index]
 
 
 def _resumed(out: Path, style: str, settings: dict[str, str], paths: list[str]) -> Earlier:
@@ -191,6 +186,6 @@ def _parse_shard(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _in_shard(name: str, index: int, shards: int) -> bool:
-    """Whether a photo belongs to a shard. Its name alone decides, so a photo that is added moves no other."""
-    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:8], "big") % shards == index
+def _shard_of(name: str, shards: int) -> int:
+    """A photo's name alone decides its shard, so a photo that is added moves no other."""
+    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:8], "big") % shards

@@ -9,7 +9,6 @@ from rcd_runtime.predict.drift import TOLERANCE
 from rcd_runtime.server import HOST, MAX_BODY_MB, MAX_MEGAPIXELS, MAX_QUEUE, PORT, TOKEN_VARIABLE, serve
 from rcd_runtime.utils.progress import log
 
-_OPTIONS = ("token", "device", "precision", "batch_size", "max_queue", "max_body_mb", "max_megapixels")
 _DEFAULT = "(default: %(default)s)"
 
 
@@ -38,11 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = {name: getattr(args, name) for name in (*_OPTIONS, "drift_tolerance")}
     # The parser would print a line for every malformed body, whose sender is told the cause anyway.
     logging.getLogger("python_multipart").addHandler(logging.NullHandler())
     # uvicorn passes a signal on once the last request is answered. For a server that is the usual end.
     with suppress(KeyboardInterrupt):
-        serve(args.model, args.port, args.host, **options)
+        serve(**vars(args))
     log.info("Stopped.")
     return 0

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,25 +119,27 @@ def _read_files(
 ) -> dict[Entry, str]:
     """The digest of each readable image. The report gets the others."""
     catalogue = selection.catalogue
-
-    def read(entry: Entry) -> Reading:
-        is_tested = decode_test and (entry.part == TEST or not catalogue.has_parts)
-        decode = is_tested or _is_trained_on(selection, entry)
-        return try_reading(selection.sample(entry), known_readable, decode, report.photo_rule)
-
     # The boxes of one image share its decoding if they come one after another.
     entries = sorted(catalogue.entries)
-    readings = dict(zip(entries, track(prefetched(read, entries), "Checking images", len(entries)), strict=True))
+    tested = {TEST if catalogue.has_parts else TRAIN} if decode_test else set()
+    unused = {entry.id for entry in entries if entry.part not in tested and not _is_trained_on(selection, entry)}
+    checked = check_images(list(map(selection.sample, entries)), known_readable, report.photo_rule, unused)
+    readings = dict(zip(entries, checked, strict=True))
     report.unreadable = {entry.id: str(reading.fault) for entry, reading in readings.items() if reading.fault}
     if blank := [entry.id for entry, reading in readings.items() if reading.is_blank]:
         report.warnings.append(blank_warning(blank))
     return {entry: readings[entry].digest for entry in catalogue.entries if not readings[entry].fault}
 
 
-def try_reading(
-    sample: Sample, known_readable: Container[str] = (), decode: bool = True, rule: Mapping[str, Any] | None = None
-) -> Reading:
-    """Hash an image and decode it, unless its digest is `known_readable`. `rule` has the arguments of `LoadPhoto`."""
+def check_images(
+    samples: Sequence[Sample], known_readable: Container[str], rule: Mapping[str, Any], unused: Container[str] = ()
+) -> list[Reading]:
+    """Hash each image, and decode it by `rule` unless its digest is `known_readable` or its id is among `unused`."""
+    readings = prefetched(lambda sample: _read(sample, known_readable, rule, sample.id not in unused), samples)
+    return list(track(readings, "Checking images", len(samples)))
+
+
+def _read(sample: Sample, known_readable: Container[str], rule: Mapping[str, Any], decode: bool) -> Reading:
     try:
         digest = sample.digest()
         # Empty files would otherwise pass for copies of one image.
@@ -145,7 +147,7 @@ def try_reading(
             header = header_of(sample.source)
             # What becomes of these depends on the rule, so it says nothing that another model has read them.
             if header.is_deep or header.is_transparent:
-                return Reading(digest, is_blank=is_blank(sample.source, rule or {}))
+                return Reading(digest, is_blank=is_blank(sample.source, rule))
             if digest not in known_readable:
                 sample.open(_SHORT_SIDE)
     except RCDError as error:

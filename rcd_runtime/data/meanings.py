@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from rcd_runtime.data.catalogue import PART_BY_NAME, TEST, TRAIN, VAL
-from rcd_runtime.data.names import loose_key, quoted
+from rcd_runtime.data.names import alphanumeric_key, loose_key, quoted
 
 # Hugging Face's words, which are less sure to name a part than our own.
 _PART_BY_WORD = PART_BY_NAME | {"dev": VAL, "eval": TEST, "evaluation": TEST, "tests": TEST}
@@ -33,7 +33,7 @@ def part_named(name: str) -> str | None:
     >>> [part_named(name) for name in ("Training_Set", "valid", "test2017", "test_tube")]
     ['train', 'val', 'test', None]
     """
-    found = _PART_WITH_FILLERS.fullmatch(re.sub(r"[\W_]", "", name.casefold()))
+    found = _PART_WITH_FILLERS.fullmatch(alphanumeric_key(name))
     return _PART_BY_WORD[found[1]] if found else None
 
 
@@ -70,7 +70,7 @@ def only_holds_files(folder: str) -> bool:
     >>> [only_holds_files(name) for name in ("JPEGImages", "masks", "scan_images_part_2", "cat_images", "mask")]
     [True, True, True, False, False]
     """
-    return bool(_CONTAINER.fullmatch(re.sub(r"[\W_]", "", folder.casefold())))
+    return bool(_CONTAINER.fullmatch(alphanumeric_key(folder)))
 
 
 def doubts_about(classes: Iterable[str]) -> Iterator[str]:

@@ -21,6 +21,11 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
+def alphanumeric_key(name: str) -> str:
+    """The letters and digits of a column's or a folder's name, in lower case."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
 def loose_key(name: str) -> str:
     """A name without its case, spacing, punctuation and CUB's number.
 

@@ -1,17 +1,15 @@
 """Choosing, from a data set's training images, how its deep and its transparent images become 8-bit RGB."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rcd_runtime.images.decoding import SIXTEEN_BITS, WHITE, ImageSource, header_of, load_image, stored_values
-from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.images.decoding import SIXTEEN_BITS, WHITE, Header, ImageSource, header_of, load_image, stored_values
+from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.threads import prefetched
 
 Item = TypeVar("Item")
-Measure = TypeVar("Measure")
 
 MOST_IMAGES = 500
 """How many images of each kind are measured, evenly spaced."""
@@ -29,18 +27,18 @@ class ChosenRule(NamedTuple):
 
 
 def choose_rule(images: Sequence[ImageSource]) -> ChosenRule:
-    headers = list(_measured(lambda image: (image, header_of(image)), images))
+    headers = [(image, header) for image in images if isinstance(header := attempt(header_of, image), Header)]
     deep = [image for image, header in headers if header.is_deep]
     transparent = [image for image, header in headers if header.is_transparent and not header.is_deep]
     rule = ChosenRule({}, [])
-    if ranges := list(_measured(_range, some_of(deep), in_threads=True)):
+    if ranges := _measured(_range, deep):
         low, high = rule.arguments["levels"] = _levels(min(low for low, _ in ranges), max(high for _, high in ranges))
         if (low, high) != SIXTEEN_BITS:
             rule.remarks.append(
                 f"Images of more than 8 bits ({len(deep)}) are stretched so that {low:g} is black and {high:g} is "
                 "white, which is the range that they use. The model stores this rule."
             )
-    if contrasts := list(_measured(_contrasts, some_of(transparent), in_threads=True)):
+    if contrasts := _measured(_contrasts, transparent):
         backdrop = list(_BACKDROPS)[(np.array(contrasts) <= LEAST_CONTRAST).sum(axis=0).argmin()]
         if backdrop != WHITE:
             rule.arguments["backdrop"] = backdrop
@@ -62,29 +60,21 @@ def is_blank(image: ImageSource, rule: Mapping[str, Any]) -> bool:
     return int(np.ptp(np.asarray(load_image(image, _SIDE, **rule)), axis=(0, 1)).max()) <= LEAST_CONTRAST
 
 
-def _measured(
-    measure: Callable[[ImageSource], Measure], images: Sequence[ImageSource], in_threads: bool = False
-) -> Iterable[Measure]:
-    """The measure of each image that can be read. The others are named elsewhere."""
-
-    def attempt(image: ImageSource) -> Measure | None:
-        with suppress(RCDError):
-            return measure(image)
-        return None
-
-    results = prefetched(attempt, images) if in_threads else map(attempt, images)
-    return (result for result in results if result is not None)
+def _measured(measure: Callable[[ImageSource], list[float]], images: Sequence[ImageSource]) -> list[list[float]]:
+    """The measures of some of the images. Those that cannot be read are named elsewhere."""
+    results = prefetched(lambda image: attempt(measure, image), some_of(images))
+    return [result for result in results if result and not isinstance(result, RCDError)]
 
 
 def some_of(images: Sequence[Item]) -> Sequence[Item]:
     return images[:: max(1, -(-len(images) // MOST_IMAGES))]
 
 
-def _range(image: ImageSource) -> Any:
+def _range(image: ImageSource) -> list[float]:
     """The darkest and the brightest value, less a sensor's few dead or hot pixels."""
     values = stored_values(image)
     values = values[np.isfinite(values)]
-    return np.quantile(values, [_HOT_PIXELS, 1 - _HOT_PIXELS], method="nearest").tolist() if values.size else None
+    return np.quantile(values, [_HOT_PIXELS, 1 - _HOT_PIXELS], method="nearest").tolist() if values.size else []
 
 
 def _levels(low: float, high: float) -> list[float]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 
-from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.threads import batched, live_batches, prefetched
 
 Item = TypeVar("Item")
@@ -17,16 +17,14 @@ BATCH_SIZE = 32
 @dataclass(frozen=True)
 class Batch(Generic[Item]):
     items: list[Item]
-    faults: list[RCDError | None]
-    """For each item, why it could not be read."""
-    readable: list[np.ndarray]
-    """The pixels of the items that have no fault."""
+    pixels: list[np.ndarray | RCDError]
+    """For each item, its pixels or why it could not be read."""
 
     def whole(self) -> list[np.ndarray]:
         """The pixels of all items, for work that cannot go on without one. It raises the first fault."""
-        if fault := next(filter(None, self.faults), None):
+        if fault := next((each for each in self.pixels if isinstance(each, RCDError)), None):
             raise fault
-        return self.readable
+        return cast(list[np.ndarray], self.pixels)
 
 
 def check_batch_size(size: int) -> None:
@@ -48,16 +46,10 @@ def read_in_batches(
     check_batch_size(size)
 
     def read(item: Item) -> tuple[Item, np.ndarray | RCDError]:
-        try:
-            return item, prepare(item)
-        except RCDError as fault:
-            return item, fault
-
-    def as_batch(rows: list[tuple[Item, np.ndarray | RCDError]]) -> Batch[Item]:
-        faults = [outcome if isinstance(outcome, RCDError) else None for _, outcome in rows]
-        readable = [outcome for _, outcome in rows if not isinstance(outcome, RCDError)]
-        return Batch([item for item, _ in rows], faults, readable)
+        return item, attempt(prepare, item)
 
     if live:
-        return map(as_batch, live_batches(read, items, size))
-    return map(as_batch, batched(prefetched(read, items, 2 * size) if in_threads else map(read, items), size))
+        batches = live_batches(read, items, size)
+    else:
+        batches = batched(prefetched(read, items, 2 * size) if in_threads else map(read, items), size)
+    return (Batch([item for item, _ in rows], [pixels for _, pixels in rows]) for rows in batches)

@@ -15,8 +15,8 @@ from rcd_runtime.utils.outputs import OutputKind
 from rcd_runtime.utils.progress import log
 from rcd_runtime.utils.tabular import (
     csv_text,
+    find_header,
     parse_json,
-    possible_headers,
     read_numbers,
     read_table,
     records,
@@ -147,9 +147,7 @@ def _without_half_a_row(file: Path, model_id: str) -> bytes:
 
 
 def _csv_rows(file: Path, content: bytes) -> Iterator[_Row]:
-    table = next((each for each in possible_headers(file, content) if each.position("score") is not None), None)
-    if table is None:
-        raise RCDError(f"{file} has no column 'score', so it holds no answers.")
+    table = find_header(file, content, ["score"])
     header = [name.casefold() for name in table.header]
     # Spaces at the ends of a path or a class are part of it, unless even the header has them after its separators.
     is_spaced = f"{table.delimiter} " in next(line for line in text_lines(file, content) if "score" in line.casefold())

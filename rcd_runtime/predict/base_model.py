@@ -13,7 +13,7 @@ from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
 from rcd_runtime.images.decoding import ImageSource, detached, load_image
 from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor
 from rcd_runtime.prediction import BatchPrediction, Prediction, verdict_names
-from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.progress import log
 
 CANDIDATES = 3
@@ -114,17 +114,20 @@ class BaseModel(ABC):
 
     def batches(self, images: Images, batch_size: int = BATCH_SIZE, live: bool = False) -> Iterator[Batch]:
         """The prepared images in batches, read a little ahead of the caller."""
-        sources = map(_copied, images if _is_many(images) else [images])  # type: ignore[arg-type]
-        return read_in_batches(self._pixels, sources, batch_size, live=live)
+        sources = map(_as_source, images if _is_many(images) else [images])  # type: ignore[arg-type]
+        # A copy is one that the image's owner cannot change, as a video reader does when it refills its frame.
+        copies = (attempt(detached, source) for source in sources)
+        return read_in_batches(self._pixels, copies, batch_size, live=live)
 
     def answer(self, batch: Batch) -> list[Prediction]:
         """One `Prediction` for each item of a batch. An item that is a string or a `Path` becomes its `path`."""
         paths = [str(item) if isinstance(item, str | Path) else None for item in batch.items]
-        readable = [path for path, fault in zip(paths, batch.faults, strict=True) if not fault]
-        answers = iter(self.predictions(self.run(batch.readable), readable) if readable else ())
+        readable = {row: pixels for row, pixels in enumerate(batch.pixels) if not isinstance(pixels, RCDError)}
+        outputs = self.run(list(readable.values())) if readable else None
+        answers = iter(self.predictions(outputs, [paths[row] for row in readable]) if outputs else ())
         return [
-            Prediction(path, error=str(fault), model_id=self.id) if fault else next(answers)
-            for path, fault in zip(paths, batch.faults, strict=True)
+            next(answers) if row in readable else Prediction(path, error=str(batch.pixels[row]), model_id=self.id)
+            for row, path in enumerate(paths)
         ]
 
     def predictions(self, batch: BatchPrediction, paths: Sequence[str | None]) -> list[Prediction]:
@@ -153,15 +156,6 @@ class BaseModel(ABC):
         if isinstance(image, RCDError):
             raise image
         return self.prepare(image)
-
-
-def _copied(image: Any) -> ImageSource | RCDError:
-    """The image in a form that its owner cannot change, as a video reader does when it refills its frame."""
-    source = _as_source(image)
-    try:
-        return detached(source)
-    except RCDError as fault:
-        return fault
 
 
 def _is_many(images: Any) -> bool:

@@ -18,6 +18,7 @@ from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.prediction import BatchPrediction, verdicts_at
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.threads import usable_cores
 
 FORMAT_VERSION = 1
 INPUT = "images"
@@ -28,10 +29,6 @@ _ID_DIGITS = 12
 _FATAL_ONLY = 4
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def open_session(path: str | Path) -> Any:
     """An onnxruntime session on the CPU."""
     try:
@@ -40,8 +37,7 @@ def open_session(path: str | Path) -> Any:
         raise RCDError("An ONNX file needs one more package: pip install onnxruntime") from error
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # It would print each error that it also raises.
-    # By itself it counts the cores of the whole machine, whatever share a job scheduler has given us.
-    options.intra_op_num_threads = usable_cores()
+    options.intra_op_num_threads = usable_cores()  # By itself it counts the cores of the whole machine.
     # A waiting thread would spin on a core that decodes images.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])

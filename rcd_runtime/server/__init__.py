@@ -22,6 +22,8 @@ BODIES_HELD = 16
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `serve`, checked, and the server's time limits."""
+
     model: Path
     host: str = HOST
     port: int = PORT
@@ -30,7 +32,6 @@ class Settings:
     precision: str = "fp32"
     batch_size: int = BATCH_SIZE
     max_queue: int = MAX_QUEUE
-    """The most images that may be waiting for their answers."""
     max_body_mb: float = MAX_BODY_MB
     max_megapixels: float = MAX_MEGAPIXELS
     drift_tolerance: float = TOLERANCE
@@ -88,19 +89,8 @@ def serve(
         max_megapixels: The largest image. A larger one is refused without being decoded.
         drift_tolerance: By how much the share of low scores may grow before it counts as drift.
     """
-    settings = Settings(
-        Path(model).expanduser(),
-        host=host,
-        port=port,
-        token=token or os.environ.get(TOKEN_VARIABLE) or None,
-        device=device,
-        precision=precision,
-        batch_size=batch_size,
-        max_queue=max_queue,
-        max_body_mb=max_body_mb,
-        max_megapixels=max_megapixels,
-        drift_tolerance=drift_tolerance,
-    )
+    model, token = Path(model).expanduser(), token or os.environ.get(TOKEN_VARIABLE) or None
+    settings = Settings(**locals())  # Each argument is a field of it.
     require_server_packages()
     from rcd_runtime.server.app import Server
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
@@ -16,20 +16,19 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rcd_runtime.images.batches import Batch
 from rcd_runtime.images.decoding import header_of
 from rcd_runtime.images.files import file_version
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.predict.drift import CAUSES, Drift, DriftMonitor, NoReferenceError
 from rcd_runtime.predict.loading import FOLDER_FILES, is_onnx, load
-from rcd_runtime.prediction import Prediction
+from rcd_runtime.prediction import VERDICTS, Prediction
 from rcd_runtime.server import Settings
 from rcd_runtime.server.uploads import Upload, busy
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.utils.progress import log
-from rcd_runtime.utils.threads import decoding_pool
+from rcd_runtime.utils.threads import decoding_pool, queued_batches
 
-# An image with more pixels or bytes than this decodes in a lane of its own, where it holds up no small one.
+# An image with more pixels or bytes than this decodes in a thread of its own, where it holds up no small one.
 _LARGE_PIXELS, _LARGE_BYTES = 16_000_000, 8_000_000
 
 
@@ -109,7 +108,7 @@ class Metrics(Collector):
             "rcd_batch_size", "Images in a run of the network.", buckets=(1, 2, 4, 8, 16, 32, 64), registry=registry
         )
         self.queued = Gauge("rcd_queued_images", "Images that wait for their answers.", registry=registry)
-        for verdict in ("known", "unsure", "unknown", "error"):
+        for verdict in (*VERDICTS, "error"):
             self.predictions.labels(verdict)
         ProcessCollector(registry=registry)
         registry.register(self)
@@ -136,6 +135,7 @@ class _TooLargeError(RCDError):
 class _Job:
     served: Served
     pixels: np.ndarray
+    name: str | None
     answer: Future[Prediction] = field(default_factory=Future)
 
 
@@ -172,7 +172,7 @@ class Answerer:
         predictions = [
             Prediction(upload.name, error=str(outcome), model_id=served.model.id)
             if isinstance(outcome, RCDError)
-            else replace(outcome, path=upload.name)
+            else outcome
             for upload, outcome in zip(uploads, outcomes, strict=True)
         ]
         for prediction in predictions:
@@ -183,42 +183,33 @@ class Answerer:
 
     async def _answer_one(self, served: Served, upload: Upload) -> Prediction | RCDError:
         in_thread = asyncio.get_running_loop().run_in_executor
+        pool = self._large if len(upload.contents) > _LARGE_BYTES else self._small
         try:
-            is_large = len(upload.contents) > _LARGE_BYTES
-            pixels = None if is_large else await in_thread(self._small, self._prepare, served, upload, _LARGE_PIXELS)
-            if pixels is None:
-                pixels = await in_thread(self._large, self._prepare, served, upload, None)
+            width, height = (await in_thread(pool, header_of, upload.contents)).size
+            if width * height > self._settings.max_megapixels * 10**6:
+                raise _TooLargeError(
+                    f"Cannot read the given image: at {width} x {height} it is over this server's limit of "
+                    f"{self._settings.max_megapixels:g} megapixels; scale it down."
+                )
+            pool = self._large if width * height > _LARGE_PIXELS else pool
+            job = _Job(served, await in_thread(pool, served.model.prepare, upload.contents), upload.name)
         except RCDError as fault:
             # A new error, since the traceback would keep the upload in memory until the next collection.
             return type(fault)(str(fault).replace("the given image", upload.name or "the image", 1))
-        assert pixels is not None
-        job = _Job(served, pixels)
         self._waiting.put(job)
         return await asyncio.wrap_future(job.answer)
 
-    def _prepare(self, served: Served, upload: Upload, most_pixels: int | None) -> np.ndarray | None:
-        """The pixels for the network, or None for an image that has more than `most_pixels`."""
-        width, height = header_of(upload.contents).size
-        if width * height > self._settings.max_megapixels * 10**6:
-            raise _TooLargeError(
-                f"Cannot read the given image: at {width} x {height} it is over this server's limit of "
-                f"{self._settings.max_megapixels:g} megapixels; scale it down."
-            )
-        return None if most_pixels and width * height > most_pixels else served.model.prepare(upload.contents)
-
     def _run_batches(self) -> None:
-        """Run all that waits, up to a batch, until a None comes. A lone image runs at once; others gather meanwhile."""
-        taken: list[_Job | None] = []
-        while None not in taken:
-            taken = [self._waiting.get()]
-            taken += [self._waiting.get() for _ in range(min(self._waiting.qsize(), self._settings.batch_size - 1))]
-            wanted = [job for job in taken if job and job.answer.set_running_or_notify_cancel()]
+        """A lone image runs at once, and those that come meanwhile make the next batch."""
+        for taken in queued_batches(self._waiting, self._settings.batch_size):
+            wanted = [job for job in taken if job.answer.set_running_or_notify_cancel()]
             for served, jobs in groupby(wanted, lambda job: job.served):
                 self._run(served, list(jobs))
 
     def _run(self, served: Served, jobs: list[_Job]) -> None:
         try:
-            predictions = served.model.answer(Batch(jobs, [None] * len(jobs), [job.pixels for job in jobs]))
+            outputs = served.model.run([job.pixels for job in jobs])
+            predictions = served.model.predictions(outputs, [job.name for job in jobs])
             _note_drift(served, predictions)
         except Exception as error:  # Such as a GPU out of memory. The next batch may well succeed.
             log.warning(f"The model failed on a batch of {len(jobs)}: {cause_of(error)}")

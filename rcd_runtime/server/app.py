@@ -7,7 +7,6 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
@@ -21,7 +20,7 @@ from rcd_runtime.predict.drift import Drift
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.server import TOKEN_VARIABLE, Settings
 from rcd_runtime.server.answering import Answerer, Metrics, ModelWatcher
-from rcd_runtime.server.listening import address_of, is_loopback, listen
+from rcd_runtime.server.listening import address_of, is_local_request, listen
 from rcd_runtime.server.uploads import UploadReader
 from rcd_runtime.utils.progress import log
 from rcd_runtime.version import __version__
@@ -142,13 +141,7 @@ def _guard(token: str | None) -> Any:
             raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
 
     async def is_local(request: Request) -> None:
-        # Any site that the user visits can make a browser post here, or point a name of its own at this address.
-        host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
-        try:
-            is_ours = is_loopback(urlsplit(f"//{host}").hostname or "") and origin in (None, f"http://{host}")
-        except ValueError:
-            is_ours = False
-        if not is_ours:
+        if not is_local_request(request.headers.get("host", "localhost"), request.headers.get("origin")):
             cause = f"With no token, this server answers only as localhost, and no other site. Set {TOKEN_VARIABLE}."
             raise HTTPException(403, cause)
 

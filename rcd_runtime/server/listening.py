@@ -4,15 +4,16 @@ import ipaddress
 import os
 import socket
 from importlib.util import find_spec
+from urllib.parse import urlsplit
 
 from rcd_runtime.utils.errors import RCDError
 
-_PACKAGES = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
+SERVE_PACKAGES = ("fastapi", "prometheus-client", "python-multipart", "uvicorn")
 _BACKLOG = 2048
 
 
 def require_server_packages() -> None:
-    if missing := [name.replace("_", "-") for name in _PACKAGES if not find_spec(name)]:
+    if missing := [name for name in SERVE_PACKAGES if not find_spec(name.replace("-", "_"))]:
         raise RCDError(f"Serving needs more packages: pip install {' '.join(missing)}")
 
 
@@ -26,6 +27,17 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_local_request(host: str, origin: str | None) -> bool:
+    """Whether the headers Host and Origin name this machine and no other site.
+
+    Any site that the user visits can make a browser post here, or point a name of its own at this address.
+    """
+    try:
+        return is_loopback(urlsplit(f"//{host}").hostname or "") and origin in (None, f"http://{host}")
+    except ValueError:
+        return False
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -1,4 +1,4 @@
-"""The label, the class name and the tiers that have a fixed meaning everywhere."""
+"""The label, the class name and the tiers that have a fixed meaning everywhere, and the width of printed text."""
 
 UNKNOWN = -1
 """The label of an image of no known class."""
@@ -8,3 +8,4 @@ KNOWN_TIER = "known"
 ALL_TIERS = "all"
 CANDIDATE_PREFIX = "candidate-"
 """With a number, a group in the CSV of `rcd discover`. It proposes a class, so its photos are not left out together."""
+LINE_WIDTH = 100

@@ -1,11 +1,22 @@
 """The one exception for a user's mistake."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class RCDError(ValueError):
     """Bad input. The message is one line that names the cause and the remedy; the command line exits with 2."""
+
+
+def attempt(work: Callable[..., Result], *arguments: Any) -> Result | RCDError:
+    """The result of the call or else its `RCDError`, so that one bad image does not stop the others."""
+    try:
+        return work(*arguments)
+    except RCDError as fault:
+        return fault
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

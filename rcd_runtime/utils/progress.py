@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING, TypeVar
 if TYPE_CHECKING:
     from rich.console import Console
 
-    console: Console
-
 Item = TypeVar("Item")
 
 log = logging.getLogger("rcd")
@@ -30,18 +28,12 @@ def _console() -> "Console":
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def __getattr__(name: str) -> "Console":
-    if name != "console":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _console()
-
-
-def show(line: str) -> None:
+def show(*words: object) -> None:
     """Print a line on standard error, above any progress bar."""
     if _console.cache_info().currsize:
-        _console().print(line)
+        _console().print(*words)
     else:
-        print(line, file=sys.stderr)
+        print(*words, file=sys.stderr)
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def read_table(
 
     So are the other columns, unless `all_columns` keeps them, in the file's order and under their names as written.
     """
-    table = _find_header(path, read_limited(path), required)
+    table = find_header(path, read_limited(path), required)
     named = {at: column for column in (*required, *optional) if (at := table.position(column)) is not None}
     least_width = max(at for at, column in named.items() if column in required) + 1
     if all_columns:
@@ -222,7 +222,8 @@ def possible_headers(path: str | Path, content: bytes) -> Iterator[Table]:
             yield Table(path, content, delimiter, line, [cell.strip() for cell in cells])
 
 
-def _find_header(path: str | Path, content: bytes, required: Sequence[str]) -> Table:
+def find_header(path: str | Path, content: bytes, required: Sequence[str]) -> Table:
+    """The table below the first line that names every `required` column."""
     nearest: list[str] = []
     for table in possible_headers(path, content):
         names = [name.casefold() for name in table.header]

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -16,8 +17,13 @@ _MAX_THREADS = 8
 _BATCH_WAIT_SECONDS = 0.01
 
 
+def usable_cores() -> int:
+    """The cores that a job scheduler has given this process, which may be fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def decoding_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
+    return ThreadPoolExecutor(min(_MAX_THREADS, usable_cores()))
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -41,6 +47,18 @@ def prefetched(work: Callable[[Item], Result], items: Iterable[Item], ahead: int
         pool.shutdown(cancel_futures=True)
 
 
+def queued_batches(waiting: queue.SimpleQueue[Item | None], size: int, patience: float = 0) -> Iterator[list[Item]]:
+    """What is put in the queue, up to a None. A batch ends early if nothing comes for `patience` seconds."""
+    while (item := waiting.get()) is not None:
+        batch = [item]
+        with suppress(queue.Empty):
+            while len(batch) < size and (item := waiting.get(timeout=patience)) is not None:
+                batch.append(item)
+        yield batch
+        if item is None:
+            return
+
+
 def live_batches(work: Callable[[Item], Result], items: Iterable[Item], size: int) -> Iterator[list[Result]]:
     """Run `map` in threads and yield batches of up to `size`. None waits for an item that is slow to come.
 
@@ -62,24 +80,10 @@ def live_batches(work: Callable[[Item], Result], items: Iterable[Item], size: in
         arrived.put(None)
 
     threading.Thread(target=pull, daemon=True).start()
-    batch: list[Result] = []
     try:
-        while True:
-            try:
-                future = arrived.get(timeout=_BATCH_WAIT_SECONDS if batch else None)
-            except queue.Empty:
-                pass
-            else:
-                if future is None:
-                    break
-                room.release()
-                batch.append(future.result())
-                if len(batch) < size:
-                    continue
-            yield batch
-            batch = []
-        if batch:
-            yield batch
+        for futures in queued_batches(arrived, size, _BATCH_WAIT_SECONDS):
+            room.release(len(futures))
+            yield [future.result() for future in futures]
         if failures:
             raise failures[0]
     finally:

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rcd_runtime.data.names import quoted
+from rcd_runtime.data.names import alphanumeric_key, quoted
 from rcd_runtime.images.decoding import Box
 from rcd_runtime.scan import has_image_suffix
 from rcd_runtime.utils.errors import RCDError, suggest
@@ -29,11 +29,6 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".json", *JSON_LINES_SUFFIXES)
 """The files that are tried when a folder is given."""
 
 
-def column_key(name: str) -> str:
-    """A column's name without its case, spacing and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
 @dataclass(frozen=True)
 class Sheet:
     path: Path
@@ -44,7 +39,7 @@ class Sheet:
 
     @cached_property
     def keys(self) -> list[str]:
-        return list(map(column_key, self.names))
+        return list(map(alphanumeric_key, self.names))
 
     @cached_property
     def _first_rows(self) -> list[list[str]]:
@@ -59,7 +54,9 @@ class Sheet:
 
     def named(self, name: str) -> int:
         """The column that a user has named."""
-        found = [at for at, each in enumerate(self.names) if each == name] or self.matching(re.escape(column_key(name)))
+        found = [at for at, each in enumerate(self.names) if each == name] or self.matching(
+            re.escape(alphanumeric_key(name))
+        )
         if not found:
             raise RCDError(f"{self.path} has no column {name!r}.{suggest(name, self.names)} {self.listing()}")
         if len(found) > 1:
@@ -77,7 +74,7 @@ def names_images(cells: list[str]) -> bool:
 
 def csv_sheet(path: Path, content: bytes, chosen: Mapping[str, str]) -> Sheet | None:
     """The table below the likeliest header. Without a header, the columns are named 1, 2 and so on."""
-    wanted = {column_key(chosen[key]) for key in ("path", "label") if key in chosen}
+    wanted = {alphanumeric_key(chosen[key]) for key in ("path", "label") if key in chosen}
     tables = [table for table in possible_headers(path, content) if sum(map(bool, table.header)) > 1]
     first_image = next((table for table in tables if any(map(has_image_suffix, table.header))), None)
     if first_image:
@@ -85,7 +82,7 @@ def csv_sheet(path: Path, content: bytes, chosen: Mapping[str, str]) -> Sheet | 
         tables = [table for table in tables if table.delimiter == limit[0] and table.header_line < limit[1]]
 
     def likelihood(table: Table) -> tuple[bool, ...]:
-        keys = set(map(column_key, table.header))
+        keys = set(map(alphanumeric_key, table.header))
         has_path = any(FILE_COLUMNS.fullmatch(key) or ID_COLUMNS.fullmatch(key) for key in keys)
         has_label = any(map(LABEL_COLUMNS.fullmatch, keys))
         is_next_to_data = bool(first_image) and table is tables[-1]
