@@ -82,11 +82,6 @@ def cpu_autocast_enabled() -> bool:
     return torch.is_autocast_enabled("cpu") if torch.__version__ >= "2.4" else torch.is_autocast_cpu_enabled()
 
 
-def is_compiling() -> bool:
-    """Whether `torch.compile` is tracing the caller. Torch can say so from 2.3."""
-    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
-
-
 def excuse_rebuilt_tables(module: torch.nn.Module, keys: Any) -> None:
     """A hook for after `load_state_dict`. SwinV2 drops these tables as it loads, and torch then finds them missing."""
     tables = ("relative_position_index", "relative_coords_table")

@@ -15,7 +15,7 @@ import rcd_mm
 from benchmarks.comparisons import Comparison, Setup, alternate, in_new_process, rcd, seconds
 from benchmarks.comparisons.stock import BATCH_SIZE, stock_predict
 from rcd_mm.apis.configs import load_config
-from rcd_mm.datasets import find_images
+from rcd_runtime.scan import find_images
 
 _LARGE_PHOTOS, _LARGE_SIZE = 64, (4000, 3000)
 

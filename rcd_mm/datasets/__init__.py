@@ -7,12 +7,9 @@ from rcd_mm.datasets.folders import OpenSetDigits, OpenSetFolders
 from rcd_mm.datasets.openood import OpenOODBenchmark
 from rcd_mm.datasets.sampler import EvenClassSampler, PairedBackgroundSampler, seed_worker
 from rcd_mm.datasets.transforms import AddThenSolarize, LoadPhoto, PackOpenSetInputs, VazeRandAugment
-from rcd_runtime.images.decoding import MAX_PIXELS, load_image
-from rcd_runtime.images.files import file_digest
-from rcd_runtime.scan import find_images
+from rcd_runtime.images.decoding import load_image
 
 __all__ = [
-    "MAX_PIXELS",
     "AddThenSolarize",
     "EvenClassSampler",
     "LoadPhoto",
@@ -31,8 +28,6 @@ __all__ = [
     "PackOpenSetInputs",
     "PairedBackgroundSampler",
     "VazeRandAugment",
-    "file_digest",
-    "find_images",
     "load_image",
     "seed_worker",
 ]

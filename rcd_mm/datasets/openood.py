@@ -29,34 +29,10 @@ TIERS = {
 }
 
 
-def _read_benchmark(root: Path, benchmark: str) -> Catalogue:
-    """An unknown image's id begins with its tier. Classes are the lists' numbers, padded so that they sort."""
-    marker = f"benchmark_imglist/{benchmark}/test_{benchmark}.txt"
-    folder = OPENOOD.locate(root, marker, ("data",))
-    lists = {(part, ""): f"{part}_{benchmark}" for part in PARTS}
-    lists |= {(TEST, tier): f"test_{tier.partition('_')[2]}" for tier in TIERS[benchmark]}
-    entries = []
-    for (part, tier), name in lists.items():
-        file = (folder / marker).with_name(f"{name}.txt")
-        is_classic = benchmark.startswith("cifar") or tier == "far_textures"
-        images = os.path.join(folder, "images_classic" if is_classic else "images_largescale")
-        with OPENOOD.reading(file):
-            listed = [
-                Entry(
-                    f"{tier or part}/{path}", os.path.join(images, path), UNKNOWN_NAME if tier else f"{label:03d}", part
-                )
-                for path, label in _lines(file)
-            ]
-        if not (listed and os.path.isfile(listed[0].path)):
-            raise OPENOOD.error(f"The images of {file} are not in {images}")
-        entries += listed
-    return Catalogue(str(folder), entries)
-
-
-def _lines(file: Path) -> Iterator[tuple[str, int]]:
+def _lines(file: Path) -> Iterator[tuple[str, str]]:
     for line in filter(str.strip, file.read_text(encoding="utf-8-sig").splitlines()):
         path, label = line.strip().rsplit(maxsplit=1)
-        yield path, int(label)
+        yield path, f"{int(label):03d}"
 
 
 @DATASETS.register_module()
@@ -77,7 +53,26 @@ class OpenOODBenchmark(OpenSetDataset):
         super().__init__(*args, **kwargs)
 
     def read_catalogue(self, data_root: Path) -> Catalogue:
-        return _read_benchmark(data_root, self.benchmark)
+        """An unknown image's id begins with its tier. Classes are the lists' numbers, padded so that they sort."""
+        benchmark = self.benchmark
+        marker = f"benchmark_imglist/{benchmark}/test_{benchmark}.txt"
+        folder = OPENOOD.locate(data_root, marker, ("data",))
+        lists = {(part, ""): f"{part}_{benchmark}" for part in PARTS}
+        lists |= {(TEST, tier): f"test_{tier.partition('_')[2]}" for tier in TIERS[benchmark]}
+        entries = []
+        for (part, tier), name in lists.items():
+            file = (folder / marker).with_name(f"{name}.txt")
+            is_classic = benchmark.startswith("cifar") or tier == "far_textures"
+            images = os.path.join(folder, "images_classic" if is_classic else "images_largescale")
+            with OPENOOD.reading(file):
+                listed = [
+                    Entry(f"{tier or part}/{path}", os.path.join(images, path), UNKNOWN_NAME if tier else label, part)
+                    for path, label in _lines(file)
+                ]
+            if not (listed and os.path.isfile(listed[0].path)):
+                raise OPENOOD.error(f"The images of {file} are not in {images}")
+            entries += listed
+        return Catalogue(str(folder), entries)
 
     def sample(self, entry: Entry, selection: Selection) -> DataInfo:
         tier = {"tier": entry.id.partition("/")[0]} if entry.label == UNKNOWN_NAME else {}

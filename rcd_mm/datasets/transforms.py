@@ -37,7 +37,6 @@ class LoadPhoto(BaseTransform):
 
     def __init__(self, short_side: int | None = None, whole: bool = False, **rule: Any) -> None:
         self.rule = PhotoRule(short_side, whole, **rule)
-        self.short_side = short_side
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         source = next(results[key] for key in ("img", "img_bytes", "img_path") if results.get(key) is not None)

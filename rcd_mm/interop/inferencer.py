@@ -12,11 +12,12 @@ from mmpretrain.structures import DataSample
 from mmpretrain.visualization import UniversalVisualizer
 
 from rcd_mm.compat import attach_inferencer_config
-from rcd_mm.datasets import find_images, load_image
+from rcd_mm.datasets import load_image
 from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.loading import load_classifier
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import read_in_batches
+from rcd_runtime.scan import find_images
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 

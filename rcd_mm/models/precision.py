@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rcd_mm.compat import is_compiling
+from rcd_mm.osr.scores.base import is_exporting
 
 
 def full_precision(device: torch.device) -> AbstractContextManager:
@@ -46,7 +46,7 @@ _without_tf32 = _WithoutTF32()
 
 def true_float32(device: torch.device) -> AbstractContextManager:
     """Keep convolutions on this device in float32. By default cuDNN rounds their inputs to TF32's ten bits."""
-    return _without_tf32 if device.type == "cuda" and not is_compiling() else nullcontext()
+    return _without_tf32 if device.type == "cuda" and not is_exporting() else nullcontext()
 
 
 def float64_device(device: torch.device) -> torch.device:

@@ -82,15 +82,8 @@ def kernel_outputs(state: Mapping[str, Tensor], features: Tensor) -> tuple[Tenso
     return logits, logits.amax(1) - state["penalty"] * variances
 
 
-def fit_kernel(
-    features: Tensor,
-    labels: Tensor,
-    num_classes: int,
-    groups: Tensor | None = None,
-    settings: KernelSettings = DEFAULT_SETTINGS,
-    repelled: Tensor | None = None,
-) -> KernelFit:
-    """Fit the head, on the CPU.
+class KernelFit:
+    """The head, fitted on the CPU. Leaving rows out drops the centres among them, and keeps the width.
 
     Args:
         features: N x d, not normalised.
@@ -100,43 +93,38 @@ def fit_kernel(
         settings: The hyperparameters.
         repelled: Marks the rows of no class whose targets are -1 instead of 0. They lower all logits near them alike.
 
-    >>> fit = fit_kernel(torch.tensor([[9.0, 1], [8, 2], [1, 9], [2, 8]]), torch.tensor([0, 0, 1, 1]), 2)
+    >>> fit = KernelFit(torch.tensor([[9.0, 1], [8, 2], [1, 9], [2, 8]]), torch.tensor([0, 0, 1, 1]), 2)
     >>> fit.left_out().closest.tolist()
     [0, 0, 1, 1]
     """
-    groups = torch.arange(len(labels)) if groups is None else groups
-    if features.ndim != 2 or not labels.shape == groups.shape == features.shape[:1]:
-        raise RCDError(
-            f"The kernel head needs one label and one group for each row of features; got features of shape "
-            f"{tuple(features.shape)}, {labels.numel()} labels and {groups.numel()} groups."
-        )
-    if not (labels >= 0).any():
-        raise RCDError("The kernel head needs at least one photo of a known class, but got none.")
-    if labels.min() < -1 or labels.max() >= num_classes:
-        raise RCDError(
-            f"Labels must be 0 to {num_classes - 1}, or -1 for a photo of no class; "
-            f"got {int(labels.min())} to {int(labels.max())}."
-        )
-    if not torch.stack(features.aminmax()).isfinite().all():
-        raise RCDError("Cannot fit the kernel head: the features hold NaN or inf. Check the backbone's weights.")
-    labels = labels.cpu().long()
-    targets = labels if repelled is None else labels.masked_fill(repelled, REPELLED)
-    return KernelFit(features.detach().cpu(), labels, targets, num_classes, groups.cpu(), settings)
-
-
-class KernelFit:
-    """A fitted head, made by `fit_kernel`. Leaving rows out drops the centres among them, and keeps the width."""
 
     def __init__(
         self,
         features: Tensor,
         labels: Tensor,
-        targets: Tensor,
         num_classes: int,
-        groups: Tensor,
-        settings: KernelSettings,
+        groups: Tensor | None = None,
+        settings: KernelSettings = DEFAULT_SETTINGS,
+        repelled: Tensor | None = None,
     ) -> None:
-        self._features, self._labels, self._groups, self._settings = features, labels, groups, settings
+        groups = torch.arange(len(labels)) if groups is None else groups
+        if features.ndim != 2 or not labels.shape == groups.shape == features.shape[:1]:
+            raise RCDError(
+                f"The kernel head needs one label and one group for each row of features; got features of shape "
+                f"{tuple(features.shape)}, {labels.numel()} labels and {groups.numel()} groups."
+            )
+        if not (labels >= 0).any():
+            raise RCDError("The kernel head needs at least one photo of a known class, but got none.")
+        if labels.min() < -1 or labels.max() >= num_classes:
+            raise RCDError(
+                f"Labels must be 0 to {num_classes - 1}, or -1 for a photo of no class; "
+                f"got {int(labels.min())} to {int(labels.max())}."
+            )
+        if not torch.stack(features.aminmax()).isfinite().all():
+            raise RCDError("Cannot fit the kernel head: the features hold NaN or inf. Check the backbone's weights.")
+        features, labels = features.detach().cpu(), labels.cpu().long()
+        targets = labels if repelled is None else labels.masked_fill(repelled, REPELLED)
+        self._features, self._labels, self._groups, self._settings = features, labels, groups.cpu(), settings
         self._origin, mean_distance = _origin_and_mean_distance(features, labels)
         self._scale = (settings.width * mean_distance).clamp(min=LEAST_WIDTH).rsqrt()
         self._class_sums: Tensor | None = None

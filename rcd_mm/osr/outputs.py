@@ -4,10 +4,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN
-
-__all__ = ["ALL_TIERS", "KNOWN_TIER", "UNKNOWN", "LinearLayer", "Outputs"]
-
 
 class Outputs(NamedTuple):
     """A head's outputs for N images.

@@ -4,7 +4,8 @@ import unicodedata
 
 import pytest
 
-from rcd_mm.datasets import OpenSetFolders, find_images
+from rcd_mm.datasets import OpenSetFolders
+from rcd_runtime.scan import find_images
 from rcd_runtime.utils.errors import RCDError
 from tests.runtime.data.layouts import by_id, column, write_folders, write_image, write_lines
 

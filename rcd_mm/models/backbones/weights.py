@@ -104,7 +104,7 @@ def load_weights_file(network: Any, path: str | Path, **resizing: Any) -> None:
         # timm's filter for the architecture resizes position tables to the image size.
         adapt = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
         missing, spare = network.load_state_dict(adapt(state, network, **resizing) if adapt else state, strict=False)
-    # A ResNet-34's file fills every weight of a ResNet-18, so only the classifier may be left over.
+    # Only the classifier may be left over.
     classifier = network.pretrained_cfg.get("classifier") or ()
     layers = [classifier] if isinstance(classifier, str) else classifier
     heads = {layer.partition(".")[0] for layer in layers}  # LeViT's `head.linear` has a `head.bn` beside it.

@@ -17,6 +17,7 @@ from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.arpl import ReciprocalPointHead
 from rcd_mm.models.precision import full_precision
 from rcd_mm.models.stage import Stage, TrainingFeatures
+from rcd_mm.osr.scores.trained import bce
 from rcd_runtime.utils.errors import RCDError
 
 NOISE = 100
@@ -61,11 +62,6 @@ class SelfTrained(nn.Module):
             weight.sub_(change.view(weight.shape))
         torch.clear_autocast_cache()  # It holds copies of the old weights.
         return loss.detach()
-
-
-def to_target(logits: Tensor, real: bool) -> Tensor:
-    """The binary cross-entropy of a discriminator's logits."""
-    return F.softplus(-logits if real else logits).mean()
 
 
 def image_layers(side: int, width: int) -> tuple[list[nn.Module], list[nn.Module]]:
@@ -168,12 +164,12 @@ class ConfusedClassifier(OpenSetClassifier):
 
         def generator_loss() -> Tensor:
             fake = gan.generator(noise)
-            return to_target(gan.discriminator(fake), real=True) + certainty(fake)
+            return bce(gan.discriminator(fake), real=True) + certainty(fake)
 
         noise, fresh_noise = torch.randn(2, len(inputs), NOISE, device=inputs.device)
         critic, fake = gan.discriminator, gan.generator(noise)
         return terms | {
-            "discriminator": critic.step(lambda: to_target(critic(real), True) + to_target(critic(fake), False)),
+            "discriminator": critic.step(lambda: bce(critic(real), True) + bce(critic(fake), False)),
             "generator": gan.generator.step(generator_loss),
             "loss_confusing": certainty(gan.generator(fresh_noise)),
         }

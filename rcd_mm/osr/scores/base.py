@@ -3,9 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +51,7 @@ class Score(nn.Module):
 
     A subclass implements `compute`, and keeps each constructor argument in an attribute of the same name. If it
     learns anything, it lists the tensors in `state_names` and returns them from `estimate`; they become attributes.
+    Attributes with a type of `rcd_mm.osr.options` make the constructor, as in a dataclass, and it checks their values.
     """
 
     name: ClassVar[str]
@@ -71,6 +71,19 @@ class Score(nn.Module):
     if TYPE_CHECKING:
 
         def __getattr__(self, state_name: str) -> Tensor: ...
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        has_options = any(get_origin(hint) is Annotated for hint in inspect.get_annotations(cls).values())
+        if has_options and "__init__" not in vars(cls):
+            dataclass(eq=False, repr=False)(cls)
+            cls.__init__.__doc__ = inspect.getdoc(cls)  # So `help` explains the options of a subclass too.
+
+    def __post_init__(self: Any) -> None:
+        Score.__init__(self)
+        for option in fields(self):
+            _, check = get_args(option.type)
+            setattr(self, option.name, check(option.name, getattr(self, option.name)))
 
     def __init__(self) -> None:
         super().__init__()
@@ -243,21 +256,6 @@ def _options(score_class: type[Score]) -> list[str]:
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
-def count_option(option: str, value: Any, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise RCDError(f"The option {option!r} must be a whole number of at least {minimum}; got {value!r}.")
-    return int(value)
-
-
-def real_option(option: str, value: Any, *, positive: bool = False, maximum: float = math.inf) -> float:
-    """`value` as a finite float from 0 to `maximum`."""
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not (math.isfinite(number) and 0 <= number <= maximum) or (positive and number == 0):
-        bounds = ("above 0" if positive else "of at least 0") + (f" and at most {maximum}" * (maximum < math.inf))
-        raise RCDError(f"The option {option!r} must be a number {bounds}; got {value!r}.")
-    return number
-
-
 def rows_per_chunk(width: int, device: torch.device) -> int:
     """Few enough rows to stay in a CPU's cache, or enough to keep an accelerator busy."""
     values = 2**18 if device.type == "cpu" else 2**24
@@ -265,5 +263,6 @@ def rows_per_chunk(width: int, device: torch.device) -> int:
 
 
 def is_exporting() -> bool:
+    """Whether the caller is being traced into a graph, for ONNX or by `torch.compile`."""
     is_compiling = getattr(torch.compiler, "is_compiling", None)  # Torch has this from 2.3 on.
     return torch.jit.is_tracing() or (is_compiling is not None and is_compiling())

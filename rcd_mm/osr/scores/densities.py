@@ -8,9 +8,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, fit_kernel, kernel_outputs, unit_rows
+from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, KernelFit, kernel_outputs, unit_rows
+from rcd_mm.osr.options import NonNegative, Positive, Share
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, real_option, register_score, rows_per_chunk
+from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, register_score, rows_per_chunk
 from rcd_mm.osr.scores.logits import require_two_classes, softmax
 from rcd_mm.osr.scores.statistics import (
     FLOOR,
@@ -41,9 +42,7 @@ class GaussianMixture(Score):
     exportable = False  # It subtracts large, nearly equal numbers, which float32 cannot do.
     state_names = ("centres", "directions", "offsets")
 
-    def __init__(self, ridge: float = 1e-6) -> None:
-        super().__init__()
-        self.ridge = real_option("ridge", ridge, positive=True)
+    ridge: Positive = 1e-6
 
     def chunk_rows(self, outputs: Outputs) -> int:
         return rows_per_chunk(self.centres.numel(), outputs.logits.device)
@@ -104,7 +103,11 @@ class PredictiveRegret(Score):
 
 @register_score("mahalanobis")
 class Mahalanobis(Score):
-    """-min_k (h - mu_k)^T S^+ (h - mu_k), where S is the covariance within classes, pooled over all of them."""
+    """-min_k (h - mu_k)^T S^+ (h - mu_k), where S is the covariance within classes, pooled over all of them.
+
+    Args:
+        shrinkage: A share l that replaces S by (1 - l) S + l (trace S / d) I, which helps when images are few.
+    """
 
     summary = "Minus the squared Mahalanobis distance to the nearest class mean"
     source = "Lee et al., NeurIPS 2018, arXiv 1807.03888"
@@ -112,14 +115,7 @@ class Mahalanobis(Score):
     needs_training_images = True
     state_names: ClassVar[tuple[str, ...]] = ("mean", "whitening", "white_centres")
 
-    def __init__(self, shrinkage: float = 0.0) -> None:
-        """Choose how the covariance S is regularised.
-
-        Args:
-            shrinkage: A share l that replaces S by (1 - l) S + l (trace S / d) I, which helps when images are few.
-        """
-        super().__init__()
-        self.shrinkage = real_option("shrinkage", shrinkage, maximum=1)
+    shrinkage: Share = 0.0
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         features, labels = data.outputs.features, data.labels
@@ -228,16 +224,9 @@ class Kernel(Score):
     uses_background = True
     state_names = KERNEL_STATE
 
-    def __init__(
-        self,
-        noise: float = DEFAULT_SETTINGS.noise,
-        width: float = DEFAULT_SETTINGS.width,
-        variance_weight: float = DEFAULT_SETTINGS.variance_weight,
-    ) -> None:
-        super().__init__()
-        self.noise = real_option("noise", noise, positive=True)
-        self.width = real_option("width", width, positive=True)
-        self.variance_weight = real_option("variance_weight", variance_weight)
+    noise: Positive = DEFAULT_SETTINGS.noise
+    width: Positive = DEFAULT_SETTINGS.width
+    variance_weight: NonNegative = DEFAULT_SETTINGS.variance_weight
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         features, labels = data.outputs.features, data.labels
@@ -245,7 +234,7 @@ class Kernel(Score):
             features = torch.cat([features, data.outlier_features.to(features.device)])
             labels = torch.cat([labels, labels.new_full((len(data.outlier_features),), -1)])
         settings = replace(DEFAULT_SETTINGS, noise=self.noise, width=self.width, variance_weight=self.variance_weight)
-        state = fit_kernel(features, labels, len(data.class_names), settings=settings).state
+        state = KernelFit(features, labels, len(data.class_names), settings=settings).state
         return {name: tensor.to(features.device) for name, tensor in state.items()}
 
     def compute(self, outputs: Outputs) -> Tensor:

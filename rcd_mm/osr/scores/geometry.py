@@ -4,16 +4,9 @@ import torch
 from torch import Tensor
 
 from rcd_mm.osr.kernel import unit_rows
+from rcd_mm.osr.options import NonNegative, OptionalCount
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import (
-    AGREES_WITH_OPENOOD,
-    AGREES_WITH_PYTORCH_OOD,
-    FitData,
-    Score,
-    count_option,
-    real_option,
-    register_score,
-)
+from rcd_mm.osr.scores.base import AGREES_WITH_OPENOOD, AGREES_WITH_PYTORCH_OOD, FitData, Score, register_score
 from rcd_mm.osr.scores.logits import energy, require_two_classes
 from rcd_mm.osr.scores.statistics import (
     FLOOR,
@@ -82,6 +75,10 @@ class VirtualLogitMatching(Score):
     """E(z) - a res(h), where res is the distance from the principal subspace of the training features.
 
     The subspace passes through o = -W^+ b, and a = mean max_k z_k / mean res(h) over the training images.
+
+    Args:
+        dimension: The subspace's size; by default the authors' 1000 for d >= 2048, 512 for d >= 768, else d / 2.
+            For small data it is cut to half the number of images, and to half their rank if it would span them all.
     """
 
     summary = "The energy, less the features' distance from their principal subspace"
@@ -91,15 +88,7 @@ class VirtualLogitMatching(Score):
     needs_last_layer = True
     state_names = ("residual_basis", "residual_origin", "residual_weight")
 
-    def __init__(self, dimension: int | None = None) -> None:
-        """Choose the principal subspace.
-
-        Args:
-            dimension: Its size. The default is the authors' 1000 for d >= 2048, 512 for d >= 768 and d / 2 below that.
-                For small data it is cut to half the number of images, and to half their rank if it would span them all.
-        """
-        super().__init__()
-        self.dimension = None if dimension is None else count_option("dimension", dimension)
+    dimension: OptionalCount = None
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         features = data.outputs.features
@@ -182,9 +171,7 @@ class NeuralCollapse(Score):
     needs_last_layer = True
     state_names = ("mean", "weight")
 
-    def __init__(self, alpha: float = 1e-4) -> None:
-        super().__init__()
-        self.alpha = real_option("alpha", alpha)
+    alpha: NonNegative = 1e-4
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         return {"mean": mean_row(data.outputs.features), "weight": data.linear.weight}

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rcd_mm.osr.options import NonNegative, Positive
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import AGREES_WITH_OPENOOD, AGREES_WITH_PYTORCH_OOD, Score, real_option, register_score
+from rcd_mm.osr.scores.base import AGREES_WITH_OPENOOD, AGREES_WITH_PYTORCH_OOD, Score, register_score
 from rcd_mm.osr.scores.logits import MaxSoftmax, softmax
 
 
@@ -50,6 +51,10 @@ class Odin(MaxSoftmax):
     """max_k softmax(z(x') / T)_k, where x' is the image after a small step towards its predicted class.
 
     Call `perturb`, run the network on the result, and score those outputs.
+
+    Args:
+        temperature: T, above 0.
+        epsilon: How far a value moves, for pixels from 0 to 1.
     """
 
     summary = "The largest softened probability after nudging the image towards its predicted class"
@@ -57,15 +62,8 @@ class Odin(MaxSoftmax):
     perturbs_input = True
     exportable = False  # The graph would need the network's backward pass.
 
-    def __init__(self, temperature: float = 1000.0, epsilon: float = 0.0014) -> None:
-        """Choose the softening and the step.
-
-        Args:
-            temperature: T, above 0.
-            epsilon: How far a value moves, for pixels from 0 to 1.
-        """
-        super().__init__(temperature)
-        self.epsilon = real_option("epsilon", epsilon)
+    temperature: Positive = 1000.0
+    epsilon: NonNegative = 0.0014
 
     def perturb(self, network: Callable[[Tensor], Tensor], inputs: Tensor, std: Tensor) -> Tensor:
         """x - epsilon sign(dL / dx) / std, with L = -log softmax(z(x) / T)_m.

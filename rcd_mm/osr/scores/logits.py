@@ -3,17 +3,9 @@
 import torch
 from torch import Tensor
 
+from rcd_mm.osr.options import Count, Positive, TwoOrMore
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import (
-    AGREES_WITH_PYTORCH_OOD,
-    FitData,
-    Score,
-    count_option,
-    is_exporting,
-    real_option,
-    register_score,
-    rows_per_chunk,
-)
+from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, is_exporting, register_score, rows_per_chunk
 from rcd_mm.osr.scores.statistics import (
     FLOOR,
     chunks,
@@ -83,9 +75,7 @@ class MaxSoftmax(LogitScore):
     source = "Hendrycks and Gimpel, ICLR 2017, arXiv 1610.02136"
     fidelity = AGREES_WITH_PYTORCH_OOD
 
-    def __init__(self, temperature: float = 1.0) -> None:
-        super().__init__()
-        self.temperature = real_option("temperature", temperature, positive=True)
+    temperature: Positive = 1.0
 
     def compute(self, outputs: Outputs) -> Tensor:
         return 1 / below_top(outputs.logits, self.temperature)[1].exp_().sum(1)
@@ -118,9 +108,7 @@ class Energy(LogitScore):
     source = "Liu et al., NeurIPS 2020"
     fidelity = AGREES_WITH_PYTORCH_OOD
 
-    def __init__(self, temperature: float = 1.0) -> None:
-        super().__init__()
-        self.temperature = real_option("temperature", temperature, positive=True)
+    temperature: Positive = 1.0
 
     def compute(self, outputs: Outputs) -> Tensor:
         return energy(outputs.logits, self.temperature)
@@ -155,10 +143,8 @@ class GeneralizedEntropy(LogitScore):
     source = "Liu et al., CVPR 2023"
     fidelity = AGREES_WITH_PYTORCH_OOD
 
-    def __init__(self, gamma: float = 0.1, top_classes: int = 100) -> None:
-        super().__init__()
-        self.gamma = real_option("gamma", gamma, positive=True)
-        self.top_classes = count_option("top_classes", top_classes)
+    gamma: Positive = 0.1
+    top_classes: Count = 100
 
     def compute(self, outputs: Outputs) -> Tensor:
         best = outputs.logits.argmax(1, keepdim=True)
@@ -230,10 +216,8 @@ class OpenMax(LogitScore):
     needs_training_images = True
     state_names = ("centres", "shifts", "shapes", "scales")
 
-    def __init__(self, tail: int = 20, top_classes: int = 10) -> None:
-        super().__init__()
-        self.tail = count_option("tail", tail, minimum=2)
-        self.top_classes = count_option("top_classes", top_classes)
+    tail: TwoOrMore = 20
+    top_classes: Count = 10
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         logits, correct_labels = data.outputs.logits, labels_if_correct(data)

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from rcd_mm.osr.kernel import unit_rows
+from rcd_mm.osr.options import OptionalCount, Positive, PositiveShare, TwoOrMore
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import (
     AGREES_WITH_OPENOOD,
     AGREES_WITH_PYTORCH_OOD,
     FitData,
     Score,
-    count_option,
     is_exporting,
-    real_option,
     register_score,
 )
 from rcd_mm.osr.scores.logits import energy, softmax
@@ -65,9 +64,7 @@ class BankScore(Score):
     needs_training_images = True
     state_names = ("bank", "fitted_k")
 
-    def __init__(self, k: int | None = None) -> None:
-        super().__init__()
-        self.k = None if k is None else count_option("k", k)
+    k: OptionalCount = None
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         super().restore(state)
@@ -155,9 +152,7 @@ class NeuralRelation(Score):
     needs_training_images = True
     state_names = ("bank", "bank_softmax")
 
-    def __init__(self, power: float = 1.0) -> None:
-        super().__init__()
-        self.power = real_option("power", power, positive=True)
+    power: Positive = 1.0
 
     def chunk_rows(self, outputs: Outputs) -> int:
         return 256
@@ -194,10 +189,8 @@ class ConcentrationFree(Score):
     exportable = False  # ONNX has no binary search.
     state_names = ("bank", "radii", "shares")
 
-    def __init__(self, share: float = 0.01, references: int = 5000) -> None:
-        super().__init__()
-        self.share = real_option("share", share, positive=True, maximum=1)
-        self.references = count_option("references", references, minimum=2)
+    share: PositiveShare = 0.01
+    references: TwoOrMore = 5000
 
     def chunk_rows(self, outputs: Outputs) -> int:
         return 256

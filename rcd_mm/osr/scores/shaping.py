@@ -7,15 +7,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from rcd_mm.osr.options import Count, Share, real_option
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import (
     AGREES_WITH_OPENOOD,
     AGREES_WITH_PYTORCH_OOD,
     FitData,
     Score,
-    count_option,
     is_exporting,
-    real_option,
     register_score,
 )
 from rcd_mm.osr.scores.gradients import input_gradient
@@ -35,9 +34,7 @@ class ShapingScore(Score):
     needs_last_layer = True
     state_names: ClassVar[tuple[str, ...]] = ("weight", "bias")
 
-    def __init__(self, fraction: float = 0.9) -> None:
-        super().__init__()
-        self.fraction = real_option("fraction", fraction, maximum=1)
+    fraction: Share = 0.9
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         return {"weight": data.linear.weight.float(), "bias": data.linear.bias}
@@ -90,8 +87,7 @@ class RectifiedActivation(ShapingScore):
     needs_training_images = True
     state_names = (*ShapingScore.state_names, "bounds")
 
-    def __init__(self, fraction: float = 0.98) -> None:
-        super().__init__(fraction)
+    fraction: Share = 0.98
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
         features = data.outputs.features
@@ -225,8 +221,7 @@ class Scale(TopActivationScore):
     summary = "The energy after scaling all activations as ASH-S does, with none zeroed"
     source = "Xu et al., ICLR 2024, arXiv 2310.00227"
 
-    def __init__(self, fraction: float = 0.85) -> None:
-        super().__init__(fraction)
+    fraction: Share = 0.85
 
     def compute(self, outputs: Outputs) -> Tensor:
         features, top = self._top(outputs)
@@ -245,9 +240,7 @@ class LogitScaling(Score):
     source = "Djurisic et al., 2025, arXiv 2409.01175"
     fidelity = AGREES_WITH_PYTORCH_OOD
 
-    def __init__(self, fraction: float = 0.95) -> None:
-        super().__init__()
-        self.fraction = real_option("fraction", fraction, maximum=1)
+    fraction: Share = 0.95
 
     def compute(self, outputs: Outputs) -> Tensor:
         features, width = network_precision(outputs.features).relu(), outputs.features.shape[1]
@@ -263,6 +256,10 @@ class AdaScale(Score):
     The image's 5% least important values are nudged, which gives the features h'. Its reaction Q is the sum of
     relu(h') at the 5% largest entries of h, plus ten times that of |h - h'| at the 1% largest. Here
     `Outputs.head_score` carries Q.
+
+    Args:
+        least, most: f falls from `most` to `least` as Q rises in rank among the reactions of known images.
+        images: How many training images give those reactions. The authors take validation images.
     """
 
     summary = "SCALE, which scales less for an image whose features a small nudge moves far (AdaSCALE-A)"
@@ -274,17 +271,13 @@ class AdaScale(Score):
     exportable = False  # The graph would need the network's backward pass.
     state_names = ("bias", "reactions")
 
-    def __init__(self, least: float = 0.75, most: float = 0.85, images: int = 1000) -> None:
-        """Choose how the fraction f follows the rank of an image's reaction among those of known images.
+    least: Share = 0.75
+    most: Share = 0.85
+    images: Count = 1000
 
-        Args:
-            least, most: f falls from `most` at the smallest reaction to `least` at the largest.
-            images: How many training images give those reactions. The authors take validation images.
-        """
-        super().__init__()
-        self.most = real_option("most", most, maximum=1)
-        self.least = real_option("least", least, maximum=self.most)
-        self.images = count_option("images", images)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real_option("least", self.least, maximum=self.most)
 
     def probe(self, network: Callable[[Tensor], Outputs], inputs: Tensor, outputs: Outputs, std: Tensor) -> Outputs:
         gradient = input_gradient(lambda images: network(images).logits.amax(1).sum(), inputs).flatten(1)

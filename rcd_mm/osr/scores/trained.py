@@ -11,8 +11,9 @@ from torch.nn import functional
 from torch.nn.utils.fusion import fuse_linear_bn_eval
 from torch.optim.swa_utils import update_bn
 
+from rcd_mm.osr.options import Count
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import FitData, Score, count_option, register_score
+from rcd_mm.osr.scores.base import FitData, Score, register_score
 from rcd_mm.osr.scores.logits import require_two_classes
 from rcd_mm.osr.scores.statistics import FLOOR, chunks, class_means, class_sizes, mean_row, twice_the_products
 from rcd_runtime.utils.errors import RCDError
@@ -21,18 +22,15 @@ BATCH_SIZE = 128
 
 
 class TrainedScore(Score):
-    """Runs `learn` with gradients on and with random numbers that depend on `FitData.seed` alone."""
+    """Runs `learn` with gradients on and with random numbers that depend on `FitData.seed` alone.
+
+    Args:
+        iterations: How many steps to take, each on 128 training images.
+    """
 
     needs_training_images = True
 
-    def __init__(self, iterations: int = 5000) -> None:
-        """Choose the length of the training.
-
-        Args:
-            iterations: How many steps to take, each on 128 training images.
-        """
-        super().__init__()
-        self.iterations = count_option("iterations", iterations)
+    iterations: Count = 5000
 
     @classmethod
     def is_slow(cls) -> bool:
@@ -57,11 +55,8 @@ def random_rows(features: Tensor) -> Tensor:
 
 
 def adam(parameters: Iterable[nn.Parameter], lr: float, beta1: float = 0.9) -> torch.optim.Adam:
-    parameters = list(parameters)
-    try:
-        return torch.optim.Adam(parameters, lr, (beta1, 0.999), fused=True)
-    except RuntimeError:  # Before 2.4, torch has no fused kernel for the CPU.
-        return torch.optim.Adam(parameters, lr, (beta1, 0.999), foreach=True)
+    # Before 2.4, torch has no fused kernel for the CPU.
+    return torch.optim.Adam(parameters, lr, (beta1, 0.999), fused=torch.__version__ >= "2.4")
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -225,9 +220,9 @@ class OpenGAN(TrainedScore):
         for _ in range(self.iterations):
             generated = generator(torch.randn(BATCH_SIZE, NOISE_SIZE).to(known.device))
             # Generated features pass on their own, and so have their own batch statistics, as in the original.
-            loss = _real_loss(discriminator, known, outliers) + _bce(discriminator(generated.detach()), is_known=False)
+            loss = _real_loss(discriminator, known, outliers) + bce(discriminator(generated.detach()), real=False)
             descend(discriminator_optimizer, loss)
-            descend(generator_optimizer, _bce(discriminator(generated), is_known=True))
+            descend(generator_optimizer, bce(discriminator(generated), real=True))
         measure_batch_norms(discriminator, known, outliers)
         return fold_batch_norms(discriminator)
 
@@ -308,10 +303,11 @@ def _real_batch(known: Tensor, outliers: Tensor | None) -> Tensor:
 def _real_loss(discriminator: nn.Module, known: Tensor, outliers: Tensor | None) -> Tensor:
     logits = discriminator(_real_batch(known, outliers))
     if outliers is None:
-        return _bce(logits, is_known=True)
+        return bce(logits, real=True)
     of_known, of_outliers = logits.chunk(2)
-    return _bce(of_known, is_known=True) + _bce(of_outliers, is_known=False)
+    return bce(of_known, real=True) + bce(of_outliers, real=False)
 
 
-def _bce(logits: Tensor, is_known: bool) -> Tensor:
-    return functional.softplus(-logits if is_known else logits).mean()
+def bce(logits: Tensor, real: bool) -> Tensor:
+    """The binary cross-entropy of a discriminator's logits, which should be high for real inputs."""
+    return functional.softplus(-logits if real else logits).mean()

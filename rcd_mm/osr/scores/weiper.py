@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rcd_mm.osr.kernel import unit_rows
+from rcd_mm.osr.options import Count, NonNegative
 from rcd_mm.osr.outputs import Outputs
-from rcd_mm.osr.scores.base import FitData, Score, count_option, real_option, register_score, rows_per_chunk
+from rcd_mm.osr.scores.base import FitData, Score, register_score, rows_per_chunk
 from rcd_mm.osr.scores.statistics import FLOOR, length, refuse_large_state
 
 _BINS = 100
@@ -37,14 +38,10 @@ class WeiPer(Score):
     exportable = False  # Not every runtime can count into bins.
     state_names = ("weight", "bias", "ranges", "usual")
 
-    def __init__(
-        self, copies: int = 100, distance: float = 1.8, logit_weight: float = 2.5, msp_weight: float = 0.1
-    ) -> None:
-        super().__init__()
-        self.copies = count_option("copies", copies)
-        self.distance = real_option("distance", distance)
-        self.logit_weight = real_option("logit_weight", logit_weight)
-        self.msp_weight = real_option("msp_weight", msp_weight)
+    copies: Count = 100
+    distance: NonNegative = 1.8
+    logit_weight: NonNegative = 2.5
+    msp_weight: NonNegative = 0.1
 
     def chunk_rows(self, outputs: Outputs) -> int:
         return rows_per_chunk(max(self.weight.shape), outputs.logits.device)

@@ -1,6 +1,7 @@
 """What every registered score promises."""
 
 import json
+import pydoc
 from dataclasses import replace
 from functools import cache
 
@@ -45,6 +46,10 @@ def test_describes_itself(name):
     score = build_score(name)
     assert score.name == name
     assert all([score.summary, score.source, score.fidelity, type(score).__doc__])
+
+
+def test_help_explains_an_inherited_option():
+    assert "shrinkage: A share l" in pydoc.render_doc(SCORES["ssd"])
 
 
 @every_score
@@ -193,6 +198,8 @@ def test_refuses_bad_training_data(name):
         ({"type": "nci", "alpha": "0.1"}, "'alpha' must be a number"),
         ({"type": "knn", "k": 2.5}, "'k' must be a whole number"),
         ({"type": "openmax", "tail": 1}, "'tail' .* at least 2"),
+        ({"type": "adascale_l", "least": 0.9}, "'least' .* at most 0.85"),
+        ({"type": "odin", "temperature": 0}, "'temperature' must be a number above 0"),
     ],
 )
 def test_explains_a_bad_spec(spec, message):

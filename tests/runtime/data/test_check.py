@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
-from rcd_mm.datasets import OpenSetFolders, file_digest
+from rcd_mm.datasets import OpenSetFolders
 from rcd_runtime.data.check import check_data
+from rcd_runtime.images.files import file_digest
 from tests.apis.commands import rcd
 from tests.runtime.data.layouts import write_folders, write_image, write_lines
 

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
-from rcd_mm.datasets import LoadPhoto, PackOpenSetInputs, file_digest, load_image
+from rcd_mm.datasets import LoadPhoto, PackOpenSetInputs, load_image
 from rcd_runtime.data.check import check_data
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images import decoding
 from rcd_runtime.images.decoding import SHARES, Box, Crop, detached
+from rcd_runtime.images.files import file_digest
 from rcd_runtime.utils.errors import RCDError
 from tests.apis.commands import predicted
 from tests.apis.conftest import fitted  # noqa: F401
