@@ -8,12 +8,13 @@ import traceback
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
 import mmengine.device.utils
 import mmengine.runner.runner
+import mmengine.utils.manager
 import mmpretrain.utils.dependency
 import numpy as np
 import timm.layers
@@ -108,6 +109,9 @@ def keeping_current_instances(*managers: Any) -> Iterator[None]:
     finally:
         for manager, instances in kept.items():
             manager._instance_dict = instances
+        # MMEngine keeps this lock if making an instance fails or is interrupted. Any other thread would then hang.
+        with suppress(RuntimeError):
+            mmengine.utils.manager._lock.release()
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import subprocess
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,6 +63,20 @@ def test_loading_from_four_threads_changes_nothing(fitted, photos):
         answers = list(pool.map(lambda _: rcd_mm.load(fitted).predict(photos / "test/red/0.png"), range(12)))
     assert host_state() == before
     assert answers == [answers[0]] * 12
+
+
+def test_another_thread_can_work_after_control_c_in_the_making_of_a_logger(fitted, photos, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(logging, "FileHandler", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            rcd_mm.fit(photos, tmp_path, backbone=BACKBONE, weights="none", image_size=SIDE, epochs=1)
+    loading = threading.Thread(target=rcd_mm.load, args=[fitted], daemon=True)
+    loading.start()
+    loading.join(60)
+    assert not loading.is_alive()
 
 
 def test_importing_changes_nothing():
