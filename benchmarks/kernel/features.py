@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageEnhance, ImageOps
 
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FitOptions
+from rcd_mm.apis.kernel_fit import kernel_model
 from rcd_mm.features.predictor import Predictor
-from rcd_mm.fitting.kernel_model import untrained_model
 from rcd_mm.fitting.training_data import TrainingData
 from rcd_runtime.data.reading import read_data
 from rcd_runtime.data.samples import Sample
@@ -73,8 +74,8 @@ def main() -> None:
         prefix = backbone.rpartition("/")[2].partition(".")[0].replace("_", "-")
         for name in args.sets:
             selection = selection_of(args.data / name)
-            method, pipeline = FitOptions(DEFAULT_METHOD, backbone).kernel_model(TrainingData(selection.catalogue))
-            predictor = Predictor(untrained_model(method["model"], pipeline, selection.classes, seed=0))
+            data = TrainingData(selection.catalogue, args.data / name / "split.json")
+            predictor, _ = kernel_model(FitOptions(DEFAULT_METHOD, backbone), data, torch.device("cpu"))
             for part in ("train", "val"):
                 write(args.out / f"{prefix}_{name}_{part}.npz", predictor, known_samples(selection, part))
             if args.copies:

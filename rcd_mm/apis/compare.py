@@ -12,17 +12,18 @@ import torch
 
 from rcd_mm.apis.configs import load_method
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, FitOptions
+from rcd_mm.apis.kernel_fit import kernel_model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
-from rcd_mm.features.predictor import Predictor
-from rcd_mm.fitting.comparison import Figure, Fold, FoldAnswers, open_set_folds, resampled_figures_of, with_interval
-from rcd_mm.fitting.head import FittedHead, audit_photos, kernel_estimator, kernel_head_of
-from rcd_mm.fitting.kernel_model import untrained_model
+from rcd_mm.features.predictor import labels_of
+from rcd_mm.fitting.comparison import Figure, Fold, open_set_folds, resampled_figures_of, with_interval
+from rcd_mm.fitting.head import FittedHead, kernel_estimator, kernel_head_of
 from rcd_mm.fitting.training_data import TrainingData
 from rcd_runtime.data.catalogue import IN_MEMORY, TRAIN, Catalogue, Entry
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
@@ -80,6 +81,7 @@ def compare(
         load_method(method)
     catalogue, target = read_data(data, columns).with_copies_grouped(), usable_device(device)
     photos, audited, measured = TrainingData.checked(catalogue, split), None, {}
+    training = photos.partition().training
     sizes: Sequence[int | None] = image_sizes or [None]
     with preserve_global_state(target), naming_config_mistakes():
         for backbone, size, method in dict.fromkeys(product(backbones, sizes, methods)):
@@ -88,57 +90,50 @@ def compare(
                 side = options.chosen_backbone.image_size
                 log.info(f"Trying {method} on {backbone} at {side} pixels.")
                 if audited is None:
-                    predictor = _kernel_predictor(replace(options, method=DEFAULT_METHOD), photos, target)
-                    audited = audit_photos(predictor, photos.partition().training, keep_all=False)
+                    predictor, _ = kernel_model(replace(options, method=DEFAULT_METHOD), photos, target)
+                    audited = FittedHead(predictor, training, keep_all=False)
                     if count := len(audited.outliers):
                         log.warning(f"Left out photos that plainly belong to no class ({count}), as `rcd fit` would.")
-                folds = open_set_folds(audited.features.table, len(audited.classes))
+                # The audit's own samples carry the first backbone's vectors.
+                table, rows = audited.table, zip(audited.estimator.kept_rows_, audited.estimator.groups_, strict=True)
+                kept = [replace(training[row], group=f"group {group}") for row, group in rows]
+                folds = open_set_folds(table, len(audited.classes))
                 ask = _network_answers if options.trains_network else _kernel_answers
-                answers = list(ask(options, photos, audited, folds, target))
+                answers = list(ask(options, photos, kept, folds, target))
             except RCDError as error:
                 log.warning(f"Left out {method} on {backbone}: {error}")
                 continue
-            measured[method, backbone, side] = resampled_figures_of(audited.features.table, folds, answers)
+            measured[method, backbone, side] = resampled_figures_of(table, folds, answers)
     if not measured:
         raise RCDError("No candidate could be tried. The warnings above say why.")
     shared_flags = {"--split": split, "--weights": weights, "--columns": catalogue.columns}
     return _ranked(measured, data if isinstance(data, str | Path) else catalogue.source, shared_flags)
 
 
-def _kernel_predictor(options: FitOptions, photos: TrainingData, device: torch.device) -> Predictor:
-    method, pipeline = options.kernel_model(photos)
-    return Predictor(untrained_model(method["model"], pipeline, photos.selection().classes, options.seed).to(device))
-
-
 def _kernel_answers(
-    options: FitOptions, photos: TrainingData, audited: FittedHead, folds: list[Fold], device: torch.device
-) -> Iterator[FoldAnswers]:
-    predictor = _kernel_predictor(options, photos, device)
-    vectors = predictor.vectors([audited.samples[row] for row in audited.estimator.kept_rows_])
+    options: FitOptions, data: TrainingData, samples: list[Sample], folds: list[Fold], device: torch.device
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    predictor, _ = kernel_model(options, data, device)
+    vectors, estimator = predictor.vectors(samples), kernel_estimator(kernel_head_of(predictor.model).options)
     for fold in folds:
-        estimator = kernel_estimator(kernel_head_of(predictor.model).options)
-        estimator.fit(vectors[fold.training], audited.features.table.labels[fold.training])
-        yield FoldAnswers(estimator.score_samples(vectors[fold.asked]), estimator.predict(vectors[fold.asked]))
+        estimator.fit(vectors[fold.training], labels_of(samples)[fold.training])
+        yield estimator.score_samples(vectors[fold.asked]), estimator.predict(vectors[fold.asked])
 
 
 def _network_answers(
-    options: FitOptions, photos: TrainingData, audited: FittedHead, folds: list[Fold], device: torch.device
-) -> Iterator[FoldAnswers]:
+    options: FitOptions, data: TrainingData, samples: list[Sample], folds: list[Fold], device: torch.device
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Train as `fit` would, hold-out included, on a catalogue of each fold's training photos."""
-    samples = [audited.samples[row] for row in audited.estimator.kept_rows_]
     # Numbers as names keep the classes in their order.
-    entries = [
-        Entry(sample.id, sample.path or sample.id, f"{sample.label:09d}", TRAIN, f"group {group}")
-        for sample, group in zip(samples, audited.estimator.groups_, strict=True)
-    ]
+    entries = [Entry(each.id, each.path or each.id, f"{each.label:09d}", TRAIN, each.group) for each in samples]
     images = {sample.id: sample.source for sample in samples}
     for fold in folds:
         catalogue = Catalogue(IN_MEMORY, [entries[row] for row in fold.training], has_parts=False, images=images)
-        job = NetworkFit(options, TrainingData(catalogue, photo_rule=photos.photo_rule), device, audits=False)
+        job = NetworkFit(options, TrainingData(catalogue, photo_rule=data.photo_rule), device, audits=False)
         with TemporaryDirectory() as work_dir:
             job.finish(Path(work_dir), resume=False)
         (answers,) = job.predictor.answers([samples[row] for row in fold.asked], [job.predictor.model.decision.score])
-        yield FoldAnswers(answers.scores.numpy(), fold.classes[answers.closest].numpy())
+        yield answers.scores.numpy(), fold.classes[answers.closest].numpy()
 
 
 def _ranked(
@@ -149,10 +144,9 @@ def _ranked(
     order = sorted(ranking, key=lambda key: -ranking[key][0])
     candidates = []
     for key in order:
-        flags = dict(zip(("--method", "--backbone", "--image-size"), key, strict=True))
-        flags |= shared_flags
-        words = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
         method, backbone, size = key
+        flags = {"--method": method, "--backbone": backbone, "--image-size": size, **shared_flags}
+        words = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
         candidates.append(
             Candidate(
                 method,

@@ -173,9 +173,10 @@ def set_data(
         cfg.data_name = Path(data_root).resolve().stem
 
 
-def set_background(cfg: Config, folder: str | Path) -> None:
-    """Add images of no known class: for the network if its method trains on them, or else for its score."""
-    background = str(Path(folder).expanduser().absolute())
+def set_background(cfg: Config, *sources: Any) -> None:
+    """Add folders of images of no class, or with True the data's own: for a network that uses them, else its score."""
+    named = [source is True or str(Path(source).expanduser().absolute()) for source in sources]
+    background = named[0] if len(named) == 1 else named
     if cfg.train_dataloader.dataset.get("background"):
         cfg.train_dataloader.dataset.background = background
     else:

@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, FitOptions
+from rcd_mm.apis.kernel_fit import KernelFit
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
-from rcd_mm.fitting.kernel_model import KernelModelFit
 from rcd_mm.fitting.origin import refuse_another_fit
 from rcd_mm.fitting.saving import save_fitted
 from rcd_mm.fitting.training_data import TrainingData
-from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.store.model_files import holds_model, writing_model
 from rcd_mm.store.model_folder import FIT_FILES
 from rcd_mm.store.ownership import refuse_foreign
@@ -101,16 +100,15 @@ def fit(
             keep_all=keep_all,
             flip=flip,
         )
-        targets = CalibrationTargets().changed(accept, max_error)
         photos = TrainingData.checked(catalogue if is_format_1 else catalogue.with_copies_grouped(), split, background)
 
-        job: KernelModelFit | NetworkFit
+        job: KernelFit | NetworkFit
         if options.trains_network:
-            job = NetworkFit(options, photos, target, is_format_1=is_format_1)
+            job = NetworkFit(options, photos, target, is_format_1)
         else:
-            job = KernelModelFit(*options.kernel_model(photos), photos, targets, keep_all, seed, target)
+            job = KernelFit(options, photos, target)
         if holds_model(out) and not overwrite and not unfinished.was_started(job.request):
-            refuse_another_fit(out, job.predictor.model, job.partition, targets, job.origin)
+            refuse_another_fit(out, job.predictor.model, job.partition, options.targets, job.origin)
             log.info(f"{out} already holds the finished model.")
             return Model(out, device)
         if job.head:

@@ -1,4 +1,4 @@
-"""The options that `fit` and `compare` share, and the kernel model that they describe."""
+"""The options that `fit` and `compare` share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.registry import init_default_scope
+from mmengine.runner import set_random_seed
+from mmpretrain.registry import MODELS
 
 from rcd_mm.apis import configs
-from rcd_mm.fitting.kernel_model import square_pipeline
-from rcd_mm.fitting.training_data import TrainingData
 from rcd_mm.models.backbones.choice import BackboneChoice, choose_backbone
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.osr.scores import build_score
-from rcd_runtime.data.names import quoted
+from rcd_mm.store.plain_config import check_storable
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.progress import log
 
 DEFAULT_METHOD = "kernel"
 DEFAULT_NETWORK = "rcd"
@@ -51,6 +53,10 @@ class FitOptions:
         configs.check_image_size(self.image_size)
         configs.check_seed(self.seed)
 
+    @property
+    def targets(self) -> CalibrationTargets:
+        return CalibrationTargets().changed(self.accept, self.max_error)
+
     @cached_property
     def trains_network(self) -> bool:
         """False for the kernel head, which has a closed form."""
@@ -68,21 +74,12 @@ class FitOptions:
             cfg.model.score = build_score(self.score).name
         configs.set_options(cfg, self.cfg_options)
 
-    def kernel_model(self, data: TrainingData) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The kernel method with its backbone, and its preprocessing."""
-        if self.finetune:
-            raise RCDError(
-                "The kernel method trains no backbone. Drop --finetune, or drop --method and add --score kernel."
-            )
-        if others := [key for key in self.cfg_options if not key.startswith("model.")]:
-            raise RCDError(
-                f"The kernel method has no training config, so {quoted(others)} cannot apply. Only keys that start "
-                "with 'model.' can. `rcd train kernel/dinov2_folders` runs it from a config."
-            )
-        if self.epochs is not None:
-            log.warning("The kernel method has no epochs, so --epochs has no effect.")
-        method, backbone = configs.load_method(self.method), self.chosen_backbone
-        method.model.backbone = backbone.config
-        method.model.data_preprocessor = backbone.preprocessor
-        self.shape_model(method)
-        return method.to_dict(), square_pipeline(backbone.image_size, self.resize == "whole", data.photo_rule)
+    def untrained_model(self, config: dict[str, Any], pipeline: list[dict], classes: list[str]) -> OpenSetClassifier:
+        """A model with the first weights that a `Runner` would give it. One that could not be saved is refused."""
+        init_default_scope("mmpretrain")
+        set_random_seed(self.seed)
+        model = MODELS.build({**config, "head": {**config["head"], "num_classes": len(classes)}})
+        model.classes, model.pipeline = classes, pipeline
+        check_storable(config, pipeline)
+        model.init_weights()
+        return model.eval()

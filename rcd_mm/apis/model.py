@@ -14,6 +14,7 @@ from rcd_mm.features.loading import load_classifier
 from rcd_mm.fitting.assessment import Assessment, assessment_of
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
+from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.images.decoding import ImageSource, load_image
@@ -95,11 +96,7 @@ class Model(BaseModel):
         return self._preprocess(Sample(image).info())
 
     def open(self, image: ImageSource) -> Image.Image:
-        first = self.classifier.pipeline[0]
-        rule = (
-            {key: first[key] for key in first.keys() - {"type", "short_side"}} if "LoadPhoto" in first["type"] else {}
-        )
-        return load_image(image, **rule)
+        return load_image(image, **rule_of(self.classifier.pipeline))
 
     def run(self, pixels: Sequence[np.ndarray]) -> BatchPrediction:
         return self.predict_batch(self._normalised(pixels))

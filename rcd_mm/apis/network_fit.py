@@ -16,12 +16,10 @@ from rcd_mm.engine.hooks.calibration import CalibrationHook
 from rcd_mm.engine.run_state import RunData, RunState, check_mixing
 from rcd_mm.engine.runner import open_runner
 from rcd_mm.engine.settings import inference_pipeline, model_config, origin_of
-from rcd_mm.features.predictor import Predictor, keys_of
-from rcd_mm.fitting.head import FittedHead, audit_photos
-from rcd_mm.fitting.kernel_model import untrained_model
+from rcd_mm.features.predictor import Predictor
+from rcd_mm.fitting.head import FittedHead
 from rcd_mm.fitting.training_data import TrainingData, usable_negatives
 from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, find_near_duplicates
-from rcd_mm.osr.decision import CalibrationTargets, Provenance
 from rcd_mm.osr.scores import build_score
 from rcd_mm.store.checkpoints import check_weights_fit, read_checkpoint
 from rcd_mm.store.description import Origin
@@ -42,12 +40,7 @@ _LARGER_HOLDOUTS = (0.25, 0.3, 0.35, 0.4)
 class NetworkFit:
     """Making it builds the config and the network and audits the photos. `finish` trains and calibrates.
 
-    Args:
-        options: Those of `fit`.
-        data: The checked photos.
-        device: Where to train.
-        audits: Whether to leave out outliers and to hold near-duplicates out together.
-        is_format_1: Whether it goes on with a run of format 1, which had no audit, photo rule or own negatives.
+    A run of format 1 goes on as it began, with no audit, photo rule or negatives from its own data.
     """
 
     def __init__(
@@ -55,17 +48,15 @@ class NetworkFit:
         options: FitOptions,
         data: TrainingData,
         device: torch.device,
-        audits: bool = True,
         is_format_1: bool = False,
+        audits: bool = True,
     ) -> None:
         data, given = replace(data, photo_rule={}) if is_format_1 else data, data.partition()
-        own_negatives = [] if is_format_1 else data.selection().background()
-        self.cfg = cfg = _config(options, data, given, bool(own_negatives))
+        self.cfg = cfg = _config(options, data, given, not is_format_1 and bool(data.selection().background()))
         self._device, dataset = device, cfg.train_dataloader.dataset
-        targets = CalibrationTargets().changed(options.accept, options.max_error)
         if dataset.holdout:
-            targets.check(_held_out_count(data.selection(), dataset.holdout, options.seed))
-        model = untrained_model(model_config(cfg), inference_pipeline(cfg), given.classes, options.seed)
+            options.targets.check(_held_out_count(data.selection(), dataset.holdout, options.seed))
+        model = options.untrained_model(model_config(cfg), inference_pipeline(cfg), given.classes)
         check_mixing(model, cfg)
         if cfg.get("load_from"):
             weights, _ = read_checkpoint(Path(cfg.load_from).expanduser())
@@ -78,11 +69,10 @@ class NetworkFit:
         left_out = [sample.id for sample in given.background if sample not in usable]
         self.head: FittedHead | None = None
         if audits and not is_format_1:
-            self.head = audit_photos(self.predictor, given.training, options.keep_all)
-            model.provenance = Provenance(stray_images=keys_of(self.head.outliers) if self.head.outliers else None)
+            self.head = FittedHead(self.predictor, given.training, options.keep_all)
             left_out += [sample.id for sample in self.head.outliers]
             if dataset.holdout and not given.held_out:
-                dataset.update(_holding_out_groups(self.head, data, dataset.holdout, options.seed, targets))
+                dataset.update(_holding_out_groups(self.head, data, dataset.holdout, options))
         if left_out := [*dataset.get("exclude", ()), *left_out]:
             dataset.exclude = left_out
         self.request = cfg.pretty_text
@@ -137,7 +127,8 @@ def _config(options: FitOptions, data: TrainingData, given: Partition, has_own_n
     dataset = cfg.train_dataloader.dataset
     if data.left_out:
         dataset.exclude = list(data.left_out)
-    _use_negatives(cfg, options, [True] * has_own_negatives, data.background)
+    if sources := [source for source in (has_own_negatives, data.background) if source]:
+        _use_negatives(cfg, options, sources)
     training, _ = data.selection().train_and_holdout(dataset.holdout, options.seed)
     limit_batch_size(cfg, len(training) + (len(given.background) if dataset.get("background") else 0))
     options.shape_model(cfg)
@@ -147,25 +138,18 @@ def _config(options: FitOptions, data: TrainingData, given: Partition, has_own_n
     return cfg
 
 
-def _use_negatives(cfg: Config, options: FitOptions, sources: list, folder: str | Path | None) -> None:
+def _use_negatives(cfg: Config, options: FitOptions, sources: list) -> None:
     """Hand the photos of no class to the network or the score that learns from them, or say that none does."""
-    sources = sources + ([] if folder is None else [str(Path(folder).expanduser().absolute())])
-    if not sources:
-        return
     score = build_score(options.cfg_options.get("model.score", options.score or cfg.model.score))
-    dataset, background = cfg.train_dataloader.dataset, sources[0] if len(sources) == 1 else sources
-    if dataset.get("background"):
-        dataset.background = background
     # A score of the user's own may read them without saying so.
-    elif score.uses_background or not type(score).__module__.startswith("rcd_mm."):
-        cfg.score_data = {"background": background}
+    score_reads_them = score.uses_background or not type(score).__module__.startswith("rcd_mm.")
+    if cfg.train_dataloader.dataset.get("background") or score_reads_them:
+        configs.set_background(cfg, *sources)
     else:
         log.warning(
             f"The method {cfg.method.get('name')} with the score {score.name} cannot use photos of no class, so "
             "they are left out. The default method can, and so can --score kernel."
         )
-        return
-    cfg.method.extra_data = True
 
 
 def _calibration_hook(cfg: Config) -> dict:
@@ -188,12 +172,10 @@ def _held_out_count(selection: Selection, share: float, seed: int) -> int:
     return len(selection.train_and_holdout(share, seed)[1])
 
 
-def _holding_out_groups(
-    head: FittedHead, data: TrainingData, asked: float, seed: int, targets: CalibrationTargets
-) -> dict:
+def _holding_out_groups(head: FittedHead, data: TrainingData, asked: float, options: FitOptions) -> dict:
     """The data set's arguments that keep near-duplicates together, with a larger hold-out if the targets need it."""
-    table, members = head.features.table, defaultdict(list)
-    drawn = _held_out_count(data.selection(), asked, seed) / len(head.samples)
+    table, members = head.table, defaultdict(list)
+    drawn = _held_out_count(data.selection(), asked, options.seed) / len(head.samples)
     rule = replace(DEFAULT_RULE, largest_share=min(DEFAULT_RULE.largest_share, _LARGEST_GROUP_IN_HOLDOUTS * drawn))
     numbers = find_near_duplicates(table.vectors, table.labels, table.given_groups, rule)
     for sample, number in zip(head.kept, numbers.tolist(), strict=True):
@@ -203,7 +185,7 @@ def _holding_out_groups(
         return {}
     selection = data.selection([sample.id for sample in head.outliers], groups)
     for share in (asked, *(larger for larger in _LARGER_HOLDOUTS if larger > asked)):
-        if (held_out := _held_out_count(selection, share, seed)) and targets.is_possible(held_out):
+        if (held_out := _held_out_count(selection, share, options.seed)) and options.targets.is_possible(held_out):
             if share != asked:
                 log.info(f"Near-duplicates are held out together, so {share:.0%} of the photos are, to have enough.")
             return {"groups": groups, "holdout": share}

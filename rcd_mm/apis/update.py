@@ -1,7 +1,7 @@
 """Teaching a saved model new photos, classes or negatives. It is fitted again from its stored features, in seconds."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -141,11 +141,13 @@ def update(
             )
         after = _assessment(classifier)
         sizes = [Counter(each.label_name for each in part) for part in (held, head.kept)]
+        then, now = ({figures.name: figures for figures in each.classes} for each in (before, after))
+        names = dict.fromkeys(merged.classes + stored.classes)
         return Update(
             Model(folder, device),
             before,
             after,
-            _changes([*dict.fromkeys(merged.classes + stored.classes)], sizes, before, after),
+            [ClassChange(name, sizes[0][name], sizes[1][name], then.get(name), now.get(name)) for name in names],
             added=merged.added - len(head.outliers),
             relabelled=merged.relabelled,
             unchanged=merged.unchanged,
@@ -183,8 +185,3 @@ def _obstacle(model: OpenSetClassifier, folder: Path, description: ModelDescript
 
 def _assessment(model: OpenSetClassifier) -> Assessment:
     return assessment_of(model) or Assessment(NOT_MEASURED, not_measured=list(model.classes))
-
-
-def _changes(names: Sequence[str], sizes: Sequence[Counter[str]], *assessments: Assessment) -> list[ClassChange]:
-    before, after = ({figures.name: figures for figures in each.classes} for each in assessments)
-    return [ClassChange(name, sizes[0][name], sizes[1][name], before.get(name), after.get(name)) for name in names]

@@ -66,8 +66,7 @@ def _recipe(cfg: Config, partition: Partition, batch: BatchPlan | None) -> dict[
         **({} if batch.rate_scale == 1 else {"rate scale": round(batch.rate_scale, 6)}),
         "custom_hooks": [hook for hook in hooks if "CalibrationHook" not in str(hook["type"])],
     }
-    recipe = model_recipe(model_config(cfg), partition.background, training_settings(cfg) | flat_settings(more))
-    return recipe | {"model.head.num_classes": str(len(partition.classes))}
+    return model_recipe(model_config(cfg), partition, **training_settings(cfg) | flat_settings(more))
 
 
 def result_settings(recipe: Mapping[str, str] | None, model: OpenSetClassifier) -> dict[str, str]:
@@ -82,13 +81,6 @@ def origin_of(
     cfg: Config, model: OpenSetClassifier, partition: Partition, started_from: str | None, batch: BatchPlan | None
 ) -> Origin:
     """All that is saved of how this model was made. The last two arguments are those of the run's `RunState`."""
-    config = model_config(cfg)
-    config["head"] = config["head"] | {"num_classes": model.head.num_classes}
-    return Origin(config, _record(cfg, model, started_from, batch), _recipe(cfg, partition, batch))
-
-
-def _record(cfg: Config, model: OpenSetClassifier, started_from: str | None, batch: BatchPlan | None) -> dict[str, Any]:
-    """What results and reports say of a model."""
     training, dataset, seed = cfg.train_cfg, cfg.train_dataloader.dataset, cfg.get("randomness", {}).get("seed")
     record = model_record(model, cfg.model.backbone, cfg.get("method", {}), cfg.get("data_name", "data"), seed)
     record["approximations"] += cfg.get("approximations", [])
@@ -110,4 +102,4 @@ def _record(cfg: Config, model: OpenSetClassifier, started_from: str | None, bat
     paper = cfg.get("paper", {})
     as_published = all(record[key] == paper.get(key) for key in ("pretraining", "image_size"))
     record["paper_protocol"] = as_published and not model.frozen_backbone and dataset.get("split") is None
-    return record
+    return Origin(model_config(cfg), record, _recipe(cfg, partition, batch))

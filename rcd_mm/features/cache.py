@@ -6,8 +6,8 @@ import math
 import os
 import random
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -44,43 +44,35 @@ class _Table:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._in_memory: dict[str, bytes] | None = None
+        self._is_usable, self._in_memory = True, dict[str, bytes]()
 
-    @contextmanager
-    def _connection(self) -> Iterator[sqlite3.Connection]:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with closing(sqlite3.connect(self.path, timeout=_SECONDS_TO_WAIT_FOR_OTHER_WRITERS)) as table, table:
-            table.execute("CREATE TABLE IF NOT EXISTS vectors (image TEXT PRIMARY KEY, vector BLOB)")
-            yield table
-
-    @contextmanager
-    def _surviving_faults(self) -> Iterator[None]:
+    def _use(self, work: Callable[[sqlite3.Connection], Any]) -> Any:
+        """What `work` makes of the file in one transaction, or None if the file cannot be used."""
+        if not self._is_usable:
+            return None
         try:
-            yield
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, timeout=_SECONDS_TO_WAIT_FOR_OTHER_WRITERS)) as table, table:
+                table.execute("CREATE TABLE IF NOT EXISTS vectors (image TEXT PRIMARY KEY, vector BLOB)")
+                return work(table)
         except (sqlite3.Error, OSError) as error:
-            self._in_memory = {}
+            self._is_usable = False
             log.warning(
                 f"Cannot use the feature cache {self.path} ({error}), so the work goes on without it. "
                 "Delete it, or set RCD_CACHE to another folder."
             )
 
     def stored_keys(self) -> list[str]:
-        with self._surviving_faults(), self._connection() as table:
-            return [key for (key,) in table.execute("SELECT image FROM vectors")]
-        return []
+        return self._use(lambda table: [key for (key,) in table.execute("SELECT image FROM vectors")]) or []
 
     def read(self, keys: Iterable[str]) -> dict[str, bytes]:
-        if self._in_memory is None:
-            with self._surviving_faults(), self._connection() as table:
-                rows = (table.execute("SELECT * FROM vectors WHERE image = ?", (key,)).fetchone() for key in keys)
-                return dict(row for row in rows if row)
-        return dict(self._in_memory or {})
+        query = "SELECT * FROM vectors WHERE image = ?"
+        stored = self._use(lambda table: dict(row for key in keys for row in table.execute(query, (key,))))
+        return stored or dict(self._in_memory)
 
     def write(self, vectors: Mapping[str, bytes]) -> None:
-        if self._in_memory is None:
-            with self._surviving_faults(), self._connection() as table:
-                table.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", vectors.items())
-        if self._in_memory is not None:
+        self._use(lambda table: table.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", vectors.items()))
+        if not self._is_usable:
             self._in_memory.update(vectors)
 
 

@@ -80,8 +80,7 @@ class Predictor:
         """The backbone's N x d vectors. `cached` uses the cache also for a backbone that is yet to be trained."""
         if cached:
             self.model.eval()
-            columns = over_ranks(lambda own: {"vectors": self._cached_vectors(own)}, samples)
-            return columns["vectors"]
+            return over_ranks(lambda own: {"vectors": self._cached_vectors(own)}, samples)["vectors"]
         return self.collect(samples, lambda inputs: {"vectors": self.model.encode(inputs)[0]})["vectors"]
 
     def outputs(self, samples: Sequence[Sample]) -> Outputs:
@@ -138,5 +137,5 @@ class Predictor:
         if model.frozen_backbone and not needs_images:
             return map(preprocessor.cast_data, self._cached_vectors(samples).split(_VECTORS_AT_ONCE))
         batches = read_in_batches(Preprocessing(model.pipeline), map(Sample.info, samples))
-        batches = track(batches, "Reading images", math.ceil(len(samples) / BATCH_SIZE))
-        return (preprocessor.normalise(stack_pixels(batch.whole())) for batch in batches)
+        tracked = track(batches, "Reading images", math.ceil(len(samples) / BATCH_SIZE))
+        return (preprocessor.normalise(stack_pixels(batch.whole())) for batch in tracked)

@@ -10,11 +10,10 @@ from torch import Tensor
 
 from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of, labels_of
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
-from rcd_runtime.data.samples import Sample
+from rcd_runtime.data.samples import KEY_DIGITS, Sample
 from rcd_runtime.utils.constants import UNKNOWN
 
 NO_GROUP = -1
-_KEY_DIGITS = 15
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def group_key(sample: Sample) -> int:
         return sample.group_key
     if not sample.group:
         return NO_GROUP
-    return int(hashlib.sha256(sample.group.encode(errors="backslashreplace")).hexdigest()[:_KEY_DIGITS], 16)
+    return int(hashlib.sha256(sample.group.encode(errors="backslashreplace")).hexdigest()[:KEY_DIGITS], 16)
 
 
 def encoded(predictor: Predictor, samples: Sequence[Sample]) -> list[EncodedSample]:
@@ -81,4 +80,4 @@ def encoded(predictor: Predictor, samples: Sequence[Sample]) -> list[EncodedSamp
 
 def key_text(key: int) -> str:
     """A photo's key as people see it: the first digits of its SHA-256."""
-    return f"{key:0{_KEY_DIGITS}x}"
+    return f"{key:0{KEY_DIGITS}x}"

@@ -6,15 +6,14 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of
+from rcd_mm.features.predictor import EncodedSample, Predictor
 from rcd_mm.features.table import NO_GROUP, encoded, group_key
 from rcd_mm.fitting.calibration import calibrate_model
 from rcd_mm.fitting.head import FittedHead, fit_head
 from rcd_mm.fitting.photos import readable
-from rcd_mm.osr.decision import CalibrationTargets, Provenance
+from rcd_mm.osr.decision import CalibrationTargets
 from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue
 from rcd_runtime.data.names import group_by_loose_key, loose_key, quoted
 from rcd_runtime.data.samples import Sample
@@ -163,13 +162,9 @@ def refit(
     model = predictor.model
     model.classes, model.head.num_classes = merged.classes, len(merged.classes)
     head = fit_head(predictor, merged.photos, keep_all, range(len(merged.photos) - merged.added), blanks)
-    earlier = model.provenance.stray_images
-    outliers = torch.cat([keys_of(head.outliers), *([] if earlier is None else [earlier])]).unique()
-    outliers = outliers[~torch.isin(outliers, head.features.table.keys)]
-    model.provenance = Provenance(stray_images=outliers if len(outliers) else None)
     partition, covered = replace(head.partition, held_out=list(held_out)), {sample.label for sample in held_out}
+    in_turn = [photo for photo in partition.training if photo.label not in covered]
     try:
-        in_turn = [photo for photo in partition.training if photo.label not in covered]
         calibrate_model(predictor, partition, targets, seed, head, in_turn)
     except RCDError as error:
         if targets.max_error is None:

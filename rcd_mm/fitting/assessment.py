@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import Decision
+from rcd_runtime.data.names import quoted
 from rcd_runtime.utils.constants import UNKNOWN
 
 GOOD, FAIR, POOR, NOT_MEASURED = "good", "fair", "poor", "not measured"
@@ -79,10 +80,7 @@ def assess(
 ) -> Assessment:
     """Measure a decision on its own calibration scores. Photos of no class among them are ignored.
 
-    Args:
-        classes: The class names.
-        decision: It makes the verdicts. Photos of one group may err together, which widens the interval.
-        class_left_out: Photos' scores had their class been unknown, or NaN, and their labels.
+    `class_left_out` holds photos' scores had their class been unknown, or NaN, and their labels.
     """
     labelled = decision.calibration.labelled()
     if labelled is None or not (is_known := labelled[1] != UNKNOWN).any():
@@ -93,7 +91,7 @@ def assess(
     correct, accepted, given = answers.closest == labels, verdicts.accepted, verdicts.answered
 
     figures = _class_figures(classes, answers.closest, labels, groups, accepted)
-    measured = {one.name for one in figures}
+    measured, weak = {one.name for one in figures}, [one for one in figures if one.accuracy < GOOD_ACCURACY]
     accuracy, effective_photos = _share(correct), _effective_photos(correct, groups)
     low, high = _interval(accuracy, effective_photos)
     assessment = Assessment(
@@ -110,7 +108,7 @@ def assess(
         wrong_among_accepted=_share(~correct[given]) if given.any() else None,
         unknown_rejected=_rejected_share(decision, *class_left_out) if class_left_out else None,
         classes=figures,
-        weakest=_weakest(figures),
+        weakest=[one.name for one in sorted(weak, key=lambda one: (one.accuracy, -one.photos))[:NAMED_CLASSES]],
         not_measured=[name for name in classes if name not in measured],
     )
     return replace(assessment, verdict=_verdict(assessment))
@@ -123,8 +121,14 @@ def describe(assessment: Assessment) -> list[str]:
             "This model could not be measured, so do not rely on it yet. That takes at least two photos of a class "
             "that are neither near-duplicates nor of one group. Add photos and fit again."
         ]
-    paragraphs = [_headline, _errors_and_rejection, _weak_classes, _unmeasured_classes, _advice]
-    return [text for paragraph in paragraphs if (text := paragraph(assessment))]
+    by_name = {one.name: one for one in assessment.classes}
+    weakest = [by_name[name] for name in assessment.weakest]
+    paragraphs = [_headline(assessment), _errors_and_rejection(assessment)]
+    if weakest:
+        paragraphs.append(f"Weakest: {', '.join(map(_mistakes, weakest))}.")
+    if names := assessment.not_measured:
+        paragraphs.append(f"Not measured, for want of a second photo or group: {quoted(names, NAMED_CLASSES)}.")
+    return paragraphs if assessment.verdict == GOOD else [*paragraphs, _advice(assessment, weakest)]
 
 
 def _share(flags: Tensor) -> float:
@@ -181,13 +185,8 @@ def _class_figures(
     ]
 
 
-def _weakest(figures: list[ClassFigures]) -> list[str]:
-    weak = [one for one in figures if one.accuracy < GOOD_ACCURACY]
-    return [one.name for one in sorted(weak, key=lambda one: (one.accuracy, -one.photos))[:NAMED_CLASSES]]
-
-
 def _verdict(assessment: Assessment) -> str:
-    if _confuses_classes(assessment) or _rejects_under(assessment, POOR_REJECTION):
+    if _faults(assessment):
         return POOR
     is_good = (
         (assessment.accuracy or 0) >= GOOD_ACCURACY
@@ -198,11 +197,13 @@ def _verdict(assessment: Assessment) -> str:
     return GOOD if is_good else FAIR
 
 
-def _confuses_classes(assessment: Assessment) -> bool:
+def _faults(assessment: Assessment) -> list[str]:
+    """What makes a model poor."""
     # The mean over classes exposes a model that always names the largest class.
     accuracy = min(assessment.accuracy or 0, assessment.mean_class_accuracy or 0)
     halfway_from_guessing = (1 + 1 / _class_count(assessment)) / 2
-    return accuracy < max(POOR_ACCURACY, halfway_from_guessing)
+    faults = ["it often names the wrong class"] if accuracy < max(POOR_ACCURACY, halfway_from_guessing) else []
+    return [*faults, "it would reject hardly anything"] if _rejects_under(assessment, POOR_REJECTION) else faults
 
 
 def _rejects_under(assessment: Assessment, share: float) -> bool:
@@ -213,15 +214,8 @@ def _class_count(assessment: Assessment) -> int:
     return len(assessment.classes) + len(assessment.not_measured)
 
 
-def _weakest_figures(assessment: Assessment) -> list[ClassFigures]:
-    by_name = {one.name: one for one in assessment.classes}
-    return [by_name[name] for name in assessment.weakest]
-
-
 def _headline(assessment: Assessment) -> str:
-    faults = ["it often names the wrong class"] if _confuses_classes(assessment) else []
-    if _rejects_under(assessment, POOR_REJECTION):
-        faults.append("it would reject hardly anything")
+    faults = _faults(assessment)
     verdict = f"This model is {assessment.verdict}{': ' if faults else ''}{' and '.join(faults)}."
     if _class_count(assessment) == 1:
         return f"{verdict} It has one class, so there is no accuracy to measure."
@@ -249,27 +243,14 @@ def _errors_and_rejection(assessment: Assessment) -> str:
     return f"{text}."
 
 
-def _weak_classes(assessment: Assessment) -> str:
-    parts = [
-        f"{one.name!r} ({round(one.accuracy * one.photos)} of {one.photos} right, {one.confusions} taken for "
-        f"{one.confused_with!r})"
-        for one in _weakest_figures(assessment)
-    ]
-    return f"Weakest: {', '.join(parts)}." if parts else ""
+def _mistakes(one: ClassFigures) -> str:
+    right = round(one.accuracy * one.photos)
+    return f"{one.name!r} ({right} of {one.photos} right, {one.confusions} taken for {one.confused_with!r})"
 
 
-def _unmeasured_classes(assessment: Assessment) -> str:
-    if not assessment.not_measured:
-        return ""
-    return f"Not measured, for want of a second photo or group: {_listed(assessment.not_measured)}."
-
-
-def _advice(assessment: Assessment) -> str:
-    if assessment.verdict == GOOD:
-        return ""
-    weakest = _weakest_figures(assessment)
+def _advice(assessment: Assessment, weakest: list[ClassFigures]) -> str:
     wanting = assessment.weakest or assessment.not_measured
-    steps = [f"add photos of {_listed(wanting)}" if wanting else "add more, and more varied, photos"]
+    steps = [f"add photos of {quoted(wanting, NAMED_CLASSES)}" if wanting else "add more, and more varied, photos"]
     steps.append("check the photos in audit.csv")
     confused = [one for one in weakest if one.confusions >= max(2, OFTEN_CONFUSED * one.photos)]
     if confused and _class_count(assessment) > 2:
@@ -280,11 +261,6 @@ def _advice(assessment: Assessment) -> str:
     if assessment.answered is None and (assessment.wrong_among_accepted or 0) > OFTEN_WRONG:
         steps.append("hold back unsure answers with `--max-error`")
     return f"To improve it: {'; '.join(steps)}."
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMED_CLASSES:,} more" if len(names) > NAMED_CLASSES else ""
-    return ", ".join(map(repr, names[:NAMED_CLASSES])) + more
 
 
 def _percent(share: float | None) -> str:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from rcd_mm.features.predictor import Predictor, keys_of, labels_of
 from rcd_mm.features.table import FeatureTable
-from rcd_mm.fitting.head import FittedHead, fit_head_to_fold, kernel_head_of
+from rcd_mm.fitting.head import FittedHead, kernel_head_of
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.calibration import decide, fit_confidence
-from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision
+from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision, Provenance
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import FitData, Score, build_score
 from rcd_runtime.data.samples import Partition, Sample
@@ -33,23 +33,15 @@ def calibrate_model(
 ) -> None:
     """Give a model that has just been trained its fitted score, its decision and its record of training photos.
 
-    Args:
-        predictor: Its model is changed.
-        partition: The photos that trained it, and those that are held out for the threshold.
-        targets: What the decision must meet.
-        seed: For a score that draws random numbers.
-        head: Its kernel head's fit, if it has one.
-        left_out_in_turn: The training photos that give that head calibration scores. By default they all do if no
-            photo is held out, and otherwise none does.
+    A kernel model comes with its `head`, and the photos `left_out_in_turn` give it calibration scores. By default
+    those are all training photos if no photo is held out, and otherwise none.
     """
     model, training = predictor.model, [*partition.training, *partition.background]
     scores = fit_scores(predictor, [model.build_score(model.decision.score.spec())], training, seed)
     if left_out_in_turn is None:
         left_out_in_turn = partition.training if head and not partition.held_out else []
-    model.provenance = replace(model.provenance, training_images=keys_of(partition.training))
-    if head:
-        absent_scores, absent_labels = head.class_left_out()
-        model.provenance = replace(model.provenance, absent_scores=absent_scores, absent_labels=absent_labels)
+    class_left_out = head.class_left_out() if head else (None, None)
+    model.provenance = Provenance(keys_of(partition.training), model.provenance.stray_images, *class_left_out)
     if not (partition.held_out or head):
         model.decision = Decision(scores[0], targets=replace(targets, strict=False))
         return
@@ -115,14 +107,9 @@ def fit_scores(
     seed: int = 0,
     skip_failures: bool = False,
 ) -> list[Score]:
-    """Fit the scores from one pass over the training photos, if any needs them, and return those that were fitted.
+    """Fit the scores from one pass over the training photos and negatives, if any needs them.
 
-    Args:
-        predictor: Its model has been trained.
-        scores: They suit that model.
-        training: Its training photos and negatives.
-        seed: For scores that draw random numbers.
-        skip_failures: Whether a score that cannot be fitted is left out with a warning, or is an error.
+    Returns those that were fitted. With `skip_failures`, one that cannot be is left out with a warning.
     """
     model, training = predictor.model, training if any(score.needs_training_images for score in scores) else []
     outputs = predictor.outputs(training) if training else Outputs(torch.zeros(0, 0), torch.zeros(0, 0))
@@ -180,7 +167,7 @@ def _scores_in_folds(
     try:
         for is_asked in track(folds, "Fitting in folds"):
             rest, asked = ([training[row] for row in rows.nonzero().flatten()] for rows in (~is_asked, is_asked))
-            fit_head_to_fold(predictor, rest)
+            head.adopt(FittedHead(predictor, rest, options=head.options).estimator.state_)
             copies = [build_score(score.spec()) for score in scores if score.name in parts]
             fitted = fit_scores(predictor, copies, rest, seed, skip_failures)
             answers = zip(fitted, predictor.answers(asked, fitted), strict=True)

@@ -30,14 +30,6 @@ class Fold(NamedTuple):
         return torch.cat([self.known, self.unknown])
 
 
-class FoldAnswers(NamedTuple):
-    """A candidate's answers for the rows that a fold asks about."""
-
-    scores: np.ndarray
-    closest: np.ndarray
-    """The closest class, by its label in the table."""
-
-
 class Figure(NamedTuple):
     value: float
     interval: Interval
@@ -57,16 +49,15 @@ def open_set_folds(table: FeatureTable, num_classes: int) -> list[Fold]:
     return folds
 
 
-def resampled_figures_of(table: FeatureTable, folds: Sequence[Fold], answers: Sequence[FoldAnswers]) -> np.ndarray:
+def resampled_figures_of(table: FeatureTable, folds: Sequence[Fold], answers: Sequence[tuple]) -> np.ndarray:
     """The mean OSCR and accuracy over the folds: in the first row as measured, and then on resamples of the groups.
 
-    Every candidate gets the same resamples, so their differences are paired. With two classes the OSCR is NaN.
+    `answers` holds, for each fold, the scores and the closest labels of the rows that it asks about. Every candidate
+    gets the same resamples, so their differences are paired. With two classes the OSCR is NaN.
     """
     rng, groups, group_count = np.random.default_rng(0), table.groups.numpy(), int(table.groups.max()) + 1
-    draws = [np.ones(group_count, int)]
-    draws += [
-        np.bincount(rng.integers(group_count, size=group_count), minlength=group_count) for _ in range(_RESAMPLES)
-    ]
+    resamples = (rng.integers(group_count, size=group_count) for _ in range(_RESAMPLES))
+    draws = [np.bincount(drawn, minlength=group_count) for drawn in (np.arange(group_count), *resamples)]
     figures = np.full((len(draws), len(folds), 2), np.nan)
     for column, (fold, (scores, closest)) in enumerate(zip(folds, answers, strict=True)):
         known_scores, unknown_scores = np.split(scores, [len(fold.known)])

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of, labels_of
+from rcd_mm.features.predictor import Predictor, keys_of, labels_of
 from rcd_mm.features.stored import StoredFeatures, blanks_and_noise
 from rcd_mm.features.table import FeatureTable, encoded, key_text
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
@@ -33,18 +33,42 @@ _NAMED_OUTLIERS = 20
 _NAMED_SUSPECTS = 3
 
 
-@dataclass(frozen=True)
 class FittedHead:
-    """A fitted estimator, with the photos for which its rows stand."""
+    """A kernel head that is fitted to photos, with its audit of them. The predictor's model stays as it is.
 
-    estimator: "KernelClassifier"
-    classes: list[str]
-    samples: Sequence[Sample]
-    outliers: list[Sample]
-    """The samples that were left out as members of no class."""
-    kept: list[EncodedSample]
-    features: StoredFeatures
-    """The vectors of the `kept` samples."""
+    It never reads the photos again, so the user may delete an outlier while a network trains.
+
+    Args:
+        predictor: Its model has the backbone and the classes.
+        samples: The training photos and any negatives. Each class must have one.
+        keep_all: Whether to keep the outliers.
+        options: Those of `KernelHead`.
+        always_keep: The places in `samples` of photos that are kept even as outliers.
+        blanks: The backbone's vectors of `blanks_and_noise`, for the head to reject.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        samples: Sequence[Sample],
+        keep_all: bool = True,
+        options: Mapping[str, float] | None = None,
+        always_keep: Container[int] = (),
+        blanks: Tensor | None = None,
+    ) -> None:
+        self.classes, self.samples = predictor.model.classes, (photos := encoded(predictor, samples))
+        vectors, labels = torch.stack([photo.vector for photo in photos]), labels_of(photos)
+        groups = torch.tensor([photo.group_key for photo in photos])
+        self.estimator = estimator = kernel_estimator(options or {}, keep_all)
+        estimator.fit(vectors.numpy(), labels.numpy(), groups.numpy(), blanks=blanks, always_keep=always_keep)
+        assert len(estimator.classes_) == len(self.classes)
+        rows = estimator.kept_rows_.tolist()
+        self.kept, left_out = [photos[row] for row in rows], set(range(len(photos))).difference(rows)
+        self.outliers = [photos[each.row] for each in (estimator.findings_ if left_out else ()) if each.row in left_out]
+        self.table = FeatureTable(
+            vectors[rows], labels[rows], keys_of(self.kept), groups[rows], torch.tensor(estimator.groups_)
+        )
+        self.features = StoredFeatures(self.table, self.classes, keep_all, blanks)
 
     @property
     def partition(self) -> Partition:
@@ -54,14 +78,12 @@ class FittedHead:
 
     def calibration_scores(self) -> CalibrationScores:
         """What each photo is answered once its group is left out."""
-        scores, keys = self.estimator.calibration_, self.features.table.keys
-        assert scores.held_out_images is not None
-        places = torch.searchsorted(torch.from_numpy(self.estimator.kept_rows_), scores.held_out_images)
-        return replace(scores, held_out_images=keys[places])
+        scores = self.estimator.calibration_
+        return replace(scores, held_out_images=keys_of(self.samples)[scores.held_out_images])
 
     def class_left_out(self) -> tuple[Tensor, Tensor]:
         """What each photo would score had its class been unknown, and its label."""
-        return torch.from_numpy(self.estimator.class_left_out_scores()).float(), self.features.table.labels
+        return torch.from_numpy(self.estimator.class_left_out_scores()).float(), self.table.labels
 
     def audit_csv(self) -> bytes:
         """The audit's findings, the most suspect first."""
@@ -107,11 +129,6 @@ def audited_paths(folder: Path) -> dict[int, str]:
     return {}
 
 
-def audit_photos(predictor: Predictor, samples: Sequence[Sample], keep_all: bool) -> FittedHead:
-    """Fit a kernel head beside the predictor's model, to find outliers, label errors and near-duplicates."""
-    return _fit(predictor, samples, kernel_estimator({}, keep_all))
-
-
 def fit_head(
     predictor: Predictor,
     samples: Sequence[Sample],
@@ -119,26 +136,12 @@ def fit_head(
     always_keep: Container[int] = (),
     blanks: Tensor | None = None,
 ) -> FittedHead:
-    """Fit the kernel head of the predictor's model.
-
-    Args:
-        predictor: Its model has the backbone and the classes.
-        samples: The training photos and any negatives. Each class must have one.
-        keep_all: Whether to keep the outliers.
-        always_keep: The places in `samples` of photos that are kept even as outliers.
-        blanks: The backbone's vectors of `blanks_and_noise`, if they are at hand. The head learns to reject them.
-    """
+    """Fit the kernel head of the predictor's model, to reject blank images too. The arguments are `FittedHead`'s."""
     head = kernel_head_of(predictor.model)
     blanks = predictor.vectors(blanks_and_noise(), cached=True) if blanks is None else blanks
-    fitted = _fit(predictor, samples, kernel_estimator(head.options, keep_all), always_keep, blanks)
+    fitted = FittedHead(predictor, samples, keep_all, head.options, always_keep, blanks)
     head.adopt(fitted.estimator.state_)
     return fitted
-
-
-def fit_head_to_fold(predictor: Predictor, samples: Sequence[Sample]) -> None:
-    """Fit the kernel head for one fold of a cross-validation, with no audit and no blanks."""
-    head = kernel_head_of(predictor.model)
-    head.adopt(_fit(predictor, samples, kernel_estimator(head.options)).estimator.state_)
 
 
 def kernel_estimator(options: Mapping[str, float], keep_all: bool = True) -> "KernelClassifier":
@@ -157,28 +160,6 @@ def kernel_head_of(model: OpenSetClassifier) -> KernelHead:
             "choose another method, and use the kernel as its score with --score kernel."
         )
     return model.head
-
-
-def _fit(
-    predictor: Predictor,
-    samples: Sequence[Sample],
-    estimator: "KernelClassifier",
-    always_keep: Container[int] = (),
-    blanks: Tensor | None = None,
-) -> FittedHead:
-    classes, photos = predictor.model.classes, encoded(predictor, samples)
-    vectors, labels = torch.stack([photo.vector for photo in photos]), labels_of(photos)
-    groups = torch.tensor([photo.group_key for photo in photos])
-    estimator.fit(vectors.numpy(), labels.numpy(), groups.numpy(), blanks=blanks, always_keep=always_keep)
-    assert len(estimator.classes_) == len(classes)
-    rows = torch.from_numpy(estimator.kept_rows_)
-    table = FeatureTable(
-        vectors[rows], labels[rows], keys_of(photos)[rows], groups[rows], torch.tensor(estimator.groups_)
-    )
-    left_out = set(range(len(samples))).difference(rows.tolist())
-    outliers = [samples[each.row] for each in (estimator.findings_ if left_out else ()) if each.row in left_out]
-    features = StoredFeatures(table, classes, not estimator.drop_outliers, blanks)
-    return FittedHead(estimator, classes, samples, outliers, [photos[row] for row in rows.tolist()], features)
 
 
 def _location(sample: Sample) -> str:

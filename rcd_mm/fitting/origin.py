@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.store.checkpoints import named_checkpoints
 from rcd_mm.store.description import ModelDescription, Origin
 from rcd_mm.store.model_folder import load_model
-from rcd_mm.store.plain_config import inference_config, names_a_file
-from rcd_runtime.data.samples import Partition, Sample
+from rcd_mm.store.plain_config import names_a_file, stored_config
+from rcd_runtime.data.samples import Partition
 from rcd_runtime.images.files import file_digest
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.version import __version__
@@ -60,36 +60,25 @@ def model_record(
     }
 
 
-def model_recipe(
-    config: Mapping[str, Any], negatives: Sequence[Sample], training: Mapping[str, str] | None = None
-) -> dict[str, str]:
-    """Every setting that shapes a model's weights, as flat text. Files are given by their digests, not by their paths.
-
-    Args:
-        config: What the model is built from.
-        negatives: The photos of no class that it learns from.
-        training: The flat settings of a network's training.
-    """
+def model_recipe(config: Mapping[str, Any], partition: Partition, **training: str) -> dict[str, str]:
+    """Every setting that shapes a model's weights, as flat text. A file is given by its digest, not its path."""
     weights = config["backbone"].get("pretrained")
-    settings = {
-        "model": config,
-        "weights file": file_digest(weights)[:16] if isinstance(weights, str) and os.path.isfile(weights) else None,
-        "background images": describe_images(keys_of(negatives)),
-    }
-    recipe = {**(training or {}), **flat_settings(settings, FREE_ON_RESUMING)}
+    digest = file_digest(weights)[:16] if isinstance(weights, str) and os.path.isfile(weights) else None
+    recipe = training | flat_settings({"model": config, "weights file": digest}, FREE_ON_RESUMING)
+    recipe |= _data_settings(partition)
     return {key: value for key, value in recipe.items() if not names_a_file(key.rpartition(".")[2], json.loads(value))}
+
+
+def _data_settings(partition: Partition) -> dict[str, str]:
+    negatives = describe_images(keys_of(partition.background))
+    return flat_settings({"model.head.num_classes": len(partition.classes), "background images": negatives})
 
 
 def updated_origin(old: ModelDescription, partition: Partition) -> Origin:
     """The origin of a model that `update` has made."""
-    count, negatives = len(partition.classes), partition.background
-    method = old.record["method"] | ({"extra_data": True} if negatives else {})
-    changed = {"model.head.num_classes": count, "background images": describe_images(keys_of(negatives))}
-    return Origin(
-        old.model | {"head": old.model["head"] | {"num_classes": count}},
-        old.record | {"method": method, "updated_from": old.id},
-        (old.recipe or {}) | flat_settings(changed),
-    )
+    method = old.record["method"] | ({"extra_data": True} if partition.background else {})
+    record = old.record | {"method": method, "updated_from": old.id}
+    return Origin(old.model, record, (old.recipe or {}) | _data_settings(partition))
 
 
 def refuse_another_fit(
@@ -98,14 +87,14 @@ def refuse_another_fit(
     """Stop if the finished model in a folder is not the one that a fit would make."""
     model, stored = load_model(folder)
     threshold, cap, recipe = model.decision.threshold, model.decision.error_cap, origin.recipe or {}
-    config = inference_config({**origin.config, "score": wanted.decision.score.spec()})
+    level = threshold and (targets.accept if targets.strict else targets.level(threshold.images))
     both = {
         "classes": (model.classes, partition.classes),
         "method": (stored.record["method"].get("name"), origin.record["method"].get("name")),
         "training images": map(describe_images, (model.provenance.training_images, keys_of(partition.training))),
-        "level": (threshold and threshold.level, threshold and _level_on(targets, threshold.images)),
+        "level": (threshold and threshold.level, level),
         "cap on errors": (cap and cap.max_error, targets.max_error),
-        "model": (stored.model, config),
+        "model": (stored.model, stored_config(origin.config, wanted)),
         "pipeline": (stored.pipeline, wanted.pipeline),
         **{key: (stored.record.get(key), origin.record[key]) for key in ("epochs", "seed", "pretraining")},
     }
@@ -119,10 +108,6 @@ def refuse_another_fit(
             f"{folder} holds a finished model that differs from this fit. Its {change[0]}: {change[1]}; "
             f"this fit's: {change[2]}. Choose another folder, or pass --overwrite."
         )
-
-
-def _level_on(targets: CalibrationTargets, images: int) -> float:
-    return targets.accept if targets.strict else targets.level(images)
 
 
 def pretraining_of(backbone: Mapping[str, Any]) -> str:

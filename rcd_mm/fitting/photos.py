@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from rcd_mm.features.cache import cached_digests
@@ -22,6 +21,9 @@ from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.levels import images_needed
 from rcd_runtime.utils.progress import log
+
+CalibrationPhotos = tuple[list[Sample], list[Sample]]
+"""The photos that give a model its calibration scores: held-out ones, and training ones that are left out in turn."""
 
 
 def list_with_warnings(data: Data, columns: Columns = None) -> Catalogue:
@@ -55,18 +57,12 @@ def readable(samples: Sequence[Sample], pipeline: Sequence[Mapping[str, Any]] = 
 
 def among(keys: Tensor | None, samples: Sequence[Sample]) -> list[Sample]:
     """The samples whose images have one of these keys."""
-    if keys is None:
-        return []
-    is_among = torch.isin(keys_of(samples), keys).tolist()
-    return [sample for sample, found in zip(samples, is_among, strict=True) if found]
+    wanted = _key_set(keys)
+    return [sample for sample in samples if sample.key() in wanted] if wanted else []
 
 
-class CalibrationPhotos(NamedTuple):
-    """The photos that give a model its calibration scores."""
-
-    held_out: list[Sample]
-    left_out_in_turn: list[Sample]
-    """Training photos of a kernel head."""
+def _key_set(keys: Tensor | None) -> set[int]:
+    return set() if keys is None else set(keys.tolist())
 
 
 class KnownPhotos:
@@ -109,18 +105,18 @@ class KnownPhotos:
             )
         return samples + self._samples(self._selection.background())
 
-    def of_the_threshold(self) -> "CalibrationPhotos | None":
+    def of_the_threshold(self) -> CalibrationPhotos | None:
         """The photos that set the model's threshold, if all of them are here."""
-        photos, wanted = self._of_the_threshold(), self._calibration_keys
-        found = keys_of([*photos.held_out, *photos.left_out_in_turn]).unique()
-        return photos if wanted is not None and len(found) == len(wanted.unique()) > 0 else None
+        held_out, in_turn = self._of_the_threshold()
+        found = _key_set(keys_of(held_out + in_turn))
+        return (held_out, in_turn) if found and found == _key_set(self._calibration_keys) else None
 
-    def _of_the_threshold(self) -> "CalibrationPhotos":
+    def _of_the_threshold(self) -> CalibrationPhotos:
         samples = among(self._calibration_keys, self._parts[TRAIN] + self._parts[VAL])
         is_exact = self._threshold is None or self._threshold.exact
         trained_on = [] if is_exact else among(self.provenance.training_images, samples)
         own = set(trained_on)
-        return CalibrationPhotos([sample for sample in samples if sample not in own], trained_on)
+        return [sample for sample in samples if sample not in own], trained_on
 
     @cached_property
     def _candidates(self) -> tuple[list[Sample], list[Sample]]:
@@ -144,19 +140,18 @@ class KnownPhotos:
             )
         return len(fresh) < needed
 
-    def for_a_threshold(self) -> "CalibrationPhotos":
+    def for_a_threshold(self) -> CalibrationPhotos:
         """New photos: `val/` if there is one, else the rest. Or the training photos, if they repeat the calibration."""
         if not self.repeat_the_calibration:
-            return CalibrationPhotos(self._new_photos(), [])
-        photos, keys, training = self._of_the_threshold(), self._calibration_keys, self.provenance.training_images
-        assert keys is not None
-        assert training is not None
-        if missing := len(set(keys.tolist()) - {*training.tolist(), *keys_of(photos.held_out).tolist()}):
+            return self._new_photos(), []
+        held_out, in_turn = self._of_the_threshold()
+        at_hand = _key_set(self.provenance.training_images) | _key_set(keys_of(held_out))
+        if missing := len(_key_set(self._calibration_keys) - at_hand):
             raise RCDError(
                 f"{self.catalogue.source} lacks {missing:,} photos that the model was calibrated on and not trained "
                 "on. Add them under val/, or give new photos of its classes."
             )
-        return photos
+        return held_out, in_turn
 
     def _new_photos(self) -> list[Sample]:
         trained_on, fresh = self._candidates

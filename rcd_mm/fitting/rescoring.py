@@ -14,23 +14,20 @@ ALL_SCORES = "all"
 def decisions_under(predictor: Predictor, photos: KnownPhotos, name: str | None) -> list[Decision]:
     """The decision of one score or of many. Another score than the model's own gets its level, and no cap on errors.
 
-    Args:
-        predictor: Its model stays as it is.
-        photos: They hold the model's training photos, and those that set its threshold, if the user has them.
-        name: That of a score, None for the model's own, or "all" for each that suits it and is quick.
+    `name` is that of a score, None for the model's own, or "all" for each that suits it and is quick.
     """
     own, wants_all = predictor.model.decision, name == ALL_SCORES
     if name is None or name == own.score.name:
         return [own]
     scores = _quick_scores(predictor, photos) if wants_all else [predictor.model.build_score(name)]
-    calibration = photos.of_the_threshold() if own.threshold else None
-    needs_training = (calibration and calibration.left_out_in_turn) or any(s.needs_training_images for s in scores)
+    held_out, in_turn = (own.threshold and photos.of_the_threshold()) or ([], [])
+    needs_training = in_turn or any(score.needs_training_images for score in scores)
     training = photos.for_fitting_a_score() if needs_training else []
     scores = fit_scores(predictor, scores, training, skip_failures=wants_all)
     decisions = [Decision(score) for score in scores]
-    if own.threshold and calibration:
+    if own.threshold and (held_out or in_turn):
         targets = CalibrationTargets(own.threshold.level, own.threshold.rule)
-        decisions = calibrate_scores(predictor, scores, targets, *calibration, training, skip_failures=wants_all)
+        decisions = calibrate_scores(predictor, scores, targets, held_out, in_turn, training, skip_failures=wants_all)
     elif own.threshold:
         source = photos.catalogue.source
         log.warning(f"{source} lacks the images that set the model's threshold, so other scores get none.")
@@ -46,11 +43,8 @@ def _quick_scores(predictor: Predictor, photos: KnownPhotos) -> list[Score]:
         has_training, source = False, photos.catalogue.source
         log.warning(f"{source} lacks the model's training images, so scores fitted on them are left out.")
     for name, kind in sorted(SCORES.items()):
-        if (
-            name == model.decision.score.name
-            or not model.suits(kind)
-            or (kind.needs_training_images and not has_training)
-        ):
+        can_be_fitted = has_training or not kind.needs_training_images
+        if name == model.decision.score.name or not (model.suits(kind) and can_be_fitted):
             continue
         if kind.is_slow():
             log.info(f"Left out {name}, which takes minutes: ask for it with --score {name}.")

@@ -3,10 +3,12 @@
 import json
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from rcd_mm.features.predictor import Predictor
+import torch
+
+from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.fitting.assessment import assess, assessment_of, describe
 from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
@@ -14,14 +16,7 @@ from rcd_mm.osr.calibration import decide
 from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.osr.scores.logits import HeadScore
 from rcd_mm.store.description import Origin
-from rcd_mm.store.model_folder import (
-    ASSESSMENT_FIGURES_FILE,
-    ASSESSMENT_FILE,
-    AUDIT_FILE,
-    FEATURES_FILE,
-    FIT_FILES,
-    save_model,
-)
+from rcd_mm.store.model_folder import ASSESSMENT_FILES, AUDIT_FILE, FEATURES_FILE, FIT_FILES, save_model
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import LINE_WIDTH
 from rcd_runtime.utils.levels import images_needed
@@ -35,12 +30,11 @@ def save_assessed(
     remarks: Sequence[str] = (),
 ) -> None:
     """Write the model, the files `beside` it and its assessment, which ends with the `remarks`."""
-    files: dict[str, bytes | None] = dict.fromkeys((ASSESSMENT_FILE, ASSESSMENT_FIGURES_FILE))
+    contents: Sequence[bytes | None] = None, None
     if assessment := assessment_of(model):
         text = "".join(f"{textwrap.fill(each, LINE_WIDTH)}\n" for each in (*describe(assessment), *remarks))
-        files[ASSESSMENT_FILE] = text.encode()
-        files[ASSESSMENT_FIGURES_FILE] = json.dumps(asdict(assessment), indent=1, allow_nan=False).encode()
-    save_model(model, folder, origin, {**beside, **files})
+        contents = text.encode(), json.dumps(asdict(assessment), indent=1, allow_nan=False).encode()
+    save_model(model, folder, origin, {**beside, **dict(zip(ASSESSMENT_FILES, contents, strict=True))})
 
 
 def save_fitted(
@@ -53,18 +47,16 @@ def save_fitted(
 ) -> None:
     """Write a model that `fit` or `update` has made, with its audit and, if its backbone is frozen, its features.
 
-    Args:
-        predictor: Its model is calibrated.
-        head: The model's own kernel head, or the one that audited its photos.
-        held_out: The photos that set its threshold and were not trained on.
-        folder: One that the caller holds. What an earlier fit left there goes.
-        origin: How the model was made.
-        beside: More files to write.
+    `head` is the model's own kernel head, or the one that audited its photos. What an earlier fit left there goes.
     """
     model, remarks = predictor.model, []
     files: dict[str, bytes | None] = {**dict.fromkeys(FIT_FILES), **(beside or {})}
     if head:
         files[AUDIT_FILE] = head.audit_csv()
+        earlier = model.provenance.stray_images
+        outliers = torch.cat([keys_of(head.outliers), *([] if earlier is None else [earlier])]).unique()
+        outliers = outliers[~torch.isin(outliers, head.table.keys)]
+        model.provenance = replace(model.provenance, stray_images=outliers if len(outliers) else None)
         if model.frozen_backbone:
             files[FEATURES_FILE] = head.features.holding_out(predictor, held_out).to_bytes()
         if model.decision.threshold and not model.provenance.class_left_out(model.decision.score):

@@ -44,12 +44,8 @@ def writing_model(folder: Path, overwrite: bool) -> Iterator[None]:
         _settle(folder)
         refuse_foreign(folder, MODEL_FILES)
         if holds_model(folder) and not overwrite:
-            raise already_holds_model(folder)
+            raise RCDError(f"{folder} already holds a model. Choose another folder, or pass --overwrite.")
         yield
-
-
-def already_holds_model(folder: Path) -> RCDError:
-    return RCDError(f"{folder} already holds a model. Choose another folder, or pass --overwrite.")
 
 
 def replace_model_files(folder: Path, contents: Mapping[str, bytes | None]) -> None:

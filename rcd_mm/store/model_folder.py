@@ -22,7 +22,7 @@ from rcd_mm.store.model_files import (
     replace_model_files,
     versions_of,
 )
-from rcd_mm.store.plain_config import build_with_weights, check_model_config, check_pipeline, inference_config
+from rcd_mm.store.plain_config import build_with_weights, check_model_config, check_pipeline, stored_config
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.version import __version__
 
@@ -31,8 +31,8 @@ FIT_LOG_FILE = "fit.log"
 AUDIT_FILE = "audit.csv"
 FEATURES_FILE = "features.safetensors"
 ASSESSMENT_FILE = "assessment.txt"
-ASSESSMENT_FIGURES_FILE = "assessment.json"
-FIT_FILES = (FIT_CONFIG_FILE, FIT_LOG_FILE, AUDIT_FILE, FEATURES_FILE, ASSESSMENT_FILE, ASSESSMENT_FIGURES_FILE)
+ASSESSMENT_FILES = (ASSESSMENT_FILE, "assessment.json")
+FIT_FILES = (FIT_CONFIG_FILE, FIT_LOG_FILE, AUDIT_FILE, FEATURES_FILE, *ASSESSMENT_FILES)
 """What `fit` leaves beside a model. They describe that model, so they go when another takes its place."""
 
 
@@ -56,7 +56,7 @@ def save_model(
         date=date.today().isoformat(),
         classes=model.classes,
         pipeline=model.pipeline,
-        model=inference_config({**origin.config, "score": decision.score.spec()}),
+        model=stored_config(origin.config, model),
         threshold=StoredThreshold(**asdict(decision.threshold)) if decision.threshold else None,
         confidence=decision.confidence,
         error_cap=decision.error_cap,

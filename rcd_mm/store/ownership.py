@@ -63,9 +63,7 @@ def locked(folder: str | Path, overwrite: bool | None = None) -> Iterator[None]:
     If the block fails, the lock file and the folders that were made for it are taken away again. If it ends well, the
     digests of the documents that it claimed are recorded.
 
-    Args:
-        folder: It is made if need be.
-        overwrite: Whether the block may replace files of ours that were edited. None if the user has no such option.
+    `overwrite` says whether the block may replace files of ours that were edited. None is for a command without it.
     """
     resolved = Path(folder).resolve()
     if _hold_on(resolved):
@@ -83,6 +81,7 @@ def locked(folder: str | Path, overwrite: bool | None = None) -> Iterator[None]:
     token = _holds.set((*_holds.get(), hold))
     with lock:
         try:
+            remove_partials(resolved / RECORD_NAME)
             yield
             documents = [name for name in hold.claimed if name.endswith(_DOCUMENT_SUFFIXES)]
             if digests := {name: file_digest(resolved / name) for name in documents if (resolved / name).is_file()}:
@@ -100,11 +99,7 @@ def locked(folder: str | Path, overwrite: bool | None = None) -> Iterator[None]:
 def writing_folder(folder: Path, overwrite: bool, own_name: str | None = None, what: str = "") -> Iterator[None]:
     """Lock a folder that a command fills as a whole. It must be new, empty or ours.
 
-    Args:
-        folder: The output.
-        overwrite: As for `locked`.
-        own_name: A file of ours that the folder must hold. By default any will do.
-        what: What a message calls a folder that holds that file.
+    It is ours if it holds our file `own_name`, or by default any of ours. A message calls such a folder `what`.
     """
     with locked(folder, overwrite):
         own, names = own_files(folder), sorted(path.name for path in folder.glob("[!.]*"))

@@ -52,6 +52,12 @@ def inference_config(config: Any, in_backbone: bool = False) -> Any:
     return kept
 
 
+def stored_config(config: Mapping[str, Any], model: OpenSetClassifier) -> dict[str, Any]:
+    """What `model.json` holds of the config that built this model, with the classes and the score that it has now."""
+    head = {**config["head"], "num_classes": model.head.num_classes}
+    return inference_config({**config, "head": head, "score": model.decision.score.spec()})
+
+
 def names_a_file(key: str, value: Any) -> bool:
     """Whether the option holds a path or an address. `num_paths=3` and `pathway="left"` do not."""
     return bool(_MAY_NAME_A_FILE.search(key) and isinstance(value, str | Path) and re.search(r"[./\\]", str(value)))

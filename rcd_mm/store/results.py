@@ -130,20 +130,10 @@ def write_test(
     record: dict[str, Any],
     losses: Sequence[dict] = (),
 ) -> dict[str, float]:
-    """Write the `RESULT_FILES`. `metrics.json` comes last, so it marks a finished run.
+    """Write the `RESULT_FILES` and return the metrics. `metrics.json` comes last, so it marks a finished run.
 
-    Args:
-        folder: Where to write, beside whatever else is there.
-        classes: The model's classes.
-        decision: The score and the cut-offs that made the verdicts.
-        samples: The test images.
-        predictions: The answers for them.
-        features: For each of the `plotted_rows`, the causal feature and then any counterfactual ones.
-        record: Plain data that says how the model was made.
-        losses: One dictionary an epoch.
-
-    Returns:
-        The metrics.
+    `features` holds, for each of the `plotted_rows`, the causal feature and then any counterfactual ones. `record`
+    says how the model was made, and `losses` has one dictionary an epoch.
     """
     if decision.threshold and not predictions.verdicts:
         raise ValueError("The predictions of a model with a threshold need the verdicts of `Decision.apply`.")

@@ -21,7 +21,7 @@ from rcd_runtime.images.files import file_digest, read_file
 from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN, UNKNOWN_NAME
 
 _FIELD_BY_KEY = {"sample_id": "id", "gt_label": "label", "label_name": "label_name", "tier": "tier", "group": "group"}
-_KEY_DIGITS = 15
+KEY_DIGITS = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ class Sample:
 
     def key(self) -> int:
         """60 bits of the digest: enough to know the image again, and nothing of its content or name."""
-        return int(self.digest()[:_KEY_DIGITS], 16)
+        return int(self.digest()[:KEY_DIGITS], 16)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.kernel_ridge import KernelRidge
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import rcd_mm
 from rcd_mm.apis.configs import load_config, set_data, set_pipelines
@@ -183,6 +184,13 @@ def test_an_outlier_is_named_and_left_out_and_a_wrong_label_is_ranked(colours, t
     assert rows[str(data / "green" / "wrong.png")] == ("green", "wrong_label", "blue")
     assert "trained on 121 images" in said
     assert "trained on 122 images" in fit(data, tmp_path / "all", "--keep-all").said
+
+    # Whoever reads the warning may delete the photo while a network still trains.
+    with register_optimizer_step_post_hook(lambda *_: (data / "red" / "stray.png").unlink(missing_ok=True)):
+        fit(data, tmp_path / "network", "--method", "plain", "--epochs", 1)
+    assert not (data / "red" / "stray.png").exists()
+    assert str(data / "red" / "stray.png") in [row["path"] for row in csv_rows(tmp_path / "network" / "audit.csv")]
+    assert len(rcd_mm.load(tmp_path / "network").classifier.provenance.stray_images) == 1
 
 
 @pytest.mark.parametrize("place", ["option", "folder"])

@@ -14,7 +14,7 @@ from rcd_mm.fitting.calibration import calibrate_model
 from rcd_mm.fitting.saving import save_assessed
 from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.store.model_files import MODEL_FILES
-from rcd_mm.store.model_folder import ASSESSMENT_FIGURES_FILE, ASSESSMENT_FILE, AUDIT_FILE, FEATURES_FILE
+from rcd_mm.store.model_folder import ASSESSMENT_FILES, AUDIT_FILE, FEATURES_FILE
 from rcd_mm.store.ownership import refuse_foreign
 from rcd_mm.store.plain_config import check_storable
 
@@ -39,7 +39,7 @@ class CalibrationHook(Hook):
         if held_out or (runner.cfg.train_dataloader.dataset.get("holdout") != 0 and has_epochs(runner.cfg)):
             self.targets.check(held_out)
         check_storable(model_config(runner.cfg), model.pipeline)
-        refuse_foreign(Path(runner.work_dir), (*MODEL_FILES, ASSESSMENT_FILE, ASSESSMENT_FIGURES_FILE))
+        refuse_foreign(Path(runner.work_dir), (*MODEL_FILES, *ASSESSMENT_FILES))
 
     def after_train(self, runner: Runner) -> None:
         # They stay in place: a test that follows starts a new average from them.

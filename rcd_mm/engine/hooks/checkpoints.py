@@ -3,7 +3,6 @@
 import hashlib
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,6 @@ from rcd_mm.store.checkpoints import check_weights_fit, own_checkpoints
 from rcd_mm.store.ownership import POINTER_FILE, claim, latest_checkpoint, refuse_foreign, remove
 from rcd_mm.store.results import METRICS_FILE
 from rcd_runtime.data.names import quoted
-from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import remove_partials, replacing, write_text
 
@@ -75,13 +73,6 @@ def _refuse_differences(saved: dict[str, Any], present: dict[str, Any]) -> None:
         raise _another_run(aspect, then, now)
 
 
-def _refuse_another_batch(saved: dict[str, Any] | None, now: BatchPlan | None) -> None:
-    """The number of processes may change, but not the accumulation, since the schedule counts forward passes."""
-    then = BatchPlan(**saved) if saved else None
-    if then and now and len({(each.total, each.accumulation, each.rate_scale) for each in (then, now)}) > 1:
-        raise _another_run("batch", then, now)
-
-
 def _refuse_another_rate(runner: Runner, checkpoint: dict[str, Any]) -> None:
     """Compare the optimisers themselves, since a checkpoint need not have recorded what scaled its rate."""
     groups = zip(checkpoint["optimizer"]["param_groups"], runner.optim_wrapper.optimizer.param_groups, strict=False)
@@ -89,15 +80,6 @@ def _refuse_another_rate(runner: Runner, checkpoint: dict[str, Any]) -> None:
         then, now = saved.get("initial_lr"), present.get("initial_lr")
         if then and now and not math.isclose(then, now):
             raise _another_run("rate", f"{then:g}", f"{now:g}")
-
-
-def _refuse_edited_images(saved_keys: list[int], samples: Sequence[Sample], keys: list[int]) -> None:
-    """Name the training images whose contents changed. A checkpoint of format 1 has no keys to compare."""
-    if edited := [sample.id for sample, then, now in zip(samples, saved_keys, keys, strict=False) if then != now]:
-        raise RCDError(
-            f"Training images have changed since the checkpoint ({len(edited)}): {quoted(edited)}. "
-            "Restore them, or start a new run."
-        )
 
 
 @HOOKS.register_module()
@@ -209,9 +191,17 @@ class SafeCheckpointHook(Hook):
         if "optimizer" not in checkpoint or "run" not in meta:
             latest = latest_checkpoint(runner.work_dir) or "an epoch_N.pth of this run"
             raise RCDError(f"This checkpoint holds no training state. Resume from {latest}, or use load_from.")
-        _refuse_another_batch(meta.get("batch"), state_of(runner).batch)
+        # The number of processes may change, but not the accumulation, since the schedule counts forward passes.
+        then, now = meta.get("batch") and BatchPlan(**meta["batch"]), state_of(runner).batch
+        if then and now and len({(each.total, each.accumulation, each.rate_scale) for each in (then, now)}) > 1:
+            raise _another_run("batch", then, now)
         _refuse_differences(meta["run"], _identity(runner))
         if change := first_change(meta["settings"], training_settings(runner.cfg)):
             raise _another_run(*change)
-        samples = state_of(runner).data.partition.training
-        _refuse_edited_images(meta.get("image_keys", []), samples, self._training_keys(runner))
+        samples, saved_keys = state_of(runner).data.partition.training, meta.get("image_keys", [])  # Format 1 has none.
+        keys = zip(samples, saved_keys, self._training_keys(runner), strict=False)
+        if edited := [sample.id for sample, saved, present in keys if saved != present]:
+            raise RCDError(
+                f"Training images have changed since the checkpoint ({len(edited)}): {quoted(edited)}. "
+                "Restore them, or start a new run."
+            )

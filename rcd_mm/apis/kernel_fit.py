@@ -1,0 +1,71 @@
+"""Making the default model: a frozen backbone with the kernel head. It needs no training config and no `Runner`."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rcd_mm.apis.configs import load_method
+from rcd_mm.apis.fit_options import FitOptions
+from rcd_mm.features.predictor import Predictor, keys_of
+from rcd_mm.fitting.calibration import calibrate_model
+from rcd_mm.fitting.head import fit_head
+from rcd_mm.fitting.origin import describe_images, model_recipe, model_record
+from rcd_mm.fitting.training_data import TrainingData, usable_negatives
+from rcd_mm.store.description import Origin
+from rcd_runtime.data.names import quoted
+from rcd_runtime.data.reading import data_name
+from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
+
+
+def kernel_model(options: FitOptions, data: TrainingData, device: torch.device) -> tuple[Predictor, dict[str, Any]]:
+    """The model before its head is fitted, and the method that it was built from."""
+    if options.finetune:
+        raise RCDError(
+            "The kernel method trains no backbone. Drop --finetune, or drop --method and add --score kernel."
+        )
+    if others := [key for key in options.cfg_options if not key.startswith("model.")]:
+        raise RCDError(
+            f"The kernel method has no training config, so {quoted(others)} cannot apply. Only keys that start "
+            "with 'model.' can. `rcd train kernel/dinov2_folders` runs it from a config."
+        )
+    if options.epochs is not None:
+        log.warning("The kernel method has no epochs, so --epochs has no effect.")
+    cfg, backbone = load_method(options.method), options.chosen_backbone
+    cfg.model.backbone, cfg.model.data_preprocessor = backbone.config, backbone.preprocessor
+    options.shape_model(cfg)
+    method, framing = cfg.to_dict(), {"whole": True} if options.resize == "whole" else {}
+    pipeline: list[dict[str, Any]] = [
+        {"type": "LoadPhoto", "short_side": backbone.image_size, **framing, **data.photo_rule},
+        {"type": "CenterCrop", "crop_size": backbone.image_size},
+        {"type": "PackOpenSetInputs"},
+    ]
+    return Predictor(options.untrained_model(method["model"], pipeline, data.selection().classes).to(device)), method
+
+
+class KernelFit:
+    """Making it fits the head, and `finish` sets the threshold."""
+
+    def __init__(self, options: FitOptions, data: TrainingData, device: torch.device) -> None:
+        given, self._options = data.partition(), options
+        options.targets.check(len(given.held_out or given.training))
+        self.predictor, method = kernel_model(options, data, device)
+        model, config = self.predictor.model, method["model"]
+        negatives = usable_negatives(given, model.pipeline)
+        self.head = fit_head(self.predictor, given.training + negatives, options.keep_all)
+        self.partition = replace(self.head.partition, held_out=given.held_out)
+
+        facts = method["method"] | ({"extra_data": True} if negatives else {})
+        record = model_record(model, config["backbone"], facts, data_name(data.catalogue), options.seed)
+        record["holdout"] = {"exclude": [*data.left_out, *(sample.id for sample in self.head.outliers)]}
+        self.origin = Origin(config, record, model_recipe(config, replace(given, background=negatives)))
+        photos = describe_images(keys_of(self.head.kept))
+        self.request = json.dumps([self.origin.recipe, model.pipeline, photos, asdict(options.targets)])
+
+    def finish(self, work_dir: Path, resume: bool) -> dict[str, bytes]:
+        """Set the threshold. Nothing here takes long enough to need `work_dir` or to `resume`, or leaves a file."""
+        calibrate_model(self.predictor, self.partition, self._options.targets, self._options.seed, self.head)
+        return {}
