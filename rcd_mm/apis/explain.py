@@ -33,7 +33,7 @@ def explain(
         photo: A path, a file's bytes, a PIL image or a uint8 RGB array.
         train: The model's training photos, to name and show the nearest. They are matched by digest, so they may move.
         out: A PNG file to write the picture to.
-        overwrite: Whether to replace `out` even if it was edited, or is no earlier explanation.
+        overwrite: Whether to replace `out` even if it was edited after `explain` wrote it. A photo is never replaced.
         neighbours: How many of the nearest training photos to find, from 0 to 50.
         device: Where a model that is given as a folder runs, such as "cpu". By default a GPU if there is one.
         columns: How to read `train` if it is a label file, as in "path=file,label=species".
@@ -55,6 +55,11 @@ def explain(
     if [len(batch.items) for batch in batches] != [1]:
         raise RCDError("Give one photo at a time to explain.")
     (pixels,), (prediction,) = batches[0].whole(), model.answer(batches[0])
+    if file and file.is_file():
+        if prediction.path and file.samefile(prediction.path):
+            raise RCDError(f"The picture would replace {out}, the photo to explain. Choose another name with --out.")
+        if inspector.is_training_photo(file):
+            raise RCDError(f"The picture would replace {out}, a training photo. Choose another name with --out.")
     decision, trained_on = model.classifier.decision, model.classifier.provenance.training_images
     words, percentile = verdict_in_words(decision, prediction), score_percentile(decision, prediction.score)
     if prediction.path and trained_on is not None and Sample(prediction.path).key() in trained_on:

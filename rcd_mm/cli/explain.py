@@ -5,7 +5,7 @@ import argparse
 from rcd_mm.apis.explain import MOST_NEIGHBOURS, NEIGHBOURS, explain
 from rcd_mm.cli.common import add_model, call
 from rcd_mm.features.table import key_text
-from rcd_runtime.cli.common import add_columns, add_overwrite, print_wrapped
+from rcd_runtime.cli.common import add_columns, print_wrapped
 from rcd_runtime.prediction import score_text
 
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     nearest = f"how many of the nearest training photos to list, at most {MOST_NEIGHBOURS} (default: %(default)s)"
     add("--neighbours", type=int, default=NEIGHBOURS, metavar="N", help=nearest)
     add("--out", default="explanation.png", metavar="FILE", help="the PNG file to draw (default: %(default)s)")
-    add_overwrite(parser)
+    add("--overwrite", action="store_true", help="replace an earlier picture even if it was edited, but never a photo")
 
 
 def run(args: argparse.Namespace) -> int:

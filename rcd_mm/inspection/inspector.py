@@ -183,6 +183,16 @@ class ModelInspector:
         """The files of `train`, by their keys."""
         return {key: sample.path for key, (sample, _) in self._given.items() if sample.path}
 
+    def is_training_photo(self, file: Path) -> bool:
+        """Whether the model's record names this file's digest, or `train` holds the file or a box in it."""
+        key, provenance = Sample(file).key(), self._classifier.provenance
+        held_out = self._classifier.decision.calibration.held_out_images
+        if any(
+            keys is not None and key in keys for keys in (provenance.training_images, provenance.stray_images, held_out)
+        ):
+            return True
+        return key in self._given or any(map(file.samefile, self.training_paths.values()))
+
     @cached_property
     def stored_table(self) -> FeatureTable | None:
         stored = StoredFeatures.read(self.model.folder, self.model.description)

@@ -76,8 +76,12 @@ def check_output(path: Path, kind: OutputKind, overwrite: bool = False) -> None:
             f"--out must name a file for the results, and {path} is a folder, an image or a part of a model."
         )
     refuse_read_only(path)
-    if not overwrite and (cause := why_not_replace(path, kind, _record_of(path))):
-        raise RCDError(f"This would replace {str(path)!r}, {cause}. Choose another name, or pass --overwrite.")
+    record = _record_of(path)
+    # An image is somebody's photo, unless this command once wrote a picture under that name.
+    is_photo = is_image(target) and not (record and record.command == kind.command)
+    if (is_photo or not overwrite) and (cause := why_not_replace(path, kind, record)):
+        remedy = "Choose another name" + (": no option replaces a photo" if is_photo else ", or pass --overwrite")
+        raise RCDError(f"This would replace {str(path)!r}, {cause}. {remedy}.")
 
 
 @contextmanager

@@ -108,6 +108,27 @@ def test_the_command_writes_its_picture_and_replaces_no_other(old_model, colours
     rcd("explain", old_model, new_red, "--out", "without a record.png")
 
 
+def test_overwrite_replaces_no_photo(old_model, colours, new_red, tmp_path):
+    def refused(asked, out, *options):
+        before = out.read_bytes()
+        said = refusal("explain", old_model, asked, "--out", out, "--overwrite", *options)
+        assert out.read_bytes() == before
+        return said
+
+    train = shutil.copytree(colours / "old", tmp_path / "train")
+    (tmp_path / "link.png").symlink_to(new_red)
+    for out in (new_red, tmp_path / "link.png", train / "red/0.png"):
+        assert "no option replaces a photo" in refused(new_red, out)
+
+    # Under the name of an earlier picture, which --overwrite does reach.
+    picture = train / "red/picture.png"
+    rcd("explain", old_model, new_red, "--out", picture)
+    assert "the photo to explain" in refused(picture, picture)
+    assert "a training photo" in refused(new_red, picture, "--train", train)
+    shutil.copy(train / "red/0.png", picture)
+    assert "a training photo" in refused(new_red, picture)
+
+
 def test_a_score_that_needs_the_pixels_is_answered_as_predict_does(trained_network, colours, tmp_path):
     write_class(tmp_path / "site/red", OLD["red"], 20, np.random.default_rng(7))
     model = rcd_mm.calibrate(trained_network, tmp_path / "site", score="odin", out=tmp_path / "odin")
