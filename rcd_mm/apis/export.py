@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from rcd_mm.exporting.bundle import MODEL_FILE, export_of, place_export, writing_bundle
+from rcd_mm.exporting.bundle import MODEL_FILE, REQUIREMENTS_FILE, export_of, place_export
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.fitting.photos import list_with_warnings
 from rcd_mm.store.model_folder import load_model
+from rcd_mm.store.ownership import writing_folder
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
 from rcd_runtime.utils.errors import RCDError
@@ -47,7 +48,8 @@ def export(
     """
     source, path = Path(model).expanduser(), Path(path).expanduser()
     _check_request(path, int8, data, bundle)
-    with writing_bundle(path, overwrite) if bundle else nullcontext(), TemporaryDirectory() as scratch:
+    holding = writing_folder(path, overwrite, REQUIREMENTS_FILE, "bundle") if bundle else nullcontext()
+    with holding, TemporaryDirectory() as scratch:
         classifier, description = load_model(source)
         if not (score := classifier.decision.score).exportable:
             raise RCDError(f"ONNX cannot express the score {score.name}. Choose another with `rcd calibrate --score`.")

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -241,7 +241,7 @@ class PlannedRun:
     scores: Sequence[ScoreSpec] = ()
     """More scores to try on the trained network."""
     tune: Tune | None = None
-    naming: Mapping[str, Any] = field(default_factory=dict)
+    naming: dict[str, Any] = field(default_factory=dict)
     """The title and the place that the plan gives its data."""
 
     @property
@@ -304,7 +304,11 @@ def read_plan(
             )
         if repeated := [name for name, times in Counter(run.name for run in runs).items() if times > 1]:
             raise RCDError(f"it holds the run {repeated[0]} twice. Put what tells them apart in `grid`.")
-    return sorted(runs if "root" in data else _with_titles(runs), key=lambda run: run.seed)
+    if "root" not in data:
+        names = list(dict.fromkeys(run.data_name for run in runs))
+        for run in runs:
+            run.naming.update(data_title=run.data_name, data_order=names.index(run.data_name))
+    return sorted(runs, key=lambda run: run.seed)
 
 
 def read_layout(plan: str | Path) -> Layout:
@@ -328,13 +332,6 @@ def _opened(plan: str | Path) -> Iterator[tuple[Plan, Path]]:
         yield parse_plan(contents), path.parent
     except RCDError as error:
         raise RCDError(f"The plan {path} is not valid: {error}") from error
-
-
-def _with_titles(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    names = list(dict.fromkeys(run.data_name for run in runs))
-    return [
-        replace(run, naming={"data_title": run.data_name, "data_order": names.index(run.data_name)}) for run in runs
-    ]
 
 
 def _located(name: str, beside: Path, is_there: Callable[[Path], bool] = Path.is_file) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.calibration import decide
 from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
 from rcd_mm.osr.outputs import LinearLayer, Outputs
-from rcd_mm.osr.scores import FitData, Score, build_score
+from rcd_mm.osr.scores import Score, build_score
 from rcd_mm.report.published import SPEED
 from rcd_mm.store.model_files import holds_model
 from rcd_mm.store.ownership import claim
@@ -40,68 +40,6 @@ MOST_IMAGES_KEPT = 200_000
 """A larger run keeps its outputs only if the plan has scores, since they can take many gigabytes."""
 
 
-@dataclass(frozen=True)
-class RunOutputs:
-    """A network's features and logits for all images of its run, from which most scores can be computed."""
-
-    tensors: dict[str, Tensor]
-    """`PART.features`, `.logits`, `.labels` and any `.head_score`, and any `layer.weight` and `layer.bias`."""
-    tested: list[Sample]
-
-    @classmethod
-    def compute(cls, predictor: Predictor, parts: dict[str, Sequence[Sample]]) -> "RunOutputs":
-        model, tensors = predictor.model, Columns()
-
-        def outputs_of(inputs: Tensor) -> Columns:
-            return {name: each for name, each in model.infer(inputs)._asdict().items() if each is not None}
-
-        for part, samples in parts.items():
-            if samples:
-                needs_images = part != TRAINING and model.head.needs_map and model.head.has_own_score
-                columns = predictor.collect(samples, outputs_of, needs_images) | {"labels": labels_of(samples)}
-                tensors |= {f"{part}.{name}": column for name, column in columns.items()}
-        if layer := model.head.last_layer():
-            tensors |= {f"layer.{name}": each.detach().cpu().clone() for name, each in layer._asdict().items()}
-        return cls(tensors, list(parts[TEST]))
-
-    @classmethod
-    def read(cls, folder: Path) -> "RunOutputs":
-        try:
-            tensors = safetensors.torch.load_file(folder / OUTPUTS_FILE)
-        except safetensors.SafetensorError as error:
-            raise RCDError(f"{folder / OUTPUTS_FILE} is damaged ({error}). Delete it, and it is made again.") from error
-        rows = json.loads(tensors.pop("test.images").numpy().tobytes())
-        return cls(tensors, [Sample(path, name, label_name=label, tier=tier) for path, name, label, tier in rows])
-
-    def write(self, folder: Path) -> None:
-        rows = json.dumps([[each.path or "", each.id, each.label_name, each.tier] for each in self.tested])
-        images = torch.frombuffer(bytearray(rows.encode()), dtype=torch.uint8)
-        claim(folder, [OUTPUTS_FILE])
-        write_bytes(folder / OUTPUTS_FILE, safetensors.torch.save(self.tensors | {"test.images": images}))
-
-    def has(self, part: str) -> bool:
-        return f"{part}.logits" in self.tensors
-
-    def of(self, part: str) -> Outputs:
-        features, logits = (self.tensors[f"{part}.{name}"] for name in ("features", "logits"))
-        return Outputs(features, logits, self.tensors.get(f"{part}.head_score"))
-
-    def suit(self, score: Score) -> bool:
-        lacks_layer = score.needs_last_layer and "layer.weight" not in self.tensors
-        return not lacks_layer and (not score.needs_head_score or self.of(TEST).head_score is not None)
-
-    def fit_data(self, classes: Sequence[str], seed: int) -> FitData:
-        layer = [self.tensors[key] for key in ("layer.weight", "layer.bias") if key in self.tensors]
-        labels = self.tensors[f"{TRAINING}.labels"]
-        return score_inputs(self.of(TRAINING), labels, classes, LinearLayer(*layer) if layer else None, seed)
-
-    def calibration_scores(self, score: Score) -> CalibrationScores:
-        """Rows stand in for the held-out images' keys and groups, which only a cap on errors or a saved model needs."""
-        held_out, labels = self.of(HELD_OUT), self.tensors[f"{HELD_OUT}.labels"]
-        rows = torch.arange(len(labels))
-        return CalibrationScores.from_answers(Answers.from_logits(score(held_out), held_out.logits), rows, labels, rows)
-
-
 def score_folder(run_folder: Path, score: ScoreSpec) -> Path:
     options = dict(score) if isinstance(score, Mapping) else {"type": score}
     words = [options.pop("type"), *(f"{key}={value}" for key, value in options.items())]
@@ -115,7 +53,7 @@ def score_again(cfg: Config, folder: Path, scores: Sequence[ScoreSpec], launcher
     """
     scorer = _Scorer(cfg, folder, is_first_process(launcher))
     if keep_outputs and holds_model(folder) and (scores or sum(map(len, scorer.parts.values())) <= MOST_IMAGES_KEPT):
-        scorer.compute_outputs()
+        scorer.compute_tensors()
     for spec in scores:
         if not (score_folder(folder, spec) / METRICS_FILE).is_file():
             scorer.write(build_score(spec), score_folder(folder, spec))
@@ -131,10 +69,6 @@ class _Scorer:
     def run(self) -> Run:
         return read_run(self.folder)
 
-    @property
-    def seed(self) -> int:
-        return self.run.record.get("seed") or 0
-
     @cached_property
     def parts(self) -> dict[str, Sequence[Sample]]:
         init_default_scope(self.cfg.get("default_scope", "mmpretrain"))
@@ -147,53 +81,81 @@ class _Scorer:
         return Predictor(load_classifier(self.folder)[0])
 
     @cached_property
-    def outputs(self) -> RunOutputs:
-        return RunOutputs.read(self.folder) if (self.folder / OUTPUTS_FILE).is_file() else self.compute_outputs()
+    def tensors(self) -> Columns:
+        """`PART.features`, `.logits`, `.labels` and any `.head_score`; any `layer.weight` and `layer.bias`; and
+        `test.images`, which holds each test image's path, id, label and tier as JSON.
+        """
+        if not (path := self.folder / OUTPUTS_FILE).is_file():
+            return self.compute_tensors()
+        try:
+            return safetensors.torch.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise RCDError(f"{path} is damaged ({error}). Delete it, and it is made again.") from error
 
-    def compute_outputs(self) -> RunOutputs:
-        self.outputs = RunOutputs.compute(self.predictor, self.parts)
+    def compute_tensors(self) -> Columns:
+        model, rows = self.predictor.model, [[s.path or "", s.id, s.label_name, s.tier] for s in self.parts[TEST]]
+        tensors = {"test.images": torch.frombuffer(bytearray(json.dumps(rows).encode()), dtype=torch.uint8)}
+
+        def outputs_of(inputs: Tensor) -> Columns:
+            return {name: each for name, each in model.infer(inputs)._asdict().items() if each is not None}
+
+        for part, samples in self.parts.items():
+            if samples:
+                needs_images = part != TRAINING and model.head.needs_map and model.head.has_own_score
+                columns = self.predictor.collect(samples, outputs_of, needs_images) | {"labels": labels_of(samples)}
+                tensors |= {f"{part}.{name}": column for name, column in columns.items()}
+        if layer := model.head.last_layer():
+            tensors |= {f"layer.{name}": each.detach().cpu().clone() for name, each in layer._asdict().items()}
         if self.writes:
-            self.outputs.write(self.folder)
-        return self.outputs
+            claim(self.folder, [OUTPUTS_FILE])
+            write_bytes(self.folder / OUTPUTS_FILE, safetensors.torch.save(tensors))
+        self.tensors = tensors
+        return tensors
+
+    def _outputs(self, part: str) -> Outputs:
+        features, logits = (self.tensors[f"{part}.{name}"] for name in ("features", "logits"))
+        return Outputs(features, logits, self.tensors.get(f"{part}.head_score"))
 
     def write(self, score: Score, out: Path) -> None:
-        run, own = self.run, self.run.record["score"]
-        if score.spec() == (run.record.get("score_options") or build_score(own).spec()):
+        run, seed = self.run, self.run.record.get("seed") or 0
+        if score.spec() == (run.record.get("score_options") or build_score(run.record["score"]).spec()):
             return
-        outputs = self.outputs
-        if sorted(each.id for each in outputs.tested) != sorted(run.predictions.ids):
+        tensors, test = self.tensors, self._outputs(TEST)
+        rows = json.loads(tensors["test.images"].numpy().tobytes())
+        tested = [Sample(path, name, label_name=label, tier=tier) for path, name, label, tier in rows]
+        if sorted(each.id for each in tested) != sorted(run.predictions.ids):
             raise RCDError(f"The test images have changed since {self.folder} was tested. Delete that folder.")
-        if not outputs.suit(score):
+        layer = LinearLayer(tensors["layer.weight"], tensors["layer.bias"]) if "layer.weight" in tensors else None
+        if (score.needs_last_layer and layer is None) or (score.needs_head_score and test.head_score is None):
             log.info(f"{self.folder}: left out {score.name}, which does not suit this head.")
             return
-        data = replace(outputs.fit_data(run.classes, self.seed), probe=self._probe)
-        if not fit_scores_to(data, [score], skip_failures=True):
+        data = score_inputs(self._outputs(TRAINING), tensors[f"{TRAINING}.labels"], run.classes, layer, seed)
+        if not fit_scores_to(replace(data, probe=self._probe), [score], skip_failures=True):
             return
-        decision = self._calibrated(score)
-        if score.perturbs_input:
-            values = self.predictor.answers(self.parts[TEST], [score])[0].scores
-        else:
-            values = score(outputs.of(TEST))
+        decision = self._calibrated(score, seed)
+        values = self.predictor.answers(self.parts[TEST], [score])[0].scores if score.perturbs_input else score(test)
         if self.writes:
-            features, logits, _ = outputs.of(TEST)
-            verdicts = verdicts_of(decision, values, logits)
-            predictions = predictions_of(run.classes, outputs.tested, logits.argmax(1).tolist(), values, verdicts)
+            verdicts = verdicts_of(decision, values, test.logits)
+            predictions = predictions_of(run.classes, tested, test.logits.argmax(1).tolist(), values, verdicts)
             record = {key: value for key, value in run.record.items() if key != SPEED}
-            plotted = features[plotted_rows(len(features)), None]
-            write_test(out, run.classes, decision, outputs.tested, predictions, plotted, record, run.losses)
+            plotted = test.features[plotted_rows(len(tested)), None]
+            write_test(out, run.classes, decision, tested, predictions, plotted, record, run.losses)
 
     def _probe(self, score: Score, most: int) -> Tensor:
         return self.predictor.probe(self.parts[TRAINING], score, most)
 
-    def _calibrated(self, score: Score) -> Decision:
+    def _calibrated(self, score: Score, seed: int) -> Decision:
         """As in `rcd evaluate`, another score gets the level of the run's own, and no cap on errors."""
-        threshold, outputs = self.run.threshold, self.outputs
+        threshold, labels = self.run.threshold, self.tensors.get(f"{HELD_OUT}.labels")
         if threshold is None:
             return Decision(score)
         targets = CalibrationTargets(threshold.level, threshold.rule)
-        if outputs.has(HELD_OUT) and not score.perturbs_input:
-            return decide(score, outputs.calibration_scores(score), targets, exact=True)
+        if labels is not None and not score.perturbs_input:
+            # Rows stand in for the images' keys and groups, which only a cap on errors or a saved model needs.
+            held_out, rows = self._outputs(HELD_OUT), torch.arange(len(labels))
+            answers = Answers.from_logits(score(held_out), held_out.logits)
+            return decide(score, CalibrationScores.from_answers(answers, rows, labels, rows), targets, exact=True)
         training = self.parts[TRAINING]
         in_turn = [] if threshold.exact else [sample for sample in training if sample.label != UNKNOWN]
         photos = self.parts[HELD_OUT], in_turn, training
-        return calibrate_scores(self.predictor, [score], targets, *photos, seed=self.seed, skip_failures=True)[0]
+        return calibrate_scores(self.predictor, [score], targets, *photos, seed=seed, skip_failures=True)[0]

@@ -23,7 +23,7 @@ from rcd_mm.fitting.origin import first_change
 from rcd_mm.store.checkpoints import remove_checkpoints
 from rcd_mm.store.ownership import FolderInUse, latest_checkpoint
 from rcd_mm.store.results import METRICS_FILE, Run, read_run
-from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.files import write_json, write_text
 from rcd_runtime.utils.progress import log
 
@@ -50,7 +50,7 @@ def missing_data(runs: Iterable[PlannedRun]) -> dict[str, list[str]]:
         with suppress(Exception):  # A fault of the config is reported by its own run, with its traceback.
             for key, check in _data_checks(run.build()):
                 if key not in faults:
-                    faults[key] = _fault_of(check)
+                    faults[key] = str(outcome) if isinstance(outcome := attempt(check), RCDError) else None
                 causes.append(faults[key])
         for cause in dict.fromkeys(filter(None, causes)):
             stopped[cause].append(run.name)
@@ -72,14 +72,6 @@ def _data_checks(cfg: Config) -> Iterator[tuple[str, Callable[[], object]]]:
 def _require_test_images(cfg: Config) -> None:
     if not has_test_images(cfg):
         raise RCDError("The data has no test part, so there would be nothing to compare.")
-
-
-def _fault_of(check: Callable[[], object]) -> str | None:
-    try:
-        check()
-    except RCDError as error:
-        return str(error)
-    return None
 
 
 def sweep(runs: Sequence[PlannedRun], out: Path, launcher: str = "none") -> dict[str, str]:

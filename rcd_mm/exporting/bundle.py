@@ -5,12 +5,11 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
 
 import rcd_runtime
-from rcd_mm.store.ownership import claim, own_files, remove, writing_folder
+from rcd_mm.store.ownership import claim, own_files, remove
 from rcd_runtime.server.listening import SERVE_PACKAGES
 from rcd_runtime.utils.files import replacing, write_bytes
 from rcd_runtime.utils.outputs import OutputKind, writing_output
@@ -39,21 +38,8 @@ def export_of(folder: Path, model_id: str) -> OutputKind:
     return OutputKind("rcd export", lambda file: sign in file.read_bytes(), ".onnx", model=place)
 
 
-def writing_bundle(folder: Path, overwrite: bool) -> AbstractContextManager[None]:
-    """Hold a folder that is new, empty or an earlier bundle."""
-    return writing_folder(folder, overwrite, REQUIREMENTS_FILE, "bundle")
-
-
 def place_export(files: Sequence[Path], target: Path, kind: OutputKind, overwrite: bool, bundle: bool) -> None:
-    """Copy a finished export to where the user wants it.
-
-    Args:
-        files: Any file of weights, and then the graph.
-        target: The graph's place.
-        kind: From `export_of`.
-        overwrite: Replace a file that is no unchanged export of this model.
-        bundle: Write the rest of a bundle around it. What only an earlier bundle needed is deleted last.
-    """
+    """Copy any file of weights, and then the graph, to `target`. What only an earlier bundle needed is deleted last."""
     folder, contents = target.parent, _bundle_files() if bundle else {}
     names = {*contents, *(file.name for file in files)}
     if bundle:
@@ -64,9 +50,8 @@ def place_export(files: Sequence[Path], target: Path, kind: OutputKind, overwrit
         with writing_output(target, kind, overwrite) if file == files[-1] else replacing(folder / file.name) as partial:
             shutil.copyfile(file, partial)
     if bundle:
-        remove(
-            folder, [name for name in own_files(folder) - names if name.startswith(("rcd_runtime/", f"{MODEL_FILE}."))]
-        )
+        stale = own_files(folder) - names
+        remove(folder, [name for name in stale if name.startswith(("rcd_runtime/", f"{MODEL_FILE}."))])
 
 
 def _bundle_files() -> dict[str, bytes]:

@@ -2,8 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from copy import copy
 from pathlib import Path
 
@@ -65,7 +65,11 @@ class Predict(nn.Module):
 
 def traced(module: nn.Module, example: Tensor, input_name: str, output_names: Sequence[str]) -> ir.Model:
     """The graph of a module that takes one tensor, with a free batch size. `example` has at least two rows."""
-    with _errors_only("torch.onnx"):
+    logger = logging.getLogger("torch.onnx")
+    with warnings.catch_warnings(), ExitStack() as undo:
+        warnings.simplefilter("ignore")
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
         program = torch.onnx.export(
             module.eval().requires_grad_(False),
             (example,),
@@ -78,7 +82,7 @@ def traced(module: nn.Module, example: Tensor, input_name: str, output_names: Se
         )
     assert program is not None
     model = program.model
-    passes.ClearMetadataAndDocStringPass()(model)  # They hold stack traces, with this machine's paths.
+    passes.ClearMetadataAndDocStringPass()(model)  # They hold stack traces, with local paths.
     model.ir_version = IR_VERSION
     return model
 
@@ -86,19 +90,6 @@ def traced(module: nn.Module, example: Tensor, input_name: str, output_names: Se
 def graph_from_text(signature: str, body: str) -> ir.Model:
     """The graph that is given in ONNX's text form."""
     return ir.from_onnx_text(f'<ir_version: {IR_VERSION}, opset_import: ["" : {OPSET}]> part {signature} {{{body}}}')
-
-
-@contextmanager
-def _errors_only(logger_name: str) -> Iterator[None]:
-    logger = logging.getLogger(logger_name)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)
 
 
 def chained(first: ir.Model, *others: ir.Model) -> ir.Model:

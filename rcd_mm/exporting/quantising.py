@@ -25,6 +25,7 @@ HEADROOM = 1.25
 """How far a linear layer's range reaches past what the photos showed. Unknown photos drive other channels."""
 LARGEST_WEIGHT = 64
 """An x86 processor without VNNI adds two products in 16 bits. With weights up to 127 it would saturate."""
+_LAYERS = ("MatMul", "Conv")
 _TINY = 1e-12
 
 Range = tuple[np.ndarray, np.ndarray]
@@ -48,12 +49,10 @@ class OnnxBackbone(nn.Module):
 def quantise(model: ir.Model, images: np.ndarray, scratch: Path) -> None:
     """Quantise the linear layers or the convolutions, whichever hold more weights. `images` set the ranges."""
     graph = model.graph
-    linear, convolutions = (
-        [node for node in graph if node.op_type == kind and _weights(node) is not None] for kind in ("MatMul", "Conv")
-    )
-    linear = [node for node in linear if _array(node.inputs[1]).ndim == 2]
+    weighted = [each for each in graph if each.op_type in _LAYERS and _input(each, 1).const_value is not None]
+    linear = [node for node in weighted if node.op_type == "MatMul" and _array(node.inputs[1]).ndim == 2]
     # A depthwise convolution has few weights, and loses much.
-    convolutions = [node for node in convolutions if node.attributes.get_int("group", 1) == 1]
+    convolutions = [node for node in weighted if node.op_type == "Conv" and node.attributes.get_int("group", 1) == 1]
     if not linear and not convolutions:
         raise RCDError("This backbone has no linear layer or convolution to quantise. Use --portable.")
     if _size(linear) > _size(convolutions):
@@ -69,16 +68,12 @@ def quantise(model: ir.Model, images: np.ndarray, scratch: Path) -> None:
     passes.NameFixPass()(model)
 
 
-def _weights(node: ir.Node) -> ir.TensorProtocol | None:
-    return node.inputs[1].const_value if node.inputs[1] is not None else None
-
-
 def _array(value: Any) -> np.ndarray:
     return value.const_value.numpy()
 
 
-def _input(node: Any) -> ir.Value:
-    return node.inputs[0]
+def _input(node: Any, slot: int = 0) -> ir.Value:
+    return node.inputs[slot]
 
 
 def _size(nodes: Sequence[ir.Node]) -> int:

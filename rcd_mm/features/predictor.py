@@ -22,7 +22,7 @@ from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.progress import track
 
 Columns = dict[str, Tensor]
-_VECTORS_AT_ONCE = 1024
+VECTORS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -135,7 +135,7 @@ class Predictor:
     def _inputs(self, samples: Sequence[Sample], needs_images: bool) -> Iterator[Tensor]:
         model, preprocessor = self.model, self.model.data_preprocessor
         if model.frozen_backbone and not needs_images:
-            return map(preprocessor.cast_data, self._cached_vectors(samples).split(_VECTORS_AT_ONCE))
+            return map(preprocessor.cast_data, self._cached_vectors(samples).split(VECTORS_AT_ONCE))
         batches = read_in_batches(Preprocessing(model.pipeline), map(Sample.info, samples))
         tracked = track(batches, "Reading images", math.ceil(len(samples) / BATCH_SIZE))
         return (preprocessor.normalise(stack_pixels(batch.whole())) for batch in tracked)

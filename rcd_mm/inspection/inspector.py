@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rcd_mm.features.batches import stack_pixels
 from rcd_mm.features.cache import cached_digests
-from rcd_mm.features.predictor import Predictor
+from rcd_mm.features.predictor import VECTORS_AT_ONCE, Predictor
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.features.table import FeatureTable
 from rcd_mm.fitting.photos import list_with_warnings, readable
@@ -37,12 +37,11 @@ from rcd_runtime.images.decoding import ImageSource
 from rcd_runtime.prediction import BatchPrediction, Prediction
 from rcd_runtime.scan import find_images
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.progress import log, track
 from rcd_runtime.utils.threads import prefetched
 
 Photos = str | Path | Iterable[str | Path]
-_VECTORS_AT_ONCE = 1024
 
 
 class SavedModel(Protocol):
@@ -82,16 +81,6 @@ class Neighbour:
     """The photo as the training data gives it, which may be a box in the file or an image in memory."""
 
 
-class HashedOnce(Sample):
-    """A file that is read for its digest only once, however many steps ask for that."""
-
-    def digest(self) -> str:
-        # Before Python 3.12, a cached_property would let only one thread hash at a time.
-        if "_digest" not in vars(self):
-            vars(self)["_digest"] = super().digest()
-        return vars(self)["_digest"]
-
-
 def find_photos(photos: Photos) -> dict[str, str]:
     """By its absolute path, a name to show for each image among these files and folders."""
     places = [Path(each).expanduser() for each in ([photos] if isinstance(photos, str | Path) else photos)]
@@ -109,34 +98,33 @@ class ModelInspector:
         self._catalogue = None if train is None else list_with_warnings(train, columns)
         self._needs_images = self._classifier.score_needs_images(self._classifier.decision.score)
 
-    def is_cached(self, samples: Sequence[Sample]) -> list[bool]:
-        """For each sample, whether `embed` can do without the backbone."""
+    def is_cached(self, paths: Sequence[str]) -> list[bool]:
+        """For each file, whether `embed` can do without the backbone."""
         if self._needs_images:
-            return [False] * len(samples)
-        return self._predictor.cache.holds(samples, self._classifier.pipeline)
+            return [False] * len(paths)
+        return self._predictor.cache.holds(list(map(Sample, paths)), self._classifier.pipeline)
 
-    def embed(self, photos: Sequence[str | Path | HashedOnce]) -> list[Embedded | RCDError]:
+    def embed(self, photos: Sequence[str | Path]) -> list[Embedded | RCDError]:
         """Answer for each file, or say why it cannot be read. One that the cache knows is hashed, but not decoded."""
         model, cast = self.model, self._classifier.data_preprocessor.cast_data
-        samples = [each if isinstance(each, HashedOnce) else HashedOnce(str(each)) for each in photos]
-        checks = check_images(samples, cached_digests(), rule_of(self._classifier.pipeline))
-        digests = [each.fault or each.digest for each in checks]
-        good = [sample for sample, digest in zip(samples, digests, strict=True) if isinstance(digest, str)]
+        samples = list(map(Sample, photos))
+        faults = [each.fault for each in check_images(samples, cached_digests(), rule_of(self._classifier.pipeline))]
+        good = [sample for sample, fault in zip(samples, faults, strict=True) if not fault]
         if not good:
-            return [fault for fault in digests if isinstance(fault, RCDError)]
+            return list(filter(None, faults))
         vectors = self._predictor.vectors(good, cached=True)
         if self._needs_images:
             batches = read_in_batches(model.prepare, [sample.source for sample in good])
             inputs = (self._normalised(*batch.whole()) for batch in batches)
         else:
-            inputs = (cast(chunk) for chunk in vectors.split(_VECTORS_AT_ONCE))
+            inputs = (cast(chunk) for chunk in vectors.split(VECTORS_AT_ONCE))
         paths = (sample.path for sample in good)
         predictions, logits = [], []
         for batch in map(model.predict_batch, inputs):
             predictions += model.predictions(batch, list(islice(paths, len(batch.scores))))
             logits += list(torch.as_tensor(batch.logits).topk(min(BEST_CLASSES, batch.logits.shape[1])).values)
         embedded = map(Embedded, predictions, map(Sample.key, good), vectors, logits)
-        return [digest if isinstance(digest, RCDError) else next(embedded) for digest in digests]
+        return [fault or next(embedded) for fault in faults]
 
     def as_seen(self, photo: ImageSource) -> Image.Image:
         """The photo as the model's preprocessing leaves it."""
@@ -159,17 +147,11 @@ class ModelInspector:
         """By its key, each sample of `train` with its part. Of copies, the one in `train/` counts."""
         if self._catalogue is None:
             return {}
-
-        def key_of(sample: Sample) -> int | None:
-            try:
-                return sample.key()
-            except RCDError:
-                return None
-
         entries = sorted(self._catalogue.entries, key=lambda entry: (entry.part == TRAIN, entry.part != TEST))
         samples = list(map(Selection(self._catalogue, classes=self._classifier.classes).sample, entries))
-        keys = track(prefetched(key_of, samples), "Matching the training photos", len(samples))
-        given = {key: (sample, entry.part) for key, sample, entry in zip(keys, samples, entries, strict=True) if key}
+        keys = track(prefetched(partial(attempt, Sample.key), samples), "Matching the training photos", len(samples))
+        found = zip(keys, samples, entries, strict=True)
+        given = {key: (sample, entry.part) for key, sample, entry in found if isinstance(key, int)}
         trained_on = self._classifier.provenance.training_images
         if trained_on is not None and given.keys().isdisjoint(trained_on.tolist()):
             log.warning(

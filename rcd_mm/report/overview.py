@@ -13,8 +13,8 @@ import numpy as np
 from rcd_mm.evaluation.summary import LOWER_IS_BETTER, TITLES, summarise, tier_families, tier_title
 from rcd_mm.osr.intervals import SIGNIFICANCE, Components, Spread, holm, spread
 from rcd_mm.report.published import CREDIT
-from rcd_mm.report.ranking import Ranking, Row, facts_of, shared_facts
-from rcd_mm.report.sheets import EXTRA_DATA_HEADING, Cell, Sheet, fairness_notes, numbered
+from rcd_mm.report.ranking import Ranking, Row, facts_of, name_among, shared_facts
+from rcd_mm.report.sheets import EXTRA_DATA_HEADING, Cell, Sheet, fairness_notes, numbered, tuning_text
 from rcd_runtime.utils.constants import ALL_TIERS
 from rcd_runtime.utils.progress import log
 
@@ -124,12 +124,8 @@ def _describe(data: str, splits: Sequence[Ranking]) -> list[str]:
 
 
 def _remarks(row: Row) -> list[str]:
-    remarks = list(row.approximations)
-    if row.method.get("fidelity") == "reconstructed":
-        remarks.insert(0, "reconstructed from its paper")
-    if tuning := row.record.get("tuning"):
-        remarks.append(f"tuned without test images, in {tuning['trials']} trials on {tuning['folds']} folds")
-    return remarks
+    reconstructed = ["reconstructed from its paper"] if row.method.get("fidelity") == "reconstructed" else []
+    return [*reconstructed, *row.approximations, *([tuning_text(row)] if "tuning" in row.record else [])]
 
 
 def _rows_by_label(splits: Sequence[Ranking]) -> dict[str, list[Row]]:
@@ -142,11 +138,7 @@ def _rows_by_label(splits: Sequence[Ranking]) -> dict[str, list[Row]]:
     facts = {row: lasting_facts(row) for ranking in splits for row in ranking.all_rows}
     rows_by_label = defaultdict(list)
     for ranking in splits:
-        labels = {}
-        for row in ranking.all_rows:
-            shared = shared_facts([each for other, each in facts.items() if other.title == row.title])
-            phrases = (text for key, text in facts[row].items() if text and key not in shared)
-            labels[row] = ", ".join([row.title, *phrases])
+        labels = {row: name_among(row, facts) for row in ranking.all_rows}
         counts = Counter(labels.values())
         for row, label in labels.items():
             rows_by_label[label if counts[label] == 1 else row.name].append(row)

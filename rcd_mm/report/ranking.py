@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, zip_longest
 from typing import Any, TypeVar
@@ -94,12 +94,12 @@ class Ranking:
 
 def rank_runs(runs: Sequence[Run]) -> list[Ranking]:
     """One ranking for each test set, in the order of their plan, or else by name."""
-    ordered = sorted(runs, key=lambda run: (run.record.get("data_order", 0), run.data_title, _split_of(run)))
+    ordered = sorted(runs, key=lambda r: (r.record.get("data_order", 0), r.data_title, split_of(r), r.fingerprint))
     return list(map(_rank, _grouped(ordered, lambda run: run.fingerprint)))
 
 
-def _split_of(run: Run) -> tuple[str, str]:
-    return run.record.get("dataset", {}).get("split") or "", run.fingerprint
+def split_of(run: Run) -> str:
+    return run.record.get("dataset", {}).get("split") or ""
 
 
 def protocol(run: Run) -> dict[str, str]:
@@ -174,9 +174,14 @@ def _name_rows(rows: Sequence[Row]) -> str:
     shared = shared_facts(list(facts.values()))
     for row in rows:
         row.setting = _joined(text for key, text in facts[row].items() if key not in shared and key != "score")
-        of_method = shared_facts([facts[other] for other in rows if other.title == row.title])
-        row.name = _joined([row.title, *(text for key, text in facts[row].items() if key not in of_method)])
+        row.name = name_among(row, facts)
     return _joined(text for key, text in shared.items() if key not in ("score", "data"))
+
+
+def name_among(row: Row, facts: Mapping[Row, dict[str, str]]) -> str:
+    """The row's method, with those of its facts in which that method's rows differ."""
+    shared = shared_facts([each for other, each in facts.items() if other.title == row.title])
+    return _joined([row.title, *(text for key, text in facts[row].items() if key not in shared)])
 
 
 def _differing_settings(rows: Sequence[Row]) -> list[dict[str, str]]:
@@ -245,7 +250,7 @@ def find_grids(rows: Sequence[Row]) -> list[Grid]:
             score = "" if SCORE_OPTION in varied else first.record["score"]
             grids.append(
                 Grid(
-                    title=", ".join(filter(None, [first.title, first.record.get("backbone"), score])),
+                    title=_joined([first.title, first.record.get("backbone", ""), score]),
                     options=[option_name(key) for key in varied],
                     values=[values[key] for key in varied],
                     rows=dict(zip(zip(down, across, strict=True), family, strict=True)),

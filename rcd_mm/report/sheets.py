@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rcd_mm.evaluation.predictions import MERGED_TIER
 from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, significance, tier_families, tier_title
 from rcd_mm.report.published import CREDIT, SPEED
-from rcd_mm.report.ranking import RANKED_BY, Ranking, Row, counted, option_name
+from rcd_mm.report.ranking import RANKED_BY, Ranking, Row, counted, option_name, split_of
 from rcd_runtime.utils.constants import ALL_TIERS
 
 EXTRA_DATA_HEADING = "With extra training data"
@@ -54,15 +54,10 @@ def sheets(ranking: Ranking) -> list[Sheet]:
             _figure_sheet(ranking, f"{TITLES[name]} by tier", {f"{name}/{tier}": tier_title(tier) for tier in shown})
             for name in ("auroc", "oscr", "macro_f1")
         ]
-    rates = {"accept_rate": "known accepted"} | {
-        f"reject_rate/{tier}": f"{tier_title(tier)} rejected" for tier in tiers
-    }
-    if len(tiers) == 1:
-        rates[f"reject_rate/{ALL_TIERS}"] = "unknown rejected"
+    names = {tier: tier_title(tier) if len(tiers) > 1 else "unknown" for tier in tiers}
+    rates = {"accept_rate": "known accepted"} | {f"reject_rate/{tier}": f"{names[tier]} rejected" for tier in tiers}
     found.append(_figure_sheet(ranking, "Known images accepted and unknown images rejected", rates))
-    unsure = {"unsure_rate": "known"} | {
-        f"unsure_rate/{tier}": tier_title(tier) if len(tiers) > 1 else "unknown" for tier in tiers
-    }
+    unsure = {"unsure_rate": "known"} | {f"unsure_rate/{tier}": names[tier] for tier in tiers}
     found.append(_figure_sheet(ranking, "Images that are accepted but unsure, and so get no class", unsure))
     return [sheet for sheet in found if sheet]
 
@@ -74,7 +69,7 @@ def describe_test_set(ranking: Ranking) -> str:
     by_tier = f" ({', '.join(f'{tier_title(tier)} {count:,}' for tier, count in counts.items())})" if counts else ""
     scope = "Every row" if len(ranking.all_rows) > 1 else "Setting"
     setting = f" {scope}: {ranking.shared_setting}." if ranking.shared_setting else ""
-    split = run.record.get("dataset", {}).get("split")
+    split = split_of(run)
     return (
         f"Test set {run.fingerprint[:8]}{f', split {split}' if split else ''}: "
         f"{counted(len(run.predictions.known_rows()), 'known image')} and "
@@ -104,7 +99,9 @@ def finding(ranking: Ranking) -> str:
 
 def notes(ranking: Ranking) -> list[str]:
     found = [f"[{number}] {text}" for text, number in numbered(row.approximations for row in ranking.all_rows).items()]
-    found += [f"{row.name} was {_tuning_text(row)}." for row in ranking.all_rows if "tuning" in row.record]
+    for row in (row for row in ranking.all_rows if "tuning" in row.record):
+        chosen = ", ".join(f"{option_name(key)}={value}" for key, value in row.record["tuning"]["chosen"].items())
+        found.append(f"{row.name} was {tuning_text(row)} of the known classes, which chose {chosen}.")
     found += fairness_notes(ranking.all_rows)
     if ranking.extra_data_rows:
         found.append("Methods with extra training data are ranked and tested only among themselves.")
@@ -115,13 +112,9 @@ def notes(ranking: Ranking) -> list[str]:
     return found
 
 
-def _tuning_text(row: Row) -> str:
+def tuning_text(row: Row) -> str:
     tuning = row.record["tuning"]
-    chosen = ", ".join(f"{option_name(key)}={value}" for key, value in tuning["chosen"].items())
-    return (
-        f"tuned without test images, in {counted(tuning['trials'], 'trial')} on {tuning['folds']} folds of the known "
-        f"classes, which chose {chosen}"
-    )
+    return f"tuned without test images, in {counted(tuning['trials'], 'trial')} on {tuning['folds']} folds"
 
 
 def fairness_notes(rows: Sequence[Row]) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rcd_mm.evaluation.summary import significance
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, overview
-from rcd_mm.report.ranking import Ranking, Row, rank_runs
+from rcd_mm.report.ranking import Ranking, Row, rank_runs, split_of
 from rcd_mm.report.sheets import (
     HOW_TO_READ,
     SEPARATE_TEST_SETS,
@@ -171,7 +171,7 @@ def _csv_line(row: Row) -> dict[str, object]:
             line |= {f"{key}:low": row.intervals[key].low, f"{key}:high": row.intervals[key].high}
         if key in row.published:
             line[f"{key}:paper"] = row.published[key]
-    line["split"] = row.record.get("dataset", {}).get("split")
+    line["split"] = split_of(run)
     line["tuned"] = json.dumps(row.record["tuning"]["chosen"], ensure_ascii=False) if "tuning" in row.record else None
     return {column: None if isinstance(value, float) and math.isnan(value) else value for column, value in line.items()}
 

@@ -17,7 +17,7 @@ from rcd_mm.apis.model import Model
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, assessment_of, describe
 from rcd_mm.inspection.candidates import find_candidates
 from rcd_mm.inspection.explanation import score_percentile, verdict_in_words
-from rcd_mm.inspection.inspector import Embedded, HashedOnce, ModelInspector
+from rcd_mm.inspection.inspector import Embedded, ModelInspector
 from rcd_mm.osr.calibration import decisions_by_level
 from rcd_mm.osr.decision import Decision
 from rcd_mm.reviewing.decisions import fits_in_a_row
@@ -36,13 +36,12 @@ from rcd_runtime.utils.threads import batched
 
 LEVELS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)
 _FIGURES_AT_A_LEVEL = ("verdict", "accepted", "answered", "wrong_among_accepted", "unknown_rejected")
-
-Json = dict[str, Any]
 NEIGHBOURS = 6
 _FIRST_CHUNK, _LARGEST_CHUNK = 64, 2048
 _KEPT_PICTURES = 64
 _REJECTED = str(VERDICTS.index("unknown"))
 
+Json = dict[str, Any]
 Result = TypeVar("Result")
 
 
@@ -105,7 +104,7 @@ class Levels:
         }
 
 
-def suspects_of(model: Model, photos: ReviewPhotos) -> list[Json] | None:
+def _suspects(model: Model, photos: ReviewPhotos) -> list[Json] | None:
     """The rows of the model's audit, or None if it has none. Their paths are never opened: photos are found by key."""
     if not (model.folder / AUDIT_FILE).is_file():
         return None
@@ -186,14 +185,12 @@ class ModelAnswers:
 
     def _read(self) -> None:
         """Answer for the photos whose features are cached, and then, a batch at a time, for the others."""
-        start, size, slow = 0, _FIRST_CHUNK, list[tuple[int, HashedOnce]]()
+        start, size, slow = 0, _FIRST_CHUNK, list[int]()
         while start < self._photos.new_photos and not self.is_abandoned:
             stop = min(start + size, self._photos.new_photos)
-            samples, quick = list(map(HashedOnce, self._photos.paths[start:stop])), list[tuple[int, HashedOnce]]()
-            cached = self._lock.run(self._inspector.is_cached, samples)
-            for photo, is_cached in zip(enumerate(samples, start), cached, strict=True):
-                (quick if is_cached else slow).append(photo)
-            self._answer(quick)
+            cached = self._lock.run(self._inspector.is_cached, self._photos.paths[start:stop])
+            self._answer([photo for photo, is_cached in enumerate(cached, start) if is_cached])
+            slow += [photo for photo, is_cached in enumerate(cached, start) if not is_cached]
             if not self.read:  # Something to look at, while the rest are hashed.
                 self._answer(slow[:BATCH_SIZE])
                 del slow[:BATCH_SIZE]
@@ -203,14 +200,14 @@ class ModelAnswers:
             self._answer(batch)
         self.is_finished = True
 
-    def _answer(self, batch: Sequence[tuple[int, HashedOnce]]) -> None:
-        if not batch or self.is_abandoned:
+    def _answer(self, photos: Sequence[int]) -> None:
+        if not photos or self.is_abandoned:
             return
-        (photos, samples), embedded = zip(*batch, strict=True), {}
-        for photo, outcome in zip(photos, self._lock.run(self._inspector.embed, samples), strict=True):
+        paths, embedded = [self._photos.paths[photo] for photo in photos], {}
+        for photo, path, outcome in zip(photos, paths, self._lock.run(self._inspector.embed, paths), strict=True):
             if isinstance(outcome, RCDError):
                 self._faults[photo] = portable(str(outcome))
-            elif not fits_in_a_row(path := self._photos.paths[photo]):
+            elif not fits_in_a_row(path):
                 self._faults[photo] = portable(f"A CSV file cannot hold the name {path!r}. Rename the file.")
             else:
                 self._photos.identify(photo, outcome.key)
@@ -261,6 +258,11 @@ class ModelAnswers:
         }
         unreadable = [self._faults[photo] for photo in read if photo in self._faults]
         return {"model": self.number, "end": start + len(read), "photos": columns, "unreadable": unreadable}
+
+    def training(self) -> Json:
+        """The audit's suspects, or None without an audit, and the answers for the photos that set the threshold."""
+        suspects = _suspects(self.model, self._photos)
+        return {"model": self.number, "suspects": suspects, "held_out": self.levels.held_out(self._photos)}
 
     def clusters(self, level: int) -> Json:
         """The photos that are rejected at the level with this index, and that the model has not learnt, by cluster."""

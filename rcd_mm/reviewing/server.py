@@ -2,11 +2,12 @@
 
 import json
 import secrets
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import Body, Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi import Body, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -32,9 +33,10 @@ def as_json(value: Any, status: int = 200) -> Response:
     return Response(json.dumps(value, separators=(",", ":"), allow_nan=False), status, media_type="application/json")
 
 
-def as_picture(jpeg: bytes) -> Response:
-    # Each run has an address of its own, so the browser cannot hold a picture of an earlier one.
-    return Response(jpeg, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600, immutable"})
+def _found(choices: Mapping[str, Any], name: str) -> Any:
+    if name not in choices:
+        raise HTTPException(404)
+    return choices[name]
 
 
 class LocalOnlyMiddleware:
@@ -76,15 +78,15 @@ class LocalOnlyMiddleware:
 
 
 def create_app(session: ReviewSession, secret: str) -> ASGIApp:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app, photos = FastAPI(openapi_url=None, redirect_slashes=False), session.photos
     files = {path.name: path for path in PAGE.iterdir() if path.suffix in _MEDIA_TYPES}
-
-    async def given_photo(photo: int) -> int:
-        if not session.photos.is_readable(photo):
-            raise HTTPException(404)
-        return photo
-
-    Photo = Annotated[int, Depends(given_photo)]
+    states = {
+        "status": session.status,
+        "model": session.model,
+        "training": lambda: session.answers.training(),
+        "decisions": session.decisions,
+        "update": lambda: session.outcome,
+    }
 
     @app.exception_handler(RCDError)
     @app.exception_handler(OSError)
@@ -100,63 +102,41 @@ def create_app(session: ReviewSession, secret: str) -> ASGIApp:
     def say_stopping(request: Request, error: Exception) -> Response:
         return as_json({"error": "rcd review is stopping."}, 503)
 
-    @app.get("/api/status")
-    def status() -> Response:
-        return as_json(session.status())
-
-    @app.get("/api/model")
-    def model() -> Response:
-        return as_json(session.model())
-
     @app.get("/api/answers")
     def answers(start: Annotated[int, Query(ge=0)] = 0) -> Response:
         return as_json(session.answers.rows(start))
-
-    @app.get("/api/training")
-    def training() -> Response:
-        return as_json(session.training())
 
     @app.get("/api/groups")
     def groups(level: int) -> Response:
         return as_json(session.answers.clusters(level))
 
-    @app.get("/api/decisions")
-    def decisions() -> Response:
-        return as_json(session.decisions())
+    @app.get("/api/{name}")
+    def state(name: str) -> Response:
+        return as_json(_found(states, name)())
 
     @app.post("/api/decisions")
     def decide(changes: Annotated[list[Change], Body(embed=True)]) -> Response:
         return as_json(session.decide(changes))
 
-    @app.get("/api/update")
-    def outcome() -> Response:
-        return as_json(session.outcome)
-
     @app.post("/api/update")
     def update(level: Annotated[float | None, Body(embed=True, gt=0, lt=1)] = None) -> Response:
         return as_json({"number": session.start_update(level)})
 
-    @app.get("/api/photos/{photo}/thumbnail")
-    def thumbnail(photo: Photo) -> Response:
-        return as_picture(session.photos.thumbnail(photo))
-
-    @app.get("/api/photos/{photo}/large")
-    def large(photo: Photo) -> Response:
-        return as_picture(session.photos.large(photo))
-
-    @app.get("/api/photos/{photo}/regions")
-    def regions(photo: Photo) -> Response:
-        return as_picture(session.answers.regions(photo))
-
-    @app.get("/api/photos/{photo}/explanation")
-    def explanation(photo: Photo) -> Response:
-        return as_json(session.answers.explanation(photo))
+    @app.get("/api/photos/{photo}/{view}")
+    def photo_view(photo: int, view: str) -> Response:
+        if not photos.is_readable(photo):
+            raise HTTPException(404)
+        if view == "explanation":
+            return as_json(session.answers.explanation(photo))
+        pictures = {"thumbnail": photos.thumbnail, "large": photos.large, "regions": session.answers.regions}
+        # Each run has an address of its own, so the browser cannot hold a picture of an earlier one.
+        headers = {"Cache-Control": "private, max-age=3600, immutable"}
+        return Response(_found(pictures, view)(photo), media_type="image/jpeg", headers=headers)
 
     @app.get("/")
     @app.get("/{name}")
     async def page(name: str = "index.html") -> Response:
-        if name not in files:
-            raise HTTPException(404)
-        return Response(files[name].read_bytes(), media_type=_MEDIA_TYPES[files[name].suffix])
+        file = _found(files, name)
+        return Response(file.read_bytes(), media_type=_MEDIA_TYPES[file.suffix])
 
     return LocalOnlyMiddleware(app, secret)

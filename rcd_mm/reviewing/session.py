@@ -11,7 +11,7 @@ from pathlib import Path
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.update import Update, update, why_not_updatable
 from rcd_mm.fitting.additions import class_called
-from rcd_mm.reviewing.answers import FairLock, Json, ModelAnswers, message_of, suspects_of
+from rcd_mm.reviewing.answers import FairLock, Json, ModelAnswers, message_of
 from rcd_mm.reviewing.decisions import DecisionsFile, Labels, clean_label
 from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_runtime.data.catalogue import Catalogue
@@ -100,12 +100,6 @@ class ReviewSession:
         }
         texts = {key: text and portable(text) for key, text in texts.items()}
         return {"model": answers.number, **answers.levels.figures, **texts}
-
-    def training(self) -> Json:
-        """The audit's suspects, or None without an audit, and the answers for the photos that set the threshold."""
-        answers = self.answers
-        suspects = suspects_of(answers.model, self.photos)
-        return {"model": answers.number, "suspects": suspects, "held_out": answers.levels.held_out(self.photos)}
 
     def _labels(self) -> Labels:
         """The file's labels. The revision rises whenever they, or the photos and classes that they refer to, change."""
