@@ -137,7 +137,8 @@ def describe_threshold(threshold: Threshold | None) -> str:
     if threshold.rule == "conformal":
         claim = f"On average, a threshold set this way accepts at least {level} of future photos of the known classes"
     else:
-        claim = f"The rule {threshold.rule} aims to accept {level} of future photos of the known classes"
+        outcome = "accept and classify correctly" if threshold.rule == "paper_correct" else "accept"
+        claim = f"The rule {threshold.rule} aims to {outcome} {level} of future photos of the known classes"
     return (
         f"{claim}, if they resemble the {threshold.images:,} held-out ones{kind}. With that many, the share for this "
         f"one model lies between {low:.1%} and {high:.1%}, nine times out of ten. Nothing is promised about unknown "

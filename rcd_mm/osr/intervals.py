@@ -87,12 +87,20 @@ def paired_delong(first: Components, second: Components) -> Comparison:
     """DeLong's paired test of first minus second, on the same images in the same order."""
     gap = Components(first.known - second.known, first.unknown - second.unknown)
     error = math.sqrt(gap.variance)
-    # A constant gap leaves rounding noise as its variance, which must not pass for certainty.
+    return Comparison(gap.value, Interval(gap.value - Z_95 * error, gap.value + Z_95 * error), z_test(gap.value, error))
+
+
+def z_test(gap: float, error: float) -> float:
+    """The two-sided p-value of a gap with this standard error.
+
+    A constant gap leaves rounding noise as its error, which must not pass for certainty.
+
+    >>> round(z_test(-1.96, 1), 3), z_test(0, 0), z_test(0.1, 1e-17)
+    (0.05, 1.0, nan)
+    """
     if error > 1e-12:
-        p_value = math.erfc(abs(gap.value) / error / math.sqrt(2))
-    else:
-        p_value = 1.0 if abs(gap.value) < 1e-12 else math.nan
-    return Comparison(gap.value, Interval(gap.value - Z_95 * error, gap.value + Z_95 * error), p_value)
+        return math.erfc(abs(gap) / error / math.sqrt(2))
+    return 1.0 if abs(gap) < 1e-12 else math.nan
 
 
 def share_interval(hits: ArrayLike) -> Interval:

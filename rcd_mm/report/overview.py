@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rcd_mm.evaluation.summary import LOWER_IS_BETTER, TITLES, summarise, tier_families, tier_title
-from rcd_mm.osr.intervals import SIGNIFICANCE, Components, Spread, holm, spread
+from rcd_mm.osr.intervals import SIGNIFICANCE, Components, Spread, holm, spread, z_test
 from rcd_mm.report.published import CREDIT
 from rcd_mm.report.ranking import Ranking, Row, facts_of, name_among, shared_facts
 from rcd_mm.report.sheets import EXTRA_DATA_HEADING, Cell, Sheet, fairness_notes, numbered, tuning_text
@@ -189,8 +189,7 @@ def _p_value(first: Sequence[Row], second: Sequence[Row], key: str) -> float:
     ]
     if not gaps:
         return math.nan
-    gap, error = abs(fmean(each.value for each in gaps)), fmean(math.sqrt(each.variance) for each in gaps)
-    return math.erfc(gap / error / math.sqrt(2)) if error > 1e-12 else float(gap < 1e-12)
+    return z_test(fmean(each.value for each in gaps), fmean(math.sqrt(each.variance) for each in gaps))
 
 
 def _metric_notes(keys: Sequence[str], row: Row) -> list[str]:

@@ -1,6 +1,6 @@
 """The counterfactual pool, and the sources that fill it."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from mmpretrain.registry import MODELS
@@ -37,7 +37,7 @@ class CounterfactualBranch(nn.Sequential):
 
     def become_constant(self, features: Tensor) -> None:
         """From now on, give every image the mean counterfactual of these N x d features."""
-        mean, (*_, writing) = self(features).mean(0), self
+        mean, writing = self(features).mean(0), cast(nn.Linear, self[-1])
         writing.weight.zero_()
         writing.bias.copy_(mean)
 
