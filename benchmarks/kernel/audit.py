@@ -19,7 +19,7 @@ from torch import Tensor
 
 from rcd_mm.osr.audit.findings import OUTLIER, WRONG_LABEL, Finding, audit
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
-from rcd_mm.osr.kernel import KernelFit, kernel_outputs, unit_rows
+from rcd_mm.osr.kernel import KernelSolution, kernel_outputs, unit_rows
 from rcd_mm.osr.thresholds import fit_threshold
 
 OUTLIER_SHARE, WRONG_SHARE, LEVEL = 0.04, 0.05, 0.95
@@ -45,7 +45,7 @@ class Fitted:
     def __init__(self, photos: Photos) -> None:
         self.photos = photos
         self.groups = find_near_duplicates(*photos, torch.full_like(photos.labels, -1))
-        fit = KernelFit(*photos, photos.classes, self.groups)
+        fit = KernelSolution(*photos, photos.classes, self.groups)
         self.state, self.answers = fit.state, fit.left_out()
         self.threshold = fit_threshold(self.answers.scores.numpy(), LEVEL).value
 

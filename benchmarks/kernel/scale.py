@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
-from rcd_mm.osr.kernel import KernelFit, kernel_outputs
+from rcd_mm.osr.kernel import KernelSolution, kernel_outputs
 
 CASES = ("1620x54", "10000x100", "100000x100", "20000x5000x1024")
 FRESH_PHOTOS = 2000
@@ -45,7 +45,7 @@ def measure(photos: int, classes: int, width: int = 384) -> dict[str, str]:
         return result
 
     groups = timed("near-duplicates", lambda: find_near_duplicates(features, labels, torch.full_like(labels, -1)))
-    fit = timed("fit", lambda: KernelFit(features, labels, classes, groups))
+    fit = timed("fit", lambda: KernelSolution(features, labels, classes, groups))
     answers = timed("left out", fit.left_out)
     timed("classes left out", fit.class_left_out)
     timed("one answer", lambda: kernel_outputs(fit.state, fresh[:1]))

@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, NearDuplicateRule, find_near_duplicates
-from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelFit, kernel_outputs
+from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelSolution, kernel_outputs
 from rcd_mm.osr.metrics import oscr
 from rcd_mm.osr.thresholds import fit_threshold
 
@@ -75,7 +75,7 @@ def near_duplicates(features: Tensor, labels: Tensor, rule: NearDuplicateRule | 
 
 
 def kernel_head(features: Tensor, labels: Tensor, new: Tensor, **changes: float) -> tuple[Tensor, Tensor]:
-    fit = KernelFit(features, labels, int(labels.max()) + 1, settings=replace(DEFAULT_SETTINGS, **changes))
+    fit = KernelSolution(features, labels, int(labels.max()) + 1, settings=replace(DEFAULT_SETTINGS, **changes))
     logits, scores = kernel_outputs(fit.state, new)
     return logits.argmax(1), scores
 
@@ -137,12 +137,12 @@ def open_set_oscr(photos: Photos, head: Head) -> float:
     return float(np.mean(results))
 
 
-def accepted(fit: KernelFit, new: Tensor) -> Tensor:
+def accepted(fit: KernelSolution, new: Tensor) -> Tensor:
     return kernel_outputs(fit.state, new)[1] >= fit_threshold(fit.left_out().scores.numpy(), LEVEL).value
 
 
-def grouped_fit(features: Tensor, labels: Tensor, rule: NearDuplicateRule | None = DEFAULT_RULE) -> KernelFit:
-    return KernelFit(features, labels, int(labels.max()) + 1, near_duplicates(features, labels, rule))
+def grouped_fit(features: Tensor, labels: Tensor, rule: NearDuplicateRule | None = DEFAULT_RULE) -> KernelSolution:
+    return KernelSolution(features, labels, int(labels.max()) + 1, near_duplicates(features, labels, rule))
 
 
 def accept_rates(photos: Photos, rule: NearDuplicateRule | None) -> Iterator[tuple[str, float]]:

@@ -28,6 +28,7 @@ from rcd_runtime.utils.files import write_json, write_text
 from rcd_runtime.utils.progress import log
 
 SETTINGS_FILE = "settings.json"
+_OUR_CHOICES = "method.ours"
 ERROR_FILE = "error.txt"
 
 
@@ -136,7 +137,9 @@ def results_of(run: PlannedRun, out: Path) -> list[Run]:
 
 def _refuse_other_settings(settings: dict[str, str], folder: Path) -> None:
     path = folder / SETTINGS_FILE
-    if change := first_change(json.loads(path.read_bytes()) if path.is_file() else {}, settings):
+    stored = json.loads(path.read_bytes()) if path.is_file() else {}
+    # A result stays valid when we revise a reconstruction. Tables keep the two versions in rows of their own.
+    if change := first_change(stored | {_OUR_CHOICES: ""}, settings | {_OUR_CHOICES: ""}):
         key, then, now = change
         raise RCDError(
             f"{folder} was run with {key}={then}, and the plan now has {now}. "

@@ -18,7 +18,7 @@ from rcd_mm.osr.audit.findings import Finding, audit
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.calibration import decide, fit_confidence
 from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
-from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelFit, KernelSettings, kernel_outputs
+from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelSettings, KernelSolution, kernel_outputs
 from rcd_mm.osr.options import real_option
 from rcd_mm.osr.scores.logits import HeadScore
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
@@ -54,7 +54,7 @@ class _Solution:
 
     def __init__(self, rows: _Rows, classes: int, settings: KernelSettings, repelled: Tensor | None = None) -> None:
         self.rows = rows
-        self.kernel = KernelFit(rows.vectors, rows.labels, classes, rows.groups, settings, repelled)
+        self.kernel = KernelSolution(rows.vectors, rows.labels, classes, rows.groups, settings, repelled)
 
     @cached_property
     def answers(self) -> Answers:

@@ -71,7 +71,7 @@ DEFAULT_SETTINGS = KernelSettings()
 
 
 def kernel_outputs(state: Mapping[str, Tensor], features: Tensor) -> tuple[Tensor, Tensor]:
-    """The N x k logits and N scores of unscaled features, in the precision of a `KernelFit.state`. Exports to ONNX."""
+    """The N x k logits and N scores of unscaled features, in the precision of the state. Exports to ONNX."""
     points = _place(features.to(state["origin"].dtype), state["origin"], state["scale"])
     kernel = _gaussian_kernel(points, state["centres"])
     logits = kernel @ state["weights"]
@@ -82,7 +82,7 @@ def kernel_outputs(state: Mapping[str, Tensor], features: Tensor) -> tuple[Tenso
     return logits, logits.amax(1) - state["penalty"] * variances
 
 
-class KernelFit:
+class KernelSolution:
     """The head, fitted on the CPU. Leaving rows out drops the centres among them, and keeps the width.
 
     Args:
@@ -93,7 +93,7 @@ class KernelFit:
         settings: The hyperparameters.
         repelled: Marks the rows of no class whose targets are -1 instead of 0. They lower all logits near them alike.
 
-    >>> fit = KernelFit(torch.tensor([[9.0, 1], [8, 2], [1, 9], [2, 8]]), torch.tensor([0, 0, 1, 1]), 2)
+    >>> fit = KernelSolution(torch.tensor([[9.0, 1], [8, 2], [1, 9], [2, 8]]), torch.tensor([0, 0, 1, 1]), 2)
     >>> fit.left_out().closest.tolist()
     [0, 0, 1, 1]
     """

@@ -13,7 +13,7 @@ from sklearn.kernel_ridge import KernelRidge
 from torch.nn.functional import normalize
 
 from rcd_mm.osr import kernel
-from rcd_mm.osr.kernel import CENTRE_JITTER, DEFAULT_SETTINGS, KERNEL_STATE, KernelFit, kernel_outputs
+from rcd_mm.osr.kernel import CENTRE_JITTER, DEFAULT_SETTINGS, KERNEL_STATE, KernelSolution, kernel_outputs
 from rcd_runtime.utils.errors import RCDError
 
 quick = settings(derandomize=True, max_examples=10, deadline=None, database=None)
@@ -69,7 +69,7 @@ def refitted(fit, features, labels, queries):
 def test_equals_scikit_learn():
     features, labels = photos(700)
     train, queries = normalize(features.double()).split([600, 100])
-    logits, scores = kernel_outputs(KernelFit(features[:600], labels[:600], 4).state, features[600:])
+    logits, scores = kernel_outputs(KernelSolution(features[:600], labels[:600], 4).state, features[600:])
     width = DEFAULT_SETTINGS.width * pdist(train[labels[:600] >= 0], "cosine").mean()
     targets = targets_of(labels[:600]).numpy()
     ridge = KernelRidge(alpha=NOISE, kernel="rbf", gamma=0.5 / width).fit(train.numpy(), targets)
@@ -82,7 +82,7 @@ def test_equals_scikit_learn():
 @every_form
 def test_predictions_equal_the_textbook_formulas(form):
     features, labels = photos(90)
-    fit = KernelFit(features[:70], labels[:70], 4, settings=FORMS[form])
+    fit = KernelSolution(features[:70], labels[:70], 4, settings=FORMS[form])
     assert fit.form == form
     logits, scores = kernel_outputs(fit.state, features[70:])
     expected, variances = refitted(fit, features[:70], labels[:70], features[70:])
@@ -93,7 +93,7 @@ def test_predictions_equal_the_textbook_formulas(form):
 def test_centres_at_every_photo_give_the_exact_model():
     features, labels = photos(700, width=64)
     exact, nystrom = (
-        kernel_outputs(KernelFit(features[:600], labels[:600], 4, settings=each).state, features[600:])
+        kernel_outputs(KernelSolution(features[:600], labels[:600], 4, settings=each).state, features[600:])
         for each in (FORMS["exact"], replace(FORMS["centres"], centres=600))
     )
     assert_near(nystrom[0], exact[0], 0.01)
@@ -116,7 +116,7 @@ GROUPINGS = {
 def test_leaving_out_equals_refitting(form, grouping, chunk_rows, monkeypatch):
     monkeypatch.setattr("rcd_mm.osr.kernel.CHUNK_ROWS", chunk_rows)
     (features, labels), groups = photos(), GROUPINGS[grouping]
-    fit = KernelFit(features, labels, 4, groups, FORMS[form])
+    fit = KernelSolution(features, labels, 4, groups, FORMS[form])
     answers = fit.left_out()
     for group in groups.unique():
         out = groups == group
@@ -129,7 +129,7 @@ def test_leaving_out_equals_refitting(form, grouping, chunk_rows, monkeypatch):
 @pytest.mark.parametrize("count", [70, 130], ids=["small classes", "classes larger than the centres"])
 def test_leaving_a_class_out_equals_refitting(form, count):
     features, labels = photos(count)
-    fit = KernelFit(features, labels, 4, settings=FORMS[form])
+    fit = KernelSolution(features, labels, 4, settings=FORMS[form])
     scores = fit.class_left_out()
     assert torch.equal(scores.isnan(), labels == -1)
     for label in range(4):
@@ -140,13 +140,13 @@ def test_leaving_a_class_out_equals_refitting(form, count):
 
 def test_a_centre_scores_no_higher_than_other_photos_when_left_out():
     features, labels = photos(600, width=64)
-    fit = KernelFit(features[:300], labels[:300], 4, settings=replace(FORMS["centres"], centres=150))
+    fit = KernelSolution(features[:300], labels[:300], 4, settings=replace(FORMS["centres"], centres=150))
     assert_near(fit.left_out().scores.mean(), kernel_outputs(fit.state, features[300:])[1].mean(), 0.02)
 
 
 def test_leaves_out_a_sample_of_very_many_classes(monkeypatch):
     features, labels = photos()
-    fit = KernelFit(features, labels, 4, settings=FORMS["centres"])
+    fit = KernelSolution(features, labels, 4, settings=FORMS["centres"])
     whole = fit.class_left_out()
     monkeypatch.setattr(kernel, "MOST_CLASSES_LEFT_OUT", 2)
     torch.testing.assert_close(fit.class_left_out(), whole.where(labels % 2 == 0, math.nan), equal_nan=True)
@@ -159,8 +159,8 @@ def test_ignores_the_order_and_the_length_of_rows(seed, count):
     generator = torch.Generator().manual_seed(seed)
     groups, order = torch.randint(20, (count,), generator=generator), torch.randperm(count, generator=generator)
     lengths = 10 ** (6 * torch.rand(count, 1, generator=generator) - 3)
-    fit = KernelFit(features, labels, 4, groups)
-    other = KernelFit((features * lengths)[order], labels[order], 4, groups[order])
+    fit = KernelSolution(features, labels, 4, groups)
+    other = KernelSolution((features * lengths)[order], labels[order], 4, groups[order])
     assert_near(other.left_out().scores, fit.left_out().scores[order])
     assert_near(kernel_outputs(other.state, features)[0], kernel_outputs(fit.state, features)[0])
 
@@ -171,7 +171,7 @@ def test_neither_reads_nor_moves_the_global_random_state(form):
         states = []
         for seed in (1, 2):
             before = torch.manual_seed(seed).get_state()
-            states.append(KernelFit(*photos(), 4, settings=FORMS[form]).state)
+            states.append(KernelSolution(*photos(), 4, settings=FORMS[form]).state)
             assert torch.equal(torch.get_rng_state(), before)
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
@@ -180,7 +180,7 @@ def test_neither_reads_nor_moves_the_global_random_state(form):
 def test_float32_holds_when_all_features_point_one_way(form):
     features, labels = photos(300, width=64)
     features = features + 100  # every cosine is above 0.999
-    fit = KernelFit(features[:250], labels[:250], 4, settings=FORMS[form])
+    fit = KernelSolution(features[:250], labels[:250], 4, settings=FORMS[form])
     logits, variances = refitted(fit, features[:250], labels[:250], features[250:])
     assert_near(kernel_outputs(fit.state, features[250:])[1], logits.amax(1) - WEIGHT * variances, 1e-4)
 
@@ -198,7 +198,7 @@ def test_float32_holds_when_all_features_point_one_way(form):
     ids=["one photo a class", "two photos", "one photo", "identical", "zeros"],
 )
 def test_degenerate_photos_give_finite_answers(form, features, labels):
-    fit = KernelFit(features, torch.tensor(labels), max(labels) + 1, settings=FORMS[form])
+    fit = KernelSolution(features, torch.tensor(labels), max(labels) + 1, settings=FORMS[form])
     results = [*fit.state.values(), *kernel_outputs(fit.state, features), *fit.left_out(), fit.class_left_out()]
     assert all(result.isfinite().all() for result in results)
 
@@ -206,7 +206,7 @@ def test_degenerate_photos_give_finite_answers(form, features, labels):
 @every_form
 def test_rejects_far_off_features_and_photos_of_no_class(form):
     features, labels = photos(300, width=32, spread=0.4)
-    fit = KernelFit(features[:200], labels[:200], 4, settings=FORMS[form])
+    fit = KernelSolution(features[:200], labels[:200], 4, settings=FORMS[form])
     threshold = fit.left_out().scores[labels[:200] >= 0].quantile(0.05)
     far_off = torch.randn(50, 32, generator=torch.Generator().manual_seed(1))
     accepted = kernel_outputs(fit.state, torch.cat([features[200:], far_off]))[1] >= threshold
@@ -220,7 +220,7 @@ def test_rejects_far_off_features_and_photos_of_no_class(form):
 )
 def test_the_state_stays_within_its_limit(count, classes, form, monkeypatch):
     monkeypatch.setattr(kernel, "STATE_VALUES", 100_000)
-    fit = KernelFit(*photos(count, classes), classes)
+    fit = KernelSolution(*photos(count, classes), classes)
     assert fit.form == form
     assert tuple(fit.state) == KERNEL_STATE
     assert all(tensor.dtype == torch.float32 for tensor in fit.state.values())
@@ -229,7 +229,9 @@ def test_the_state_stays_within_its_limit(count, classes, form, monkeypatch):
 
 def test_more_classes_than_centres_are_answered_as_by_the_nearest_class_mean():
     features, labels = photos(1000, classes=99, spread=1.0)
-    fit = KernelFit(features[:800], labels[:800], 99, settings=replace(FORMS["exact"], most_exact_photos=0, centres=50))
+    fit = KernelSolution(
+        features[:800], labels[:800], 99, settings=replace(FORMS["exact"], most_exact_photos=0, centres=50)
+    )
     means = normalize(targets_of(labels[:800], 99).T @ normalize(features[:800].double()))
     nearest = (features[800:].double() @ means.T).argmax(1)
     assert torch.equal(kernel_outputs(fit.state, features[800:])[0].argmax(1), nearest)
@@ -242,7 +244,7 @@ def test_class_means_export_to_onnx(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     features, labels = photos()
-    state = KernelFit(features, labels, 5, settings=FORMS["class means"]).state  # one class has no photo
+    state = KernelSolution(features, labels, 5, settings=FORMS["class means"]).state  # one class has no photo
 
     class Head(torch.nn.Module):
         def forward(self, features):
@@ -266,7 +268,7 @@ def test_class_means_export_to_onnx(tmp_path):
 )
 def test_explains_bad_input(features, labels, message):
     with pytest.raises(RCDError, match=message):
-        KernelFit(features, torch.tensor(labels), 2)
+        KernelSolution(features, torch.tensor(labels), 2)
 
 
 def test_repelled_rows_equal_scikit_learn_with_targets_of_minus_one():
@@ -277,14 +279,14 @@ def test_repelled_rows_equal_scikit_learn_with_targets_of_minus_one():
     targets = targets_of(labels[:70]) - repelled[:, None].double()
     ridge = KernelRidge(alpha=NOISE, kernel="rbf", gamma=0.5 / width).fit(train.numpy(), targets.numpy())
     for settings_of_form, tolerance in ((DEFAULT_SETTINGS, 1e-4), (replace(FORMS["centres"], centres=70), 0.01)):
-        fit = KernelFit(features[:70], labels[:70], 4, None, settings_of_form, repelled)
+        fit = KernelSolution(features[:70], labels[:70], 4, None, settings_of_form, repelled)
         assert_near(kernel_outputs(fit.state, features[70:])[0], ridge.predict(queries.numpy()), tolerance)
 
 
 @pytest.mark.parametrize("form", ["exact", "centres"])
 def test_repelled_rows_lower_the_scores_near_them_and_change_no_class(form):
     features, labels = photos()
-    plain, repelling = (KernelFit(features, labels, 4, None, FORMS[form], mask) for mask in (None, labels < 0))
+    plain, repelling = (KernelSolution(features, labels, 4, None, FORMS[form], mask) for mask in (None, labels < 0))
     before, after = plain.left_out(), repelling.left_out()
     assert after.closest.tolist() == before.closest.tolist()
     assert (after.scores - before.scores)[labels < 0].mean() < -0.5

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, KernelFit, kernel_outputs, unit_rows
+from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, KernelSolution, kernel_outputs, unit_rows
 from rcd_mm.osr.options import NonNegative, Positive, Share
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, register_score, rows_per_chunk
@@ -234,7 +234,7 @@ class Kernel(Score):
             features = torch.cat([features, data.outlier_features.to(features.device)])
             labels = torch.cat([labels, labels.new_full((len(data.outlier_features),), -1)])
         settings = replace(DEFAULT_SETTINGS, noise=self.noise, width=self.width, variance_weight=self.variance_weight)
-        state = KernelFit(features, labels, len(data.class_names), settings=settings).state
+        state = KernelSolution(features, labels, len(data.class_names), settings=settings).state
         return {name: tensor.to(features.device) for name, tensor in state.items()}
 
     def compute(self, outputs: Outputs) -> Tensor:

@@ -4,7 +4,7 @@ from sklearn.linear_model import Ridge
 
 from rcd_mm.osr.audit import findings as auditing
 from rcd_mm.osr.audit.findings import Finding, audit
-from rcd_mm.osr.kernel import KernelFit, unit_rows
+from rcd_mm.osr.kernel import KernelSolution, unit_rows
 
 WIDTH, CLASSES, PHOTOS = 384, 4, 160
 
@@ -27,7 +27,7 @@ def clean_with(features=None, labels=(), seed=0):
 
 def audited(features, labels, groups=None):
     groups = torch.arange(len(labels)) if groups is None else groups
-    return audit(features, labels, groups, KernelFit(features, labels, int(labels.max()) + 1, groups).left_out())
+    return audit(features, labels, groups, KernelSolution(features, labels, int(labels.max()) + 1, groups).left_out())
 
 
 def clear_outliers(findings):

@@ -6,7 +6,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from rcd_mm.osr.audit import near_duplicates
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
-from rcd_mm.osr.kernel import KernelFit, kernel_outputs
+from rcd_mm.osr.kernel import KernelSolution, kernel_outputs
 from rcd_runtime.utils.errors import RCDError
 
 quick = settings(derandomize=True, max_examples=15, deadline=None, database=None)
@@ -83,7 +83,7 @@ def test_the_groups_keep_the_promise_of_a_threshold():
     train = burst < 200
 
     def accepted(groups):
-        fit = KernelFit(features[train], labels[train], 4, groups)
+        fit = KernelSolution(features[train], labels[train], 4, groups)
         return (kernel_outputs(fit.state, features[~train])[1] >= fit.left_out().scores.quantile(0.05)).float().mean()
 
     assert accepted(None) < 0.6
