@@ -30,9 +30,9 @@ def images(photos):
 
 def fit(photos, out, method, finetune):
     training = {"train_dataloader.num_workers": 0, "train_cfg.precision": "fp32", **SHRUNK_PARTS.get(method, {})}
-    options = {} if method == "kernel" else training  # It has no training config.
-    tiny = {"backbone": BACKBONE, "weights": "none", "image_size": SIDE, "epochs": 4}
-    return rcd_mm.fit(photos, out, method=method, finetune=finetune, cfg_options=options, **tiny)
+    options = {} if method == "kernel" else {"cfg_options": training, "epochs": 4}  # It has no training.
+    tiny = {"backbone": BACKBONE, "weights": "none", "image_size": SIDE}
+    return rcd_mm.fit(photos, out, method=method, finetune=finetune, **options, **tiny)
 
 
 def answers_when_calibrated(images, monkeypatch):

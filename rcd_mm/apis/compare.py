@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rcd_mm.apis.configs import load_method
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, FitOptions
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FitOptions
 from rcd_mm.apis.kernel_fit import kernel_model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
@@ -27,7 +27,7 @@ from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
-DEFAULT_METHODS = (DEFAULT_METHOD, DEFAULT_NETWORK)
+DEFAULT_METHODS = (DEFAULT_METHOD, "rcd")
 DEFAULT_BACKBONES = (DEFAULT_BACKBONE, "google/siglip-base-patch16-224")
 
 

@@ -1,25 +1,33 @@
 """From a user's photos to a calibrated model that says how good it is."""
 
+import hashlib
+import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, FitOptions
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, FINETUNED_SCORE, FitOptions
 from rcd_mm.apis.kernel_fit import KernelFit
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
-from rcd_mm.fitting.origin import refuse_another_fit
+from rcd_mm.features.predictor import keys_of
+from rcd_mm.fitting.assessment import assessment_of
+from rcd_mm.fitting.frozen_checks import frozen_accuracy
+from rcd_mm.fitting.origin import describe_images, refuse_another_fit
 from rcd_mm.fitting.saving import save_fitted
 from rcd_mm.fitting.training_data import TrainingData
 from rcd_mm.store.model_files import holds_model, writing_model
-from rcd_mm.store.model_folder import FIT_FILES
+from rcd_mm.store.model_folder import FIT_FILES, load_model
 from rcd_mm.store.ownership import refuse_foreign
 from rcd_mm.store.unfinished_fit import UnfinishedFit
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.utils.progress import log
+
+_BACKBONE_KEYS = ("model.backbone.", "model.data_preprocessor.")
 
 
 def fit(
@@ -53,13 +61,13 @@ def fit(
         data: Class folders, a label file, a labelling tool's export, or a `Catalogue`.
         out: The folder to write.
         split: A split file or a published split's name, which says which classes are known.
-        method: A method's name or file. By default it is "kernel", or "rcd" if `finetune`, `epochs`, `score` or
-            `cfg_options` is given.
+        method: A method's name or file. By default it is "kernel", or "plain" with `finetune`.
         backbone: A model of timm or transformers.
         weights: A file with the backbone's weights, or "none" for random ones. By default they are downloaded.
-        finetune: Whether to train the backbone too.
+        finetune: Whether to train the backbone too. Without a `method`, the default model is saved instead unless the
+            network is right on more of the held-out photos.
         image_size: In pixels. By default it is the backbone's own, or 224.
-        epochs: How long a network trains.
+        epochs: How long a network trains. The kernel method refuses it.
         score: How to tell known from unknown. By default it is the method's.
         accept: The share of known photos to accept. By default it is 0.95, or what the photos allow.
         seed: Seeds a network's training and the choice of its held-out photos.
@@ -72,7 +80,7 @@ def fit(
         max_error: A cap on the share of wrong answers, which makes the least confident ones "unsure".
         keep_all: Whether to train also on photos that plainly belong to no class.
         columns: How to read a label file, as `--columns` says it.
-        flip: Whether a network trains on mirrored photos too.
+        flip: Whether a network trains on mirrored photos too, where they are found to keep their class.
 
     Returns:
         The saved model.
@@ -83,16 +91,21 @@ def fit(
         catalogue, unfinished = read_data(data, columns), UnfinishedFit(out)
         # A run that is stored in format 1 can only go on with the defaults that began it.
         is_format_1 = resume and unfinished.is_format_1(or_finished=not overwrite)
-        wants_network = is_format_1 or finetune or cfg_options or epochs is not None or score is not None
+        # In format 2, each of these options began RCD.
+        chose_rcd = finetune or cfg_options or epochs is not None or score is not None
+        if is_format_1 or (resume and chose_rcd and unfinished.began_with("name='rcd'")):
+            method = method or "rcd"
+        keeps_better = finetune and not method
+        names_score = score is not None or any(key.startswith("model.score") for key in cfg_options or ())
         options = FitOptions(
-            method=method or (DEFAULT_NETWORK if wants_network else DEFAULT_METHOD),
+            method=method or (FINETUNED_METHOD if finetune else DEFAULT_METHOD),
             backbone=backbone,
             weights=weights,
             finetune=finetune,
             image_size=image_size,
             resize=resize or ("crop" if is_format_1 else "whole"),
             epochs=epochs,
-            score=score,
+            score=FINETUNED_SCORE if keeps_better and not names_score else score,
             seed=seed,
             cfg_options=cfg_options or {},
             accept=accept,
@@ -104,16 +117,60 @@ def fit(
 
         job: KernelFit | NetworkFit
         if options.trains_network:
-            job = NetworkFit(options, photos, target, is_format_1)
+            flipped_so_far = unfinished.began_with("Flip'") if resume else None
+            job = NetworkFit(options, photos, target, is_format_1, flipped_so_far=flipped_so_far)
         else:
             job = KernelFit(options, photos, target)
+        rival = KernelFit(_frozen(options), photos, target) if keeps_better else None
         if holds_model(out) and not overwrite and not unfinished.was_started(job.request):
+            record = load_model(out)[1].record
+            job = rival if rival and record["frozen"] and record.get("choice") == _choice(job) else job
             refuse_another_fit(out, job.predictor.model, job.partition, options.targets, job.origin)
             log.info(f"{out} already holds the finished model.")
             return Model(out, device)
         if job.head:
             job.head.warn_of_findings()
         with unfinished.workplace(job.request, is_format_1) as work_dir:
-            files = job.finish(work_dir, resume)
-            save_fitted(job.predictor, job.head, job.partition.held_out, out, job.origin, files)
+            kept, files, remarks = _finish_and_compare(job, rival, work_dir, resume)
+            origin = kept.origin
+            if rival:
+                origin = replace(origin, record=origin.record | {"choice": _choice(job)})
+            save_fitted(kept.predictor, kept.head, kept.partition.held_out, out, origin, files, closing=remarks)
         return Model(out, device)
+
+
+def _frozen(options: FitOptions) -> FitOptions:
+    """The options of the default model on the same backbone."""
+    shared = {key: value for key, value in options.cfg_options.items() if key.startswith(_BACKBONE_KEYS)}
+    return replace(options, method=DEFAULT_METHOD, finetune=False, epochs=None, score=None, cfg_options=shared)
+
+
+def _choice(network: KernelFit | NetworkFit) -> dict[str, str]:
+    """For the record: the network that was set against the default model, and the photos that chose."""
+    recipe = hashlib.sha256(json.dumps(network.origin.recipe, sort_keys=True).encode()).hexdigest()[:8]
+    return {"network": recipe, "photos": describe_images(keys_of(network.partition.held_out))}
+
+
+def _finish_and_compare(
+    job: KernelFit | NetworkFit, rival: KernelFit | None, work_dir: Path, resume: bool
+) -> tuple[KernelFit | NetworkFit, dict[str, bytes], list[str]]:
+    """The fit to save, its files, and how a network compares with the frozen head. A `rival` wins a tie."""
+    frozen, held_out = rival or job, job.partition.held_out
+    if rival and not held_out:
+        log.warning("The photos are too few to hold any out and test a network, so the backbone was not trained.")
+        return rival, rival.finish(work_dir, resume), []
+    if isinstance(job, KernelFit) or not (frozen.head and held_out):
+        return job, job.finish(work_dir, resume), []
+    before = frozen_accuracy(frozen.head, frozen.predictor, held_out)
+    files, assessment = job.finish(work_dir, resume), assessment_of(job.predictor.model)
+    after = (assessment and assessment.accuracy) or 0.0
+    figures = (
+        f"On the same {len(held_out):,} held-out photos, the trained network names the right class for {after:.1%}, "
+        f"and the kernel head on the frozen backbone for {before:.1%}."
+    )
+    if rival and after <= before:
+        log.warning("Fine-tuning did not beat the frozen backbone, so the default model is saved in its place.")
+        return rival, rival.finish(work_dir, resume), [f"{figures} So the kernel head was kept, and fitted as usual."]
+    if after < before:
+        figures += " `rcd fit` without --method gives that head."
+    return job, files, [f"{figures} So the network was kept." if rival else figures]

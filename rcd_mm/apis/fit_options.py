@@ -20,8 +20,8 @@ from rcd_mm.store.plain_config import check_storable
 from rcd_runtime.utils.errors import RCDError
 
 DEFAULT_METHOD = "kernel"
-DEFAULT_NETWORK = "rcd"
-"""The method of a fit that names none, but gives an option that only a trained network can use."""
+FINETUNED_METHOD, FINETUNED_SCORE = "plain", "kernel"
+"""What did best with a trained backbone in docs/results.md, and so what `finetune` trains unless a method is named."""
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 RESIZES = ("whole", "crop")
 

@@ -18,7 +18,8 @@ from rcd_mm.store.description import Origin
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import data_name
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.progress import log
+
+_TRAINING_KEYS = ("model.train_cfg", "model.head.loss")
 
 
 def kernel_model(options: FitOptions, data: TrainingData, device: torch.device) -> tuple[Predictor, dict[str, Any]]:
@@ -27,13 +28,12 @@ def kernel_model(options: FitOptions, data: TrainingData, device: torch.device) 
         raise RCDError(
             "The kernel method trains no backbone. Drop --finetune, or drop --method and add --score kernel."
         )
-    if others := [key for key in options.cfg_options if not key.startswith("model.")]:
+    idle = [key for key in options.cfg_options if not key.startswith("model.") or key.startswith(_TRAINING_KEYS)]
+    if idle := idle + ["--epochs"] * (options.epochs is not None):
         raise RCDError(
-            f"The kernel method has no training config, so {quoted(others)} cannot apply. Only keys that start "
-            "with 'model.' can. `rcd train kernel/dinov2_folders` runs it from a config."
+            f"The kernel head is solved in one step, with no training, so {quoted(idle)} cannot apply. Leave that "
+            "out, or train a network with --finetune or with a --method such as rcd."
         )
-    if options.epochs is not None:
-        log.warning("The kernel method has no epochs, so --epochs has no effect.")
     cfg, backbone = load_method(options.method), options.chosen_backbone
     cfg.model.backbone, cfg.model.data_preprocessor = backbone.config, backbone.preprocessor
     options.shape_model(cfg)

@@ -17,6 +17,7 @@ from rcd_mm.engine.run_state import RunData, RunState, check_mixing
 from rcd_mm.engine.runner import open_runner
 from rcd_mm.engine.settings import inference_pipeline, model_config, origin_of
 from rcd_mm.features.predictor import Predictor
+from rcd_mm.fitting.frozen_checks import why_not_flip
 from rcd_mm.fitting.head import FittedHead
 from rcd_mm.fitting.training_data import TrainingData, usable_negatives
 from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, find_near_duplicates
@@ -41,6 +42,7 @@ class NetworkFit:
     """Making it builds the config and the network and audits the photos. `finish` trains and calibrates.
 
     A run of format 1 goes on as it began, with no audit, photo rule or negatives from its own data.
+    `flipped_so_far` says whether the run that is being resumed mirrors its photos.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class NetworkFit:
         device: torch.device,
         is_format_1: bool = False,
         audits: bool = True,
+        flipped_so_far: bool | None = None,
     ) -> None:
         data, given = replace(data, photo_rule={}) if is_format_1 else data, data.partition()
         self.cfg = cfg = _config(options, data, given, not is_format_1 and bool(data.selection().background()))
@@ -73,6 +76,11 @@ class NetworkFit:
             left_out += [sample.id for sample in self.head.outliers]
             if dataset.holdout and not given.held_out:
                 dataset.update(_holding_out_groups(self.head, data, dataset.holdout, options))
+            if configs.flips(cfg) and flipped_so_far is None and (reason := why_not_flip(self.head, self.predictor)):
+                log.info(f"Training does not flip the photos, since {reason}.")
+                configs.remove_flips(cfg)
+        if configs.flips(cfg) and flipped_so_far is False:
+            configs.remove_flips(cfg)
         if left_out := [*dataset.get("exclude", ()), *left_out]:
             dataset.exclude = left_out
         self.request = cfg.pretty_text
@@ -87,8 +95,6 @@ class NetworkFit:
 
     def finish(self, work_dir: Path, resume: bool) -> dict[str, bytes]:
         """Train in `work_dir`, or `resume` there, and calibrate. Returns the files to keep beside the model."""
-        if configs.flips(self.cfg):
-            log.info("Training flips the photos at random. If a mirror image can be of another class, pass --no-flip.")
         # The saved config has no work directory, so that running it again leaves this model alone.
         plain = {**self.cfg.to_dict(), "work_dir": str(work_dir)}
         cfg = Config(plain, self.request, FIT_CONFIG_FILE, format_python_code=False)

@@ -13,6 +13,7 @@ from mmengine.config import Config, DictAction
 from rcd_mm.apis import configs
 from rcd_mm.apis.model import Model
 from rcd_mm.evaluation.summary import metrics_table
+from rcd_mm.fitting.origin import describe_images
 from rcd_mm.osr.thresholds import Threshold, accept_range
 from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
 
@@ -111,17 +112,21 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 
 def print_decision(model: Model) -> None:
     """Say what the model's threshold and any cap on errors guarantee."""
-    print_wrapped(describe_threshold(model.threshold))
+    photos = describe_images(model.classifier.decision.calibration.held_out_images)
+    chose_model = model.description.record.get("choice", {}).get("photos") == photos
+    print_wrapped(describe_threshold(model.threshold, chose_model))
     if cap := model.error_cap:
-        approximate = " It is approximate, since the same photos also fitted the model or its confidence."
+        approximate = " It is approximate, since the same photos also shaped the model or its confidence."
+        note = "" if cap.exact and not chose_model else approximate
         print_wrapped(
             f"With 90% confidence, at most {cap.max_error * 100:g}% of the answers for photos of known classes are "
             f"wrong. That rests on {cap.groups:,} groups of photos, each counted once, and says nothing of unknown "
-            f'photos. Those with a confidence below {cap.value:.4f} are "unsure".{"" if cap.exact else approximate}'
+            f'photos. Those with a confidence below {cap.value:.4f} are "unsure".{note}'
         )
 
 
-def describe_threshold(threshold: Threshold | None) -> str:
+def describe_threshold(threshold: Threshold | None, chose_model: bool = False) -> str:
+    """What the threshold promises. `chose_model` says that its photos also chose between two models."""
     if threshold is None:
         return (
             "No photo could set a threshold, so the model has no threshold and accepts everything. Run `rcd calibrate`."
@@ -134,6 +139,8 @@ def describe_threshold(threshold: Threshold | None) -> str:
         )
     level, (low, high) = f"{threshold.level * 100:g}%", accept_range(threshold)
     kind = ": an exact guarantee" if threshold.rule == "conformal" else ""
+    if chose_model:
+        kind = ". They also chose this model from two, so that is approximate until `rcd calibrate` on new photos"
     if threshold.rule == "conformal":
         claim = f"On average, a threshold set this way accepts at least {level} of future photos of the known classes"
     else:

@@ -4,7 +4,7 @@ import argparse
 
 from rcd_mm.apis.configs import method_names
 from rcd_mm.apis.fit import fit
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, DEFAULT_NETWORK, RESIZES
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, RESIZES
 from rcd_mm.cli import common
 from rcd_mm.fitting.assessment import NOT_MEASURED, POOR
 from rcd_mm.osr.decision import tensors_of
@@ -28,18 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--method",
         metavar="NAME|CONFIG",
         help=f"how to train: one of {', '.join(method_names())}, or your own file (default: {DEFAULT_METHOD}; "
-        f"with --epochs, --score, --finetune or --cfg-options, {DEFAULT_NETWORK})",
+        f"with --finetune, {FINETUNED_METHOD})",
     )
     add("--score", metavar="NAME", help="how to tell known from unknown (default: the method's)")
     backbone = "the pretrained network, by its name in timm or transformers (default: %(default)s)"
     add("--backbone", default=DEFAULT_BACKBONE, metavar="NAME", help=backbone)
     add("--weights", metavar="FILE|none", help="the backbone's weights from a local file, or random ones")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--finetune", action="store_true", help="train the backbone too")
+    finetune = "train the backbone too; without --method, keep the frozen model unless the trained one is better"
+    mode.add_argument("--finetune", action="store_true", help=finetune)
     mode.add_argument("--frozen", dest="finetune", action="store_false", help="train on cached features (default)")
-    add("--no-flip", dest="flip", action="store_false", help="do not mirror photos in training, as for left and right")
+    add("--no-flip", dest="flip", action="store_false", help="never mirror training photos, even where it seems safe")
     add("--image-size", type=int, metavar="N", help="the input's side in pixels (default: the backbone's own, or 224)")
-    add("--epochs", type=int, metavar="N", help="passes over the training images (default: the recipe's)")
+    add("--epochs", type=int, metavar="N", help="a network's passes over the photos (default: the recipe's)")
     add("--seed", type=int, default=0, metavar="N", help="the seed of training and of the held-out images (default: 0)")
     add("--resume", action="store_true", help="go on with an interrupted fit")
     add("--overwrite", action="store_true", help="replace a finished model that is in --out")

@@ -44,10 +44,12 @@ def save_fitted(
     folder: Path,
     origin: Origin,
     beside: Mapping[str, bytes] | None = None,
+    closing: Sequence[str] = (),
 ) -> None:
     """Write a model that `fit` or `update` has made, with its audit and, if its backbone is frozen, its features.
 
     `head` is the model's own kernel head, or the one that audited its photos. What an earlier fit left there goes.
+    The assessment ends with the paragraphs in `closing`.
     """
     model, remarks = predictor.model, []
     files: dict[str, bytes | None] = {**dict.fromkeys(FIT_FILES), **(beside or {})}
@@ -61,7 +63,7 @@ def save_fitted(
             files[FEATURES_FILE] = head.features.holding_out(predictor, held_out).to_bytes()
         if model.decision.threshold and not model.provenance.class_left_out(model.decision.score):
             remarks = _rejection_by_stand_in(head, model.decision.threshold.level)
-    save_assessed(model, folder, origin, files, remarks)
+    save_assessed(model, folder, origin, files, [*remarks, *closing])
 
 
 def _rejection_by_stand_in(head: FittedHead, level: float) -> list[str]:

@@ -34,6 +34,11 @@ class UnfinishedFit:
         is_finished = or_finished and holds_model(out) and load_model(out)[1].recipe is None
         return is_finished or self._stored_request() == _FORMAT_1
 
+    def began_with(self, setting: str) -> bool | None:
+        """Whether the config of the network in progress has this text, or None if no network is in progress."""
+        request = self._stored_request() or ""
+        return setting in request if "train_dataloader" in request else None
+
     def was_started(self, request: str) -> bool:
         """Whether there is work to go on with: a checkpoint, which knows its own run, or this very request."""
         return latest_checkpoint(self.folder) is not None or self._stored_request() == request

@@ -77,17 +77,30 @@ def test_prediction_needs_only_two_of_its_files(default, photos, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "method"),
+    ("options", "score"),
     [
-        (("--seed", 3, "--resume"), "kernel"),
-        (("--epochs", 1), "rcd"),
-        (("--score", "msp"), "rcd"),
-        (("--cfg-options", "train_cfg.epochs=1"), "rcd"),
+        (("--seed", 3, "--resume"), "head"),
+        (("--score", "head"), "head"),
+        (("--score", "knn", "--resume"), "knn"),
+        (("--cfg-options", "model.head.noise=0.1"), "head"),
     ],
 )
-def test_an_option_that_only_a_network_can_use_chooses_the_network(options, method, tmp_path):
-    fit(write_colours(tmp_path / "photos", 6), tmp_path / "model", *options)
-    assert rcd_mm.load(tmp_path / "model").description.record["method"]["name"] == method
+@without_near_duplicates()
+def test_other_options_apply_to_the_default_method(options, score, tmp_path):
+    fit(write_colours(tmp_path / "photos", 8), tmp_path / "model", *options)
+    model = rcd_mm.load(tmp_path / "model")
+    assert (model.description.record["method"]["name"], model.classifier.decision.score.name) == ("kernel", score)
+    assert model.threshold.images == 24
+
+
+@pytest.mark.parametrize(
+    "options",
+    [("--epochs", 1), ("--cfg-options", "train_dataloader.num_workers=0"), ("--cfg-options", "model.head.loss.x=1")],
+)
+def test_an_option_of_a_training_is_refused_with_the_remedy(options, colours, tmp_path):
+    error = refusal("fit", colours, "--out", tmp_path, *TINY, *options)
+    assert "cannot apply" in error
+    assert "--finetune or with a --method" in error
 
 
 def test_a_val_folder_and_new_photos_each_give_the_exact_guarantee(default, colours, tmp_path):

@@ -78,7 +78,8 @@ def test_without_held_out_images_the_model_says_that_it_accepts_everything(uncal
 def test_a_csvs_groups_are_held_out_whole(photos, tmp_path):
     rows = [(photos / "train" / name / f"{n}.png", name, f"{name} {n // 4}") for name in KNOWN for n in range(40)]
     labels = write_lines(tmp_path / "labels.csv", ["path,label,group", *(",".join(map(str, row)) for row in rows)])
-    model = rcd_mm.fit(labels, tmp_path / "model", backbone=BACKBONE, weights="none", image_size=SIDE, epochs=2)
+    network = {"method": "rcd", "epochs": 2}
+    model = rcd_mm.fit(labels, tmp_path / "model", backbone=BACKBONE, weights="none", image_size=SIDE, **network)
     bursts = np.reshape(roles(model, "held_out", [path for path, _, _ in rows]), (3, 10, 4))
     assert (bursts.all(axis=2) == bursts.any(axis=2)).all()
     assert bursts.sum(axis=(1, 2)).tolist() == [8, 8, 8]
@@ -218,7 +219,7 @@ def test_one_photo_of_every_class_is_too_few_for_rcds_score_and_the_message_has_
     assert "Add differing images, or use the score 'msp'" in refusal(
         "fit", data, "--out", tmp_path / "model", *TINY, "--method", "rcd"
     )
-    assert "2 classes" in rcd("fit", data, "--out", tmp_path / "model", *TINY, "--score", "msp").out
+    assert "2 classes" in rcd("fit", data, "--out", tmp_path / "model", *TINY, "--method", "rcd", "--score", "msp").out
 
 
 def test_the_additions_of_fit_stay_out_of_benchmarks_and_fine_tuning():

@@ -49,7 +49,7 @@ def test_fit_calibrate_and_evaluate_change_nothing_and_print_no_result(finetune,
     random.seed(1), np.random.seed(2), torch.manual_seed(3)
     before, options = host_state(), {"train_dataloader.num_workers": 0, "randomness.deterministic": finetune}
     small = {"backbone": BACKBONE, "weights": "none", "image_size": SIDE, "epochs": 1, "cfg_options": options}
-    rcd_mm.fit(photos, tmp_path, finetune=finetune, **small)
+    rcd_mm.fit(photos, tmp_path, method="rcd", finetune=finetune, **small)
     rcd_mm.calibrate(tmp_path, photos, score="knn")
     rcd_mm.evaluate(tmp_path, photos)
     assert host_state() == before
@@ -72,7 +72,7 @@ def test_another_thread_can_work_after_control_c_in_the_making_of_a_logger(fitte
     with monkeypatch.context() as patch:
         patch.setattr(logging, "FileHandler", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            rcd_mm.fit(photos, tmp_path, backbone=BACKBONE, weights="none", image_size=SIDE, epochs=1)
+            rcd_mm.fit(photos, tmp_path, method="rcd", backbone=BACKBONE, weights="none", image_size=SIDE, epochs=1)
     loading = threading.Thread(target=rcd_mm.load, args=[fitted], daemon=True)
     loading.start()
     loading.join(60)

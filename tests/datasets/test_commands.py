@@ -113,9 +113,9 @@ def test_awkward_images_give_the_model_of_their_plain_copies(saved, as_seen, rem
 
 
 @pytest.mark.parametrize("options", [(), ("--no-flip",)])
-def test_fit_says_that_it_flips_and_can_be_told_not_to(folders, tmp_path, options):
-    said = rcd("fit", folders, "--out", tmp_path / "model", *QUICK[:-1], 1, "--finetune", *options).said
-    assert ("pass --no-flip" in said) == flips(load_config(tmp_path / "model" / "fit_config.py")) == (not options)
+def test_fit_flips_photos_that_keep_their_class_and_can_be_told_not_to(folders, tmp_path, options):
+    rcd("fit", folders, "--out", tmp_path / "model", *QUICK[:-1], 1, "--finetune", *options)
+    assert flips(load_config(tmp_path / "model" / "fit_config.py")) == (not options)
 
 
 def test_images_that_count_as_known_and_as_unknown_are_named(model, folders):

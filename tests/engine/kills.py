@@ -86,6 +86,7 @@ def _words(command: str, photos: Path, folder: Path) -> list[str]:
     """The command, up to its output folder. RCD has a stage of one epoch and a stage of two in each of two steps."""
     if command == "fit":
         tiny = ["--backbone", BACKBONE, "--weights", "none", "--image-size", str(SIDE), "--epochs", "4"]
+        tiny += ["--method", "rcd"]
         return ["fit", str(photos), *tiny, "--cfg-options", "default_hooks.checkpoint.min_seconds=0", "--out"]
     options = {"train_cfg.epochs": 4, "model.score": "knn", "train_dataloader.num_workers": int(command == "train")}
     tiny_config(photos, "unused", options=options).dump(folder / "tiny.py")
