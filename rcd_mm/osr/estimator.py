@@ -93,6 +93,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         noise: The variance that is added to the kernel's diagonal.
         width: The kernel's width, as a factor on the mean cosine distance between known rows.
         variance_weight: How much of the predictive variance the score subtracts from the largest logit.
+        balance: How strongly the logits of rare classes are lifted, so that they are accepted too. 0 lifts none.
 
     Attributes:
         classes_: The known classes, in the order of `predict_proba`'s columns.
@@ -119,6 +120,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         noise: float = DEFAULT_SETTINGS.noise,
         width: float = DEFAULT_SETTINGS.width,
         variance_weight: float = DEFAULT_SETTINGS.variance_weight,
+        balance: float = DEFAULT_SETTINGS.balance,
     ) -> None:
         self.accept = accept
         self.max_error = max_error
@@ -127,6 +129,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         self.noise = noise
         self.width = width
         self.variance_weight = variance_weight
+        self.balance = balance
 
     def fit(
         self,
@@ -240,6 +243,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
             noise=real_option("noise", self.noise, positive=True),
             width=real_option("width", self.width, positive=True),
             variance_weight=real_option("variance_weight", self.variance_weight),
+            balance=real_option("balance", self.balance),
         )
         return _Solution(rows, len(self.classes_), settings, repelled)
 

@@ -2,12 +2,15 @@
 
     k(a, b) = exp((a . b - 1) / m)      m = the mean of 1 - a . b over pairs of known photos
     C = (K + noise I)^-1                T = one-hot labels; a row of zeros for a photo of no class
-    logits(x) = k(x) C T                variance(x) = 1 + noise - k(x) C k(x)'
+    logits(x) = k(x) C T gains          variance(x) = 1 + noise - k(x) C k(x)'
     score(x) = max logits(x) - variance_weight variance(x)
+
+A class with few photos gets small logits, and would be rejected. Its gain makes up for that; see `_class_gains`.
 
 It is exact for a few thousand photos, and uses a fixed number of centres (Nystrom) for more. Too few centres a class
 cannot tell the classes apart. The process then learns one output g(x), 1 for known photos and 0 for those of no
-class, and the logit of a class is g(x) k(x, the class's mean direction).
+class, and the logit of a class is g(x) k(x, the class's mean direction). That hardly depends on the class's size, so
+it has no gain.
 
 Fitting is in float64. A *point* is a feature vector placed so that the kernel is exp(-|a - b|^2 / 2). The formula for
 rows that are left out is that of Rasmussen and Williams (2006, section 5.4.2), for a block of rows.
@@ -38,6 +41,8 @@ LEAST_KNOWN_OUTPUT = 0.01
 """The floor of g(x). At 0 or below, it would erase or reverse the order of the classes."""
 MOST_CLASSES_LEFT_OUT = 50
 """Enough classes for an average, where leaving one out is costly."""
+AMPLE_PHOTOS = 20
+"""Past this many photos, more of them add little to a class's logits."""
 
 REPELLED = -2
 """The label of a row that counts against every class: its targets are all -1."""
@@ -54,6 +59,7 @@ class KernelSettings:
         noise: The ridge on the kernel matrix.
         width: A factor on the kernel's width m.
         variance_weight: The weight of the variance in the score.
+        balance: The exponent of the gains that lift rare classes. benchmarks/kernel/rare.py compares values.
         most_exact_photos: Up to this many rows, the regression is exact.
         centres: How many Nystrom centres stand in for more rows.
         least_centres_per_class: With fewer centres a class, the logits come from class means.
@@ -62,6 +68,7 @@ class KernelSettings:
     noise: float = 0.03
     width: float = 1.0
     variance_weight: float = 0.5
+    balance: float = 0.5
     most_exact_photos: int = 4000
     centres: int = 2048
     least_centres_per_class: int = 4
@@ -83,7 +90,7 @@ def kernel_outputs(state: Mapping[str, Tensor], features: Tensor) -> tuple[Tenso
 
 
 class KernelSolution:
-    """The head, fitted on the CPU. Leaving rows out drops the centres among them, and keeps the width.
+    """The head, fitted on the CPU. Leaving rows out drops the centres among them, and keeps the width and the gains.
 
     Args:
         features: N x d, not normalised.
@@ -91,7 +98,7 @@ class KernelSolution:
         num_classes: k. A class may have no photos.
         groups: N numbers. Rows that share one are left out together; the groups do not change the model.
         settings: The hyperparameters.
-        repelled: Marks the rows of no class whose targets are -1 instead of 0. They lower all logits near them alike.
+        repelled: Marks the rows of no class whose targets are -1 instead of 0. They lower all logits near them.
 
     >>> fit = KernelSolution(torch.tensor([[9.0, 1], [8, 2], [1, 9], [2, 8]]), torch.tensor([0, 0, 1, 1]), 2)
     >>> fit.left_out().closest.tolist()
@@ -129,12 +136,13 @@ class KernelSolution:
         self._scale = (settings.width * mean_distance).clamp(min=LEAST_WIDTH).rsqrt()
         self._class_sums: Tensor | None = None
         self._solver = self._solve(targets, num_classes)
+        self._gains = _class_gains(labels, num_classes, settings.balance) if self._class_sums is None else 1.0
         class_points = features[:0] if self._class_sums is None else self._class_points(self._class_sums)
         state = {
             "origin": self._origin,
             "scale": self._scale,
             "centres": self._solver.centres,
-            "weights": self._solver.weights,
+            "weights": self._solver.weights * self._gains,
             "whitening": self._solver.whitening,
             "class_points": class_points,
             "prior_variance": torch.tensor(1 + settings.noise),
@@ -202,7 +210,7 @@ class KernelSolution:
         """Chunks of `rows` with their logits, each row's from a fit without its group."""
         for batch in _batches_of_groups(rows, groups):
             if self._class_sums is None:
-                yield from ((left_out, left_out.means) for left_out in self._solver.leave_out(batch))
+                yield from ((left_out, left_out.means * self._gains) for left_out in self._solver.leave_out(batch))
             else:
                 yield from self._class_means_without(batch, self._class_sums)
 
@@ -251,6 +259,19 @@ def _class_sums(features: Tensor, labels: Tensor, rows: Tensor, num_classes: int
     for chunk, chunk_labels in zip(rows.split(CHUNK_ROWS), labels.split(CHUNK_ROWS), strict=True):
         sums.index_add_(0, chunk_labels + 1, unit_rows(features[chunk].double()))
     return sums[1:]
+
+
+def _class_gains(labels: Tensor, num_classes: int, balance: float) -> Tensor:
+    """The factor on each class's logit, which is 1 from the size of the median photo's class upwards.
+
+    So half of the photos or more have no gain, and the threshold cannot rise far above their scores.
+
+    >>> _class_gains(torch.tensor([0] * 20 + [1] * 4 + [2] * 4), 3, balance=1).tolist()
+    [1.0, 3.0, 3.0]
+    """
+    known = labels[labels >= 0]
+    shortfalls = 1 + AMPLE_PHOTOS / known.bincount(minlength=num_classes).clamp(min=1).double()
+    return (shortfalls / shortfalls[known].median()).clamp(min=1) ** balance
 
 
 def _affordable_centres(values_per_centre: int, other_values: int) -> int:

@@ -258,3 +258,14 @@ def test_a_network_holds_out_more_photos_where_whole_groups_leave_too_few_for_th
         said = fit(tmp_path / "photos", tmp_path / "model", *QUICK, "--accept", 0.95).said
     assert "so 25% of the photos are" in said
     assert rcd_mm.load(tmp_path / "model").threshold.images == 27
+
+
+def test_the_saved_weights_lift_a_rare_class_unless_the_balance_is_zero(tmp_path):
+    data = write_colours(tmp_path / "photos", images=20)
+    for path in sorted(min(data.iterdir()).iterdir())[4:]:
+        path.unlink()
+    fit(data, tmp_path / "lifted", "--method", "kernel")
+    fit(data, tmp_path / "plain", "--method", "kernel", "--cfg-options", "model.head.balance=0")
+    lifted, plain = (rcd_mm.load(tmp_path / name).classifier.head.weights for name in ("lifted", "plain"))
+    # The gain of 4 photos among classes of 20 is the root of (1 + 20 / 4) / (1 + 20 / 20).
+    torch.testing.assert_close(lifted, plain * torch.tensor([3**0.5, 1, 1]))

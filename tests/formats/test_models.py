@@ -38,15 +38,21 @@ def test_the_assessment_is_read(name):
     assert rcd_mm.load(name).assessment.accuracy == read_json(name, "assessment.json")["accuracy"]
 
 
+@pytest.fixture
+def without_gains(monkeypatch):
+    """The stored answers are those of a head that lifted no rare class."""
+    monkeypatch.setattr("rcd_mm.osr.kernel._class_gains", lambda *arguments: 1.0)
+
+
 @only_format_2
-def test_a_file_of_decisions_updates_the_stored_features():
+def test_a_file_of_decisions_updates_the_stored_features(without_gains):
     """It adds a class and a negative, and relabels a training photo."""
     rcd("update", "kernel", "decisions.csv", *UPDATE)
     assert_answers_as("updated", "updated_by_decisions", without=["model_id"])
 
 
 @only_format_2
-def test_a_file_of_groups_updates_them_once_labels_are_typed_in(workspace):
+def test_a_file_of_groups_updates_them_once_labels_are_typed_in(workspace, without_gains):
     rows = Path("groups.csv").read_text().replace("/tmp/rcd_release", str(workspace)).splitlines()
     Path("groups.csv").write_text("".join(f"{row}red\n" if "/test/red/" in row else f"{row}\n" for row in rows))
     rcd("update", "kernel", "groups.csv", *UPDATE)

@@ -54,6 +54,17 @@ def test_it_accepts_its_share_of_new_rows_and_rejects_a_new_class():
     assert "unknown" not in KernelClassifier(accept=None).fit(*draw([0, 1], 20, 1)).predict(draw([3], 50, 3)[0])
 
 
+@pytest.mark.parametrize("sizes", [[40, 40, 40, 3], [300, 3, 3, 3]], ids=["one rare class", "most classes rare"])
+def test_it_accepts_a_rare_class_and_still_rejects_a_new_one(sizes):
+    training = draw([0, 1, 2, 3], sizes, 1)
+    common, rare, new = (draw([label], 200, 2)[0] for label in (0, 3, 4))
+    fitted, plain = KernelClassifier().fit(*training), KernelClassifier(balance=0).fit(*training)
+    assert (plain.predict(rare) == "dog").mean() < 0.5
+    assert (fitted.predict(rare) == "dog").mean() > 0.9
+    assert (fitted.predict(common) == "ant").mean() > 0.85
+    assert set(fitted.predict(new)) == {"unknown"}
+
+
 def test_probabilities_are_calibrated_where_classes_overlap():
     fitted, (X, y) = KernelClassifier().fit(*draw([0, 1, 2, 3], 150, 1, 5.5)), draw([0, 1, 2, 3], 500, 2, 5.5)
     probabilities = fitted.predict_proba(X)

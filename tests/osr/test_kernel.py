@@ -13,7 +13,14 @@ from sklearn.kernel_ridge import KernelRidge
 from torch.nn.functional import normalize
 
 from rcd_mm.osr import kernel
-from rcd_mm.osr.kernel import CENTRE_JITTER, DEFAULT_SETTINGS, KERNEL_STATE, KernelSolution, kernel_outputs
+from rcd_mm.osr.kernel import (
+    CENTRE_JITTER,
+    DEFAULT_SETTINGS,
+    KERNEL_STATE,
+    KernelSettings,
+    KernelSolution,
+    kernel_outputs,
+)
 from rcd_runtime.utils.errors import RCDError
 
 quick = settings(derandomize=True, max_examples=10, deadline=None, database=None)
@@ -136,6 +143,28 @@ def test_leaving_a_class_out_equals_refitting(form, count):
         out = labels == label
         logits, variances = refitted(fit, features[~out], labels[~out], features[out])
         assert_near(scores[out], logits[:, torch.arange(4) != label].amax(1) - WEIGHT * variances)
+
+
+@every_form
+def test_rare_classes_have_one_gain_in_predictions_and_in_what_is_left_out(form):
+    features, labels = photos(200)
+    sizes = torch.tensor([30, 20, 4, 2, 40])  # the median known photo is of class 0, and negatives do not count
+    kept = torch.arange(200) // 5 < sizes[labels]
+    queries, features, labels = features[~kept], features[kept], labels[kept]
+    gains = 1 if form == "class means" else (torch.tensor([5 / 3, 2, 6, 11]) / (5 / 3)).sqrt()
+    groups = torch.arange(len(labels)) // 3
+    fit = KernelSolution(features, labels, 4, groups, FORMS[form])
+    assert_near(kernel_outputs(fit.state, queries)[0], gains * refitted(fit, features, labels, queries)[0])
+    for scores, out in ((fit.left_out().scores, groups == 1), (fit.class_left_out(), labels == 0)):
+        logits, variances = refitted(fit, features[~out], labels[~out], features[out])
+        assert_near(scores[out], (gains * logits).amax(1) - WEIGHT * variances)
+
+
+def test_one_huge_class_among_many_gives_the_others_no_gain():
+    features, _ = photos(100)
+    labels = (torch.arange(100) // 10).clamp(max=6)
+    lifted, plain = (KernelSolution(features, labels, 7, settings=KernelSettings(balance=each)) for each in (0.5, 0))
+    assert torch.equal(lifted.state["weights"], plain.state["weights"])
 
 
 def test_a_centre_scores_no_higher_than_other_photos_when_left_out():

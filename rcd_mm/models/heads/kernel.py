@@ -23,6 +23,7 @@ class KernelHead(OpenSetHead):
         noise: The variance that is added to the kernel's diagonal.
         width: The kernel's width, as a factor on the mean cosine distance between known photos.
         variance_weight: How much of the predictive variance the score subtracts from the largest logit.
+        balance: How strongly the logits of rare classes are lifted, so that they are accepted too. 0 lifts none.
     """
 
     has_own_score = True
@@ -34,10 +35,11 @@ class KernelHead(OpenSetHead):
         noise: float = DEFAULT_SETTINGS.noise,
         width: float = DEFAULT_SETTINGS.width,
         variance_weight: float = DEFAULT_SETTINGS.variance_weight,
+        balance: float = DEFAULT_SETTINGS.balance,
         **kwargs: Any,
     ) -> None:
         super().__init__(in_channels, num_classes, **kwargs)
-        self.options = {"noise": noise, "width": width, "variance_weight": variance_weight}
+        self.options = {"noise": noise, "width": width, "variance_weight": variance_weight, "balance": balance}
         for name in KERNEL_STATE:
             self.register_buffer(name, torch.zeros(0))
 

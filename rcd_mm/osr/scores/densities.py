@@ -209,7 +209,8 @@ class Kernel(Score):
     """max_k y_k - variance_weight v, where y and v are the mean and variance of a Gaussian process at unit(h).
 
     It is fitted to one-hot labels, and to zeros for background images. Its kernel is exp((a . b - 1) / (width s)),
-    where s is the mean of 1 - a . b over pairs of training images.
+    where s is the mean of 1 - a . b over pairs of training images. As in the kernel head, y_k is lifted for a rare
+    class k.
 
     Args:
         noise: The variance that is added to the kernel's diagonal.
