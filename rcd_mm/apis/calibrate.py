@@ -1,22 +1,58 @@
 """A new threshold, and perhaps a new score or a cap on errors, for a saved model. Nothing is trained."""
 
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
 
 from rcd_mm.apis.model import Model
 from rcd_mm.features.loading import load_classifier
-from rcd_mm.features.predictor import Predictor
+from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.features.stored import StoredFeatures
-from rcd_mm.fitting.calibration import calibrate_scores, fit_scores
-from rcd_mm.fitting.photos import KnownPhotos, list_with_warnings
+from rcd_mm.features.table import encoded
+from rcd_mm.fitting.calibration import calibrate_scores, fit_scores, held_out_scores
+from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings
 from rcd_mm.fitting.saving import save_assessed
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.calibration import retarget
+from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
+from rcd_mm.osr.error_cap import photos_needed
+from rcd_mm.store.earlier_calibration import calibration_bytes, restore_calibration
 from rcd_mm.store.model_files import writing_model
-from rcd_mm.store.model_folder import FEATURES_FILE, FIT_FILES, require_model
+from rcd_mm.store.model_folder import EARLIER_CALIBRATION_FILE, FEATURES_FILE, FIT_FILES, require_model
 from rcd_mm.store.ownership import locked
 from rcd_runtime.data.labels.columns import Columns
+from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import Data
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.levels import images_needed
+from rcd_runtime.utils.progress import log
+
+_AMPLE = 5
+"""Times the least number of photos that a level or a cap needs."""
+
+
+class Standing(NamedTuple):
+    """A model's cut-offs, and the shares of some known `photos` that it accepts and that it gives a class."""
+
+    score: str
+    level: float | None
+    threshold: float | None
+    max_error: float | None
+    photos: int
+    accepted: float | None
+    answered: float | None
+
+
+class CalibratedModel(Model):
+    """A model that `calibrate` has just saved, with the standing of the given model and its own on the same photos."""
+
+    before: Standing
+    after: Standing
 
 
 def calibrate(
@@ -30,13 +66,14 @@ def calibrate(
     device: str | None = None,
     max_error: float | None = None,
     columns: Columns = None,
-) -> Model:
+    undo: bool = False,
+) -> CalibratedModel:
     """Set a model's threshold again by the conformal rule, from new photos or for another level.
 
     Args:
         model: The folder that `fit` or `train` wrote.
         data: Photos of the model's classes that it was not trained on: all of the data, or its `val/`. Without them,
-            the scores that set the present threshold serve again.
+            the scores that set the present threshold serve again, as they do for each class that has no photo here.
         accept: The share of known photos to accept. By default it is the model's, as far as the photos allow.
         score: Another score. One that is fitted needs the model's training photos in `data`.
         out: The folder to write. By default the model is replaced.
@@ -44,39 +81,115 @@ def calibrate(
         device: Such as "cpu" or "cuda:1". By default it is a GPU, if there is one.
         max_error: A cap on the share of wrong answers. By default it is the model's, and 1 takes that away.
         columns: How to read a label file, as `--columns` says it.
+        undo: Whether to go back to the calibration that the last one replaced. Doing so twice brings the last back.
 
     Returns:
-        The saved model.
+        The saved model. Its `before` and `after` compare it with the given one on the same photos, by `score`, `level`,
+        `threshold`, `max_error`, and the shares `accepted` and `answered`.
     """
     source, folder = Path(model).expanduser(), Path(out or model).expanduser()
     in_place = folder.resolve() == source.resolve()
     require_model(source)
+    asks_for_change = any(each is not None for each in (data, accept, score, max_error))
+    if undo and asks_for_change:
+        raise RCDError("--undo brings back the earlier calibration whole, so it takes no DATA, level, score or cap.")
+    if not (undo or asks_for_change):
+        raise RCDError("Name DATA for a threshold from new photos, or --accept for another level, or --max-error.")
     # The model is read under the lock, or it could replace a newer one that was written meanwhile.
     with locked(folder) if in_place else writing_model(folder, overwrite):
         classifier, description = load_classifier(source, device)
         present, stored = classifier.decision, StoredFeatures.read(source, description)
-        targets = replace(present.targets, rule="conformal").changed(accept, max_error)
-        if data is None and (score is not None or present.threshold is None):
-            need = "Another score needs a new threshold" if score else f"The model in {model} has no threshold yet"
-            raise RCDError(f"{need}, so name DATA: photos of the model's classes that it was not trained on.")
-        if data is None and accept is None and max_error is None:
-            raise RCDError("Name DATA for a threshold from new photos, or --accept for another level, or --max-error.")
-
-        photos = None if data is None else KnownPhotos(classifier, list_with_warnings(data, columns))
-        if photos:
-            photos.warn_of_other_classes()
-        if photos is None or (photos.repeat_the_calibration and score is None):
-            classifier.decision = retarget(present, targets)
+        features, held_out = stored.to_bytes() if stored else None, list[Sample]()
+        replaced = calibration_bytes(classifier, features)
+        if undo:
+            features = restore_calibration(classifier, description, source, features)
         else:
-            predictor, scores = Predictor(classifier), [classifier.build_score(score) if score else present.score]
-            held_out, in_turn = photos.for_a_threshold()
-            targets.check(len(held_out) + len(in_turn))
-            training = photos.for_fitting_a_score() if in_turn or (score and scores[0].needs_training_images) else []
-            if score:
-                fit_scores(predictor, scores, training)
-            (classifier.decision,) = calibrate_scores(predictor, scores, targets, held_out, in_turn, training)
-            stored = stored and stored.holding_out(predictor, held_out)
+            targets = replace(present.targets, rule="conformal").changed(accept, max_error)
+            if data is None and (score is not None or present.threshold is None):
+                need = "Another score needs a new threshold" if score else f"The model in {model} has no threshold yet"
+                raise RCDError(f"{need}, so name DATA: photos of the model's classes that it was not trained on.")
+            photos = None if data is None else KnownPhotos(classifier, list_with_warnings(data, columns))
+            if photos:
+                photos.warn_of_other_classes()
+            if photos is None or (photos.repeat_the_calibration and score is None):
+                classifier.decision = retarget(present, targets)
+            else:
+                held_out, stored = _on_photos(Predictor(classifier), photos, score, targets, stored)
+            features = stored.to_bytes() if stored else None
+        standings = _on_the_same_photos(Predictor(classifier), present, held_out)
         beside: dict[str, bytes | None] = {} if in_place else dict.fromkeys(FIT_FILES)
-        beside[FEATURES_FILE] = stored.to_bytes() if stored else None
+        beside[FEATURES_FILE] = features
+        # A command that is repeated changes nothing, and must not take away the way back.
+        if present.threshold and replaced != calibration_bytes(classifier, features):
+            beside[EARLIER_CALIBRATION_FILE] = replaced
         save_assessed(classifier, folder, description.origin, beside)
-        return Model(folder, device)
+        calibrated = CalibratedModel(folder, device)
+        calibrated.before, calibrated.after = standings
+        return calibrated
+
+
+def _on_photos(
+    predictor: Predictor,
+    photos: KnownPhotos,
+    score: str | None,
+    targets: CalibrationTargets,
+    stored: StoredFeatures | None,
+) -> tuple[list[Sample], StoredFeatures | None]:
+    """Give the model its new decision. Returns the held-out photos, and the features that go with the decision."""
+    model = predictor.model
+    scores, kept = [model.build_score(score) if score else model.decision.score], CalibrationScores()
+    held_out, in_turn = photos.for_a_threshold()
+    absent = {} if photos.repeat_the_calibration else photos.absent_classes(held_out)
+    if absent and score is None and (kept := _scores_to_keep(model, absent, len(held_out), targets)):
+        log.warning(
+            f"Classes with no image here ({len(absent)}): {quoted(absent.values())}. For them, {len(kept):,} photos "
+            "of the earlier calibration count again. Give photos of every class for a threshold from this place alone."
+        )
+    elif absent:
+        photos.require_most_classes(held_out)
+    targets.check(len(held_out) + len(in_turn) + len(kept))
+    training = photos.for_fitting_a_score() if in_turn or (score and scores[0].needs_training_images) else []
+    if score:
+        fit_scores(predictor, scores, training)
+    (model.decision,) = calibrate_scores(predictor, scores, targets, held_out, in_turn, training, kept=kept)
+    if stored is None:
+        return held_out, None
+    earlier = among(kept.held_out_images, stored.samples(stored.held_out))
+    return held_out, stored.holding_out(predictor, [*encoded(predictor, held_out), *earlier])
+
+
+def _scores_to_keep(
+    model: OpenSetClassifier, absent: Collection[int], new_photos: int, targets: CalibrationTargets
+) -> CalibrationScores:
+    """Calibration scores of the `absent` classes: for each, as many as a class has new ones, so that all weigh alike.
+
+    More are kept if the new photos are so few that the threshold would be a matter of luck.
+    """
+    labels, keys = model.decision.calibration.labels, model.decision.calibration.held_out_images
+    if labels is None or keys is None:
+        return CalibrationScores()
+    needed = max(images_needed(targets.accept), photos_needed(targets.max_error) if targets.max_error else 0)
+    each = max(new_photos / (len(model.classes) - len(absent)), (_AMPLE * needed - new_photos) / len(absent))
+    # A key is a digest, so the least ones are a fair draw.
+    drawn = [keys[labels == label].sort().values[: math.ceil(each)] for label in absent]
+    return model.decision.calibration.of_photos(torch.cat(drawn))
+
+
+def _on_the_same_photos(predictor: Predictor, old: Decision, held_out: Sequence[Sample]) -> list[Standing]:
+    """The `old` decision and the model's, on any new photos, or else on those that set the old threshold."""
+    new = predictor.model.decision
+    then = now = new.calibration.of_photos(keys_of(held_out)) if held_out else old.calibration
+    if old.score.spec() != new.score.spec():
+        then = held_out_scores(predictor, [old.score], held_out)[old.score.name] if held_out else then
+        now = new.calibration.of_photos(then.held_out_images) if then.held_out_images is not None else then
+        then = then.of_photos(now.held_out_images) if now.held_out_images is not None else now
+    return [_standing(old, then), _standing(new, now)]
+
+
+def _standing(decision: Decision, photos: CalibrationScores) -> Standing:
+    scores, logits, shares = photos.held_out_scores, photos.best_logits, list[float | None]((None, None))
+    if scores is not None and len(photos):
+        verdicts = decision.apply(scores, scores[:, None] if logits is None else logits)
+        shares = [float(flags.double().mean()) for flags in (verdicts.accepted, verdicts.answered)]
+    level, cap = decision.threshold and decision.threshold.level, decision.error_cap and decision.error_cap.max_error
+    return Standing(decision.score.name, level, decision.threshold_value, cap, len(photos), *shares)

@@ -55,12 +55,9 @@ class Quantised:
 def quantised(
     classifier: OpenSetClassifier, stored: StoredFeatures | None, catalogue: Catalogue, scratch: Path
 ) -> Quantised:
-    """The int8 twin of a classifier, which keeps its level and its cap. `scratch` must outlast it.
-
-    The photos that set the model's threshold serve again if all are there. Otherwise it chooses as `calibrate` does.
-    """
+    """The int8 twin of a classifier, which keeps its level and its cap. `scratch` must outlast it."""
     photos, present = KnownPhotos(classifier, catalogue), classifier.decision
-    held_out, in_turn = photos.of_the_threshold() or photos.for_a_threshold()
+    held_out, in_turn = photos.for_the_same_threshold()
     if in_turn and stored is None:
         raise RCDError(
             f"To learn from its training photos again, the model needs the {FEATURES_FILE} that `fit` wrote beside "

@@ -157,13 +157,18 @@ def refit(
     """Fit and calibrate the predictor's model on the merged photos.
 
     An old photo is never left out as an outlier, since it could not be given again. A class without held-out photos
-    gives calibration scores by leaving its own out in turn.
+    gives calibration scores by leaving its own out in turn, except those that a calibration has set aside.
     """
-    model = predictor.model
+    model, set_aside = predictor.model, set()
+    trained_on, calibration = model.provenance.training_images, model.decision.calibration.held_out_images
+    if held_out and trained_on is not None and calibration is not None:
+        labels = {photo.key(): photo.label for photo in merged.photos}
+        in_use = {labels.get(key) for key in calibration.tolist()}
+        set_aside = {key for key in trained_on.tolist() if labels.get(key) in in_use} - set(calibration.tolist())
     model.classes, model.head.num_classes = merged.classes, len(merged.classes)
     head = fit_head(predictor, merged.photos, keep_all, range(len(merged.photos) - merged.added), blanks)
     partition, covered = replace(head.partition, held_out=list(held_out)), {sample.label for sample in held_out}
-    in_turn = [photo for photo in partition.training if photo.label not in covered]
+    in_turn = [photo for photo in partition.training if photo.label not in covered and photo.key() not in set_aside]
     try:
         calibrate_model(predictor, partition, targets, seed, head, in_turn)
     except RCDError as error:

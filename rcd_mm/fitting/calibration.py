@@ -60,6 +60,7 @@ def calibrate_scores(
     head: FittedHead | None = None,
     seed: int = 0,
     skip_failures: bool = False,
+    kept: CalibrationScores | None = None,
 ) -> list[Decision]:
     """A decision for each score. It is exact if only held-out photos gave the calibration scores.
 
@@ -73,6 +74,7 @@ def calibrate_scores(
         head: That fit, if it is at hand. It has the head's own scores in closed form; any other score needs folds.
         seed: For scores that draw random numbers.
         skip_failures: Whether a score that cannot be fitted in some fold goes without a threshold, or is an error.
+        kept: Those of the model's present calibration scores that count again, for its own score alone.
     """
     parts = [held_out_scores(predictor, scores, held_out)] if held_out else []
     if left_out_in_turn:
@@ -81,8 +83,10 @@ def calibrate_scores(
         else:
             own = _scores_in_folds(predictor, scores, training, seed, skip_failures)
         parts.append({name: each.of_photos(keys_of(left_out_in_turn)) for name, each in own.items()})
-    exact = not left_out_in_turn
-    confidence = _from_other_photos(predictor.model.decision, held_out, head) if exact and targets.max_error else None
+    present = predictor.model.decision
+    parts += [{present.score.name: kept}] if kept else []
+    exact = not left_out_in_turn and (not kept or present.is_exact)
+    confidence = _from_other_photos(present, held_out, head) if exact and targets.max_error and not kept else None
     return [
         decide(score, CalibrationScores.joined([part[score.name] for part in parts]), targets, exact, confidence)
         if all(score.name in part for part in parts)

@@ -163,7 +163,34 @@ class KnownPhotos:
             )
         if trained_on:
             log.warning(f"Left out {len(trained_on):,} images that the model was trained on.")
-        labels = {sample.label for sample in fresh}
-        if absent := [name for label, name in enumerate(self.classes) if label not in labels]:
-            log.warning(f"The threshold is not set for classes with no image here ({len(absent)}): {quoted(absent)}.")
         return fresh
+
+    def absent_classes(self, photos: Sequence[Sample]) -> dict[int, str]:
+        """By their labels, the model's classes of which none of these photos is."""
+        labels = {sample.label for sample in photos}
+        return {label: name for label, name in enumerate(self.classes) if label not in labels}
+
+    def require_most_classes(self, photos: Sequence[Sample]) -> None:
+        """Refuse photos that would alone replace the threshold of all classes, and show only half of them or fewer."""
+        absent = self.absent_classes(photos).values()
+        names = f"classes with no image here ({len(absent)}): {quoted(absent)}."
+        if self._threshold and 2 * len(absent) >= len(self.classes):
+            raise RCDError(f"One threshold serves all {len(self.classes)} classes, so add photos of the {names}")
+        if absent:
+            log.warning(f"The threshold is not set for {names}")
+
+    def for_the_same_threshold(self) -> CalibrationPhotos:
+        """For a changed copy of the model: the photos that set its threshold, or else ones that may stand in."""
+        if own := self.of_the_threshold():
+            return own
+        held_out, in_turn = self.for_a_threshold()
+        if self.repeat_the_calibration:
+            return held_out, in_turn
+        self.require_most_classes(held_out)
+        unseen = _key_set(self._calibration_keys) - _key_set(self.provenance.training_images)
+        if missing := len(unseen - _key_set(keys_of(held_out))):
+            lack = f"{self.catalogue.source} lacks {missing:,} photos that the model was calibrated on"
+            if among(self.provenance.training_images, self._parts[TRAIN]):
+                raise RCDError(f"{lack}, so that calibration would be lost. Give those photos, or add them under val/.")
+            log.warning(f"{lack}. The new threshold suits the place of the given photos instead.")
+        return held_out, in_turn

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -32,15 +33,14 @@ AUDIT_FILE = "audit.csv"
 FEATURES_FILE = "features.safetensors"
 ASSESSMENT_FILE = "assessment.txt"
 ASSESSMENT_FILES = (ASSESSMENT_FILE, "assessment.json")
-FIT_FILES = (FIT_CONFIG_FILE, FIT_LOG_FILE, AUDIT_FILE, FEATURES_FILE, *ASSESSMENT_FILES)
-"""What `fit` leaves beside a model. They describe that model, so they go when another takes its place."""
+EARLIER_CALIBRATION_FILE = "earlier_calibration.safetensors"
+FIT_FILES = (FIT_CONFIG_FILE, FIT_LOG_FILE, AUDIT_FILE, FEATURES_FILE, EARLIER_CALIBRATION_FILE, *ASSESSMENT_FILES)
+"""What `fit` and `calibrate` leave beside a model. They describe it, so they go when another takes its place."""
 
 
-def save_model(
-    model: OpenSetClassifier, folder: str | Path, origin: Origin, beside: Mapping[str, bytes | None] | None = None
-) -> None:
-    """Write the model into a folder that the caller holds. Files `beside` it are replaced with it, or None deleted."""
-    decision, beside = model.decision, beside or {}
+def model_tensors(model: OpenSetClassifier) -> dict[str, torch.Tensor]:
+    """The contents of `model.safetensors`."""
+    decision = model.decision
     evidence = {**tensors_of(decision.calibration), **tensors_of(model.provenance)}
     kept = (pair for pair in model.state_dict().items() if pair[0].partition(".")[0] not in model.unsaved_parts)
     tensors = {f"network.{name}": value for name, value in kept}
@@ -48,7 +48,28 @@ def save_model(
     tensors |= {f"evidence.{name}": value for name, value in evidence.items()}
     if decision.threshold:
         tensors["threshold"] = torch.tensor(decision.threshold.value, dtype=torch.float64)
-    weights = safetensors.torch.save({name: value.cpu().contiguous().clone() for name, value in tensors.items()})
+    return tensors
+
+
+def tensor_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    return safetensors.torch.save({name: value.cpu().contiguous().clone() for name, value in tensors.items()})
+
+
+def decision_settings(decision: Decision) -> dict[str, Any]:
+    """What `model.json` holds of a decision, besides its score."""
+    return {
+        "threshold": StoredThreshold(**asdict(decision.threshold)) if decision.threshold else None,
+        "confidence": decision.confidence,
+        "error_cap": decision.error_cap,
+        "targets": decision.targets,
+    }
+
+
+def save_model(
+    model: OpenSetClassifier, folder: str | Path, origin: Origin, beside: Mapping[str, bytes | None] | None = None
+) -> None:
+    """Write the model into a folder that the caller holds. Files `beside` it are replaced with it, or None deleted."""
+    weights, beside = tensor_bytes(model_tensors(model)), beside or {}
     features = beside.get(FEATURES_FILE)
     description = ModelDescription(
         format_version=FORMAT_VERSION,
@@ -57,10 +78,7 @@ def save_model(
         classes=model.classes,
         pipeline=model.pipeline,
         model=stored_config(origin.config, model),
-        threshold=StoredThreshold(**asdict(decision.threshold)) if decision.threshold else None,
-        confidence=decision.confidence,
-        error_cap=decision.error_cap,
-        targets=decision.targets,
+        **decision_settings(model.decision),
         record=origin.record,
         recipe=dict(origin.recipe or {}),
         features_crc32=zlib.crc32(features) if features else None,
@@ -99,16 +117,23 @@ def require_model(folder: Path) -> None:
         raise RCDError(f"{folder} has no {missing}. Name the folder that `rcd fit` or `rcd train` wrote.")
 
 
-def _build(description: ModelDescription, tensors: dict[str, torch.Tensor]) -> OpenSetClassifier:
-    def under(prefix: str) -> dict[str, torch.Tensor]:
-        return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+def under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
 
-    model = build_with_weights(description.model, under("network."))
+
+def _build(description: ModelDescription, tensors: dict[str, torch.Tensor]) -> OpenSetClassifier:
+    model = build_with_weights(description.model, under("network.", tensors))
     model.classes, model.pipeline = description.classes, description.pipeline
     if not len(model.classes) == len(set(model.classes)) == model.head.num_classes:
         raise RCDError(f"{DESCRIPTION_FILE} must name {model.head.num_classes} different classes.")
-    score, stored, evidence = model.decision.score, description.threshold, under("evidence.")
-    score.restore(under("score."))
+    restore_decision(model, description, tensors)
+    return model.eval()
+
+
+def restore_decision(model: OpenSetClassifier, description: ModelDescription, tensors: dict[str, torch.Tensor]) -> None:
+    """Give a model that has its kind of score all else that was stored besides the network."""
+    score, stored, evidence = model.decision.score, description.threshold, under("evidence.", tensors)
+    score.restore(under("score.", tensors))
     model.provenance = Provenance(**{each.name: evidence.pop(each.name, None) for each in fields(Provenance)})
     model.decision = Decision(
         score,
@@ -118,4 +143,3 @@ def _build(description: ModelDescription, tensors: dict[str, torch.Tensor]) -> O
         description.error_cap,
         description.calibration_targets(),
     )
-    return model.eval()

@@ -30,6 +30,7 @@ SECONDS_TO_WAIT_FOR_LOCK = 6
 _SIGNS = (
     ("model.json", b'"weights_crc32"', ("model.safetensors", "fit_config.py")),
     ("model.json", b'"features_crc32"', ("features.safetensors",)),
+    ("earlier_calibration.safetensors", b'"calibration_crc32"', ()),
     ("fit.log", b" - mmengine - ", ()),
     ("audit.csv", b"path,label,finding,suggested", ()),
     ("assessment.json", b'"effective_photos"', ("assessment.txt",)),

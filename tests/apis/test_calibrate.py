@@ -3,9 +3,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import rcd_mm
 from tests.apis.commands import model_bytes, rcd, refusal
+from tests.apis.conftest import OLD
 from tests.interop.stock import shipped_weights
 from tests.tiny import KNOWN, write_class
 
@@ -56,7 +58,7 @@ def test_val_is_preferred_and_absent_classes_are_named(own_model, photos, tmp_pa
         shutil.copytree(photos / "test" / name, tmp_path / "data/valid" / name)
     outcome = rcd("calibrate", own_model, tmp_path / "data")
     assert "no image here (2): 'blue', 'green'" in outcome.err
-    assert rcd_mm.load(own_model).threshold.images == 7
+    assert rcd_mm.load(own_model).threshold.images == 7 + 2 * 7
 
 
 def test_a_level_that_few_photos_held_down_rises_with_more(uncalibrated, tmp_path):
@@ -79,6 +81,8 @@ def test_mistakes_are_named_and_leave_the_model_alone(own_model, fitted, uncalib
     shutil.copytree(photos / "test/grey", tmp_path / "strangers/grey")
     for arguments, message in [
         ((own_model,), "Name DATA"),
+        ((own_model, "--undo"), "no calibration to undo"),
+        ((own_model, "--undo", "--accept", 0.9), "takes no DATA"),
         ((own_model, "--score", "energy"), "Another score needs a new threshold"),
         ((own_model, "--accept", 0.99), "at least 99 held-out images; got 24"),
         ((own_model, photos / "test", "--accept", 0.99), "at least 99 held-out images; got 21"),
@@ -90,3 +94,68 @@ def test_mistakes_are_named_and_leave_the_model_alone(own_model, fitted, uncalib
     ]:
         assert message in refusal("calibrate", *arguments)
     assert model_bytes(own_model) == before
+
+
+@pytest.mark.parametrize("change", [("--max-error", 0.3), ("--score", "msp")])
+def test_before_and_after_are_what_the_two_models_answer_for_the_given_photos(change, fitted, tmp_path):
+    site = write_faded(tmp_path / "site", 33, seed=1)
+    said = rcd("calibrate", fitted, site, "--accept", 0.8, *change, "--out", tmp_path / "new").said
+    for row, folder, level in (("Before", fitted, 70), ("After", tmp_path / "new", 80)):
+        model = rcd_mm.load(folder)
+        verdicts = np.array([each.verdict for each in model.predict(site.glob("*/*.png"))])
+        score, shown, threshold, cap, *shares = said.partition(f" {row} ")[2].split()[:6]
+        assert (score, shown) == (model.classifier.decision.score.name, f"{level}%")
+        assert cap == ("30%" if model.error_cap else "-")
+        assert float(threshold) == pytest.approx(model.threshold.value, rel=1e-3)
+        # The photo whose score is the threshold may fall to either side in another batch.
+        expected = [100 * np.mean(verdicts != "unknown"), 100 * np.mean(verdicts == "known")]
+        assert [float(share[:-1]) for share in shares] == pytest.approx(expected, abs=1.1)
+    assert "same 99 photos" in said
+
+
+def write_dim(root, names, images):
+    rng = np.random.default_rng(2)
+    for name in names:
+        write_class(root / name, np.array(OLD[name]) * 0.8, images, rng)
+    return root
+
+
+def test_photos_of_one_class_do_not_set_the_threshold_for_all(old_model, tmp_path):
+    site, old = write_dim(tmp_path / "site", ["red"], 15), rcd_mm.load(old_model)
+    new = rcd_mm.calibrate(old_model, site, accept=0.5, out=tmp_path / "new")
+    calibration, earlier = new.classifier.decision.calibration, old.classifier.decision.calibration
+    assert calibration.labels.bincount().tolist() == [15, 15, 15]
+    kept = calibration.held_out_scores[calibration.labels != 2]
+    assert torch.isin(kept, earlier.held_out_scores[earlier.labels != 2]).all()
+    assert new.threshold.value == pytest.approx(np.sort([*kept, *scores_of(old, site)])[-23], abs=1e-4)
+    assert not new.threshold.exact
+
+    updated = rcd_mm.update(tmp_path / "new", accept=0.5, out=tmp_path / "updated").model
+    assert (updated.threshold.images, updated.threshold.value) == (45, pytest.approx(new.threshold.value, abs=1e-4))
+    few = rcd_mm.calibrate(old_model, write_dim(tmp_path / "few", ["red"], 2), out=tmp_path / "from few")
+    assert (few.threshold.level, few.threshold.images) == (0.9, 2 + 20 + 20)
+    error = refusal("calibrate", old_model, site, "--score", "msp", "--out", tmp_path / "msp")
+    assert "add photos of the classes with no image here (2): 'blue', 'green'" in error
+
+
+def test_a_calibration_in_place_is_undone_and_done_again(old_model, tmp_path):
+    def state():
+        return [rcd_mm.load(own).id, *((own / name).read_bytes() for name in files)]
+
+    own, files = shutil.copytree(old_model, tmp_path / "own"), ("features.safetensors", "assessment.json")
+    site, first = write_dim(tmp_path / "site", OLD, 15), state()
+    for _ in range(2):
+        assert "--undo" in rcd("calibrate", own, site, "--score", "msp", "--max-error", 0.3).out
+    second, earlier = state(), own / "earlier_calibration.safetensors"
+    assert not [name for name in load_file(earlier) if name.startswith("network.") or name == "features.vectors"]
+    rcd("calibrate", own, "--undo")
+    assert state() == first != second
+    rcd("calibrate", own, "--undo")
+    assert state() == second
+
+    kept = earlier.read_bytes()
+    rcd("update", own, "--remove", "red", "--out", own, "--overwrite")
+    assert "no calibration to undo" in refusal("calibrate", own, "--undo")
+    for contents in (kept, kept[:-9]):
+        earlier.write_bytes(contents)
+        assert "damaged, or belongs to another model" in refusal("calibrate", own, "--undo")

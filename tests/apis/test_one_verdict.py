@@ -5,14 +5,17 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 
 import rcd_mm
 from rcd_mm.apis.runs import train
+from rcd_runtime.prediction import VERDICTS
 from tests.apis.commands import csv_rows, predicted, rcd
 from tests.apis.test_max_error import OVERLAPPING
 from tests.report.test_report import Page
+from tests.reviewing.scene import finish_reading
 from tests.runtime.server.test_server import running
 from tests.tiny import tiny_config, without_near_duplicates, write_class
 
@@ -74,8 +77,6 @@ def test_result_files_and_their_report(command, root, answers, tmp_path):
     for row in csv_rows(folder / "per_class.csv"):
         assert float(row["unsure_rate"]) == outcomes[row["class"], "unsure"] / 16
         assert float(row["accept_rate"]) == 1 - outcomes[row["class"], "unknown"] / 16
-    if command == "evaluate":
-        return
 
     rcd("report", folder, "--out", tmp_path / "report.html")
     page = Page(tmp_path / "report.html")
@@ -94,6 +95,18 @@ def test_the_server(root, answers):
             for name, row in answers.items()
         }
     assert served == verdicts(answers.values())
+
+
+def test_the_review(root, answers, tmp_path):
+    files = {"decisions": tmp_path / "decisions.csv", "out": tmp_path / "new"}
+    with (
+        rcd_mm.review(root / "model", root / "photos/test", open_browser=False, wait=False, **files) as review,
+        httpx.Client(base_url=review.url, trust_env=False, timeout=60) as client,
+    ):
+        finish_reading(client)
+        photos, level = client.get("api/answers").json()["photos"], client.get("api/model").json()["own_level"]
+    shown = zip(photos["name"], photos["verdicts"], strict=True)
+    assert {key(name): VERDICTS[int(digits[level])] for name, digits in shown} == verdicts(answers.values())
 
 
 def test_the_inferencer(root, answers):

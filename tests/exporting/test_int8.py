@@ -63,6 +63,32 @@ def test_data_that_cannot_serve_is_named_and_nothing_is_written(capped, overlapp
     assert not file.exists()
 
 
+def test_a_sites_calibration_its_level_and_its_cap_outlast_an_update_and_each_export(capped, overlapping, tmp_path):
+    data, model = tmp_path / "data", tmp_path / "updated"
+    faded = {name: tuple(0.8 * np.array(colour) + 20) for name, colour in OVERLAPPING.items()}
+    site = write_colours(data / "val", 40, faded, seed=2)
+    rcd_mm.calibrate(capped, site, accept=0.8, max_error=0.4, out=tmp_path / "site")
+    one = write_colours(tmp_path / "one", 1, {"blue": OVERLAPPING["blue"]}, seed=3)
+    rcd_mm.update(tmp_path / "site", one, out=model)
+
+    def accepted(path):
+        return np.mean([each.verdict != "unknown" for each in rcd_runtime.load(path).predict(site.glob("*/*"))])
+
+    rcd_mm.calibrate(capped, accept=0.8, out=tmp_path / "elsewhere")
+    assert accepted(tmp_path / "elsewhere") != pytest.approx(0.8, abs=0.05)
+    assert accepted(model) == pytest.approx(0.8, abs=0.02)
+    shutil.copytree(overlapping, data / "train")
+    for name, options in {"default.onnx": {}, "small.onnx": {"int8": True, "data": data}}.items():
+        metadata = rcd_mm.export(model, tmp_path / name, **options)
+        assert (metadata["calibration"]["level"], metadata["error_cap"]["max_error"]) == (0.8, 0.4)
+        assert accepted(tmp_path / name) == pytest.approx(0.8, abs=0.02)
+
+    shutil.rmtree(site)
+    write_colours(site, 20, OVERLAPPING, seed=4)
+    assert "calibration would be lost" in refusal("export", model, tmp_path / "lost.onnx", "--int8", "--data", data)
+    assert "serves all 3 classes" in refusal("export", capped, tmp_path / "lost.onnx", "--int8", "--data", one)
+
+
 class Wrapped(torch.nn.Module):
     """A small ViT with no weight at its default, and one loud channel as trained ones have."""
 

@@ -24,6 +24,8 @@ def test_a_model_gives_the_answers_that_it_gave_then(name):
 def test_another_level_comes_from_the_stored_evidence_and_keeps_the_cap(name):
     rcd("calibrate", name, "--accept", 0.6)
     assert_answers_as(name, f"{name}_at_0.6", without=["model_id"])
+    rcd("calibrate", name, "--undo")
+    assert_answers_as(name, name, without=["model_id"])
 
 
 @only_format_2

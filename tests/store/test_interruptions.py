@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import rcd_mm
+from rcd_mm.store.model_folder import EARLIER_CALIBRATION_FILE
 from tests.apis.commands import QUICK, csv_rows, rcd
 from tests.engine import forked
 
@@ -138,6 +139,6 @@ def test_after_a_real_kill_the_next_command_leaves_two_files_that_load_anywhere(
                 break
         found.add(read(folder)[0])
         rcd("calibrate", folder / "model", "--accept", 0.6)
-        assert sorted(os.listdir(folder / "model")) == sorted(os.listdir(start / "model"))
+        assert sorted(os.listdir(folder / "model")) == sorted([*os.listdir(start / "model"), EARLIER_CALIBRATION_FILE])
         assert read(folder)[0] == 0.6
     assert found == {0.7, 0.5}
