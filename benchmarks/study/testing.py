@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.study import trials
 from benchmarks.study.protocol import DATA_SETS, FROZEN, OWN_SCORE, SEEDS, StudyFolders, Trial, build, store, stored
 from rcd_mm.apis.runs import train
-from rcd_mm.osr.intervals import holm, paired_delong
+from rcd_mm.osr.intervals import holm
 from rcd_mm.report.ranking import RANKED_BY, Row
 from rcd_mm.store.model_files import WEIGHTS_FILE
 from rcd_mm.store.results import METRICS_FILE, read_run
@@ -78,7 +78,7 @@ def _store(folders: StudyFolders, setting: str) -> None:
             low, high = row.intervals[RANKED_BY]
             comparisons[data, method] = key | {"low": low, "high": high, "against": against}
             if method != against:
-                test = paired_delong(row.ranked_components, rows[against].ranked_components)
+                test = row.against(rows[against])
                 comparisons[data, method] |= {"gap": test.difference, "p": test.p_value}
             for run in row.runs:
                 trial = {"trial": chosen(setting, method).name}

@@ -1,4 +1,4 @@
-"""95% intervals and paired tests. All but `spread` cover the draw of test images, and not the seed of training.
+"""95% intervals and paired tests. They cover the draw of test images and, where they are given a `Spread`, the seeds.
 
 A bound or a p-value that the data cannot give is NaN.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import bdtr
+from scipy.special import bdtr, ndtri, stdtr, stdtrit
 
 from rcd_mm.osr.metrics import as_flags, as_scores, class_f1
 from rcd_runtime.utils.constants import UNKNOWN
@@ -83,11 +83,52 @@ def delong_interval(components: Components) -> Interval:
     return Interval(*np.clip([components.value - margin, components.value + margin], 0, 1).tolist())
 
 
-def paired_delong(first: Components, second: Components) -> Comparison:
-    """DeLong's paired test of first minus second, on the same images in the same order."""
+def paired_delong(first: Components, second: Components, seeds: Sequence[Spread] = ()) -> Comparison:
+    """DeLong's paired test of first minus second, on the same images in the same order, and over both their `seeds`."""
     gap = Components(first.known - second.known, first.unknown - second.unknown)
     error = math.sqrt(gap.variance)
-    return Comparison(gap.value, Interval(gap.value - Z_95 * error, gap.value + Z_95 * error), z_test(gap.value, error))
+    margin = math.hypot(Z_95 * error, _seed_margin(seeds))
+    return Comparison(gap.value, Interval(gap.value - margin, gap.value + margin), gap_test(gap.value, error, seeds))
+
+
+def over_seeds(interval: Interval, figure: Spread) -> Interval:
+    """The interval of a mean for the images alone, widened by Student's for the seeds, and clipped to [0, 1].
+
+    Margins add in squares, as in Banerjee's interval. Pooling their degrees of freedom would trust two seeds that
+    happen to agree.
+    """
+    if not (margin := _seed_margin([figure])):
+        return interval
+    below, above = (math.hypot(bound - figure.mean, margin) for bound in interval)
+    return Interval(*np.clip([figure.mean - below, figure.mean + above], 0, 1).tolist())
+
+
+def gap_test(gap: float, image_error: float, seeds: Sequence[Spread]) -> float:
+    """The p-value at which the margins of the images and the seeds, added in squares, just span the gap.
+
+    The gap is a sum or a difference of the means in `seeds`. With no error from the images, this is Welch's test.
+    """
+    error, freedom = _seed_error(seeds)
+    if not error or math.isnan(image_error):
+        return z_test(gap, image_error)
+    from scipy.optimize import brentq  # It is slow to import.
+
+    def excess(t: float) -> float:
+        return math.hypot(t * error, ndtri(max(stdtr(freedom, -t), 1e-300)) * image_error) - abs(gap)
+
+    return 2 * float(stdtr(freedom, -brentq(excess, 0, 2 * abs(gap) / error))) if abs(gap) > 1e-12 else 1.0
+
+
+def _seed_error(seeds: Sequence[Spread]) -> tuple[float, float]:
+    """The standard error of a sum of independent means over seeds, and Welch's degrees of freedom."""
+    parts = [(each.deviation**2 / each.seeds, each.seeds - 1) for each in seeds if each.deviation > 1e-12]
+    variance = sum(part for part, _ in parts)
+    return math.sqrt(variance), variance**2 / sum(part**2 / freedom for part, freedom in parts) if parts else math.inf
+
+
+def _seed_margin(seeds: Sequence[Spread]) -> float:
+    error, freedom = _seed_error(seeds)
+    return error and error * float(stdtrit(freedom, 1 - SIGNIFICANCE / 2))
 
 
 def z_test(gap: float, error: float) -> float:

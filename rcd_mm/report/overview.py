@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rcd_mm.evaluation.summary import LOWER_IS_BETTER, TITLES, summarise, tier_families, tier_title
-from rcd_mm.osr.intervals import SIGNIFICANCE, Components, Spread, holm, spread, z_test
+from rcd_mm.osr.intervals import SIGNIFICANCE, Components, Spread, gap_test, holm, spread
 from rcd_mm.report.published import CREDIT
 from rcd_mm.report.ranking import Ranking, Row, facts_of, name_among, shared_facts
 from rcd_mm.report.sheets import EXTRA_DATA_HEADING, Cell, Sheet, fairness_notes, numbered, tuning_text
@@ -22,7 +22,7 @@ PUBLISHED_HEADING = "Published, not run by us"
 _HOW_TO_READ = (
     "Figures are percentages on the test images. After ± stands the standard deviation over splits, or over seeds "
     "where there is one split. Bold marks the best, and those that a paired test with Holm's correction cannot tell "
-    "from it (p of 0.05 or more). The test covers the draw of test images, not seeds or splits."
+    "from it (p of 0.05 or more). The test covers the draw of test images and the seeds, on these splits."
 )
 _CHOSEN_BY_TUNING = ("score", "epochs", "image_size")
 
@@ -120,6 +120,8 @@ def _describe(data: str, splits: Sequence[Ranking]) -> list[str]:
     phrases = [f"the mean over {len(splits)} splits"] if len(splits) > 1 else []
     phrases += [text for key, text in shared.items() if text and key not in ("data", "score", "threshold", "tuning")]
     notes = [f"{data}: {', '.join(phrases)}."] if phrases else []
+    if len(rows) > len(splits) and any(row.lacks_seeds for row in rows):
+        notes.append(f"On {data}, some methods were trained with one seed, so bold type cannot allow for their seeds.")
     return notes + [note for ranking in splits for note in fairness_notes(ranking.all_rows)]
 
 
@@ -181,6 +183,7 @@ def _p_value(first: Sequence[Row], second: Sequence[Row], key: str) -> float:
     """The paired test of a mean over splits or tiers, or NaN for a metric that has none.
 
     They share images, so their errors are averaged. That bounds the mean's error, however they depend on each other.
+    Each split has trainings of its own, so the seeds' errors are independent.
     """
     gaps = [
         Components(ours.known - theirs.known, ours.unknown - theirs.unknown)
@@ -189,7 +192,9 @@ def _p_value(first: Sequence[Row], second: Sequence[Row], key: str) -> float:
     ]
     if not gaps:
         return math.nan
-    return z_test(fmean(each.value for each in gaps), fmean(math.sqrt(each.variance) for each in gaps))
+    figures = [row.figures[key] for row in (*first, *second)]
+    seeds = [each._replace(deviation=each.deviation / len(first)) for each in figures]
+    return gap_test(fmean(each.value for each in gaps), fmean(math.sqrt(each.variance) for each in gaps), seeds)
 
 
 def _metric_notes(keys: Sequence[str], row: Row) -> list[str]:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rcd_mm.evaluation.predictions import Predictions
-from rcd_mm.evaluation.summary import significance, tier_title
+from rcd_mm.evaluation.summary import tier_title
 from rcd_mm.osr.metrics import Curves
 from rcd_mm.report.ranking import RANKED_BY, Grid, Row
 from rcd_mm.store.results import Run
@@ -69,7 +69,7 @@ def ranking_plot(rows: Sequence[Row]) -> Figure:
     """Each row's OSCR with its interval, and a tick for each seed."""
     figure, (axes,) = _panels(1, height=0.8 + 0.24 * len(rows))
     for place, row in enumerate(rows):
-        colour = GREY if row.test and significance(row.test) == "worse" else BLUE
+        colour = GREY if row.verdict == "worse" else BLUE
         if row.method.get("extra_data"):
             colour = ORANGE
         axes.plot(row.intervals[RANKED_BY], [place, place], color=colour, linewidth=5, alpha=0.35)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import combinations, zip_longest
 from typing import Any, TypeVar
 
-from rcd_mm.evaluation.summary import Contributions
-from rcd_mm.osr.intervals import Comparison, Components, Interval, Spread, holm, paired_delong, spread
+from rcd_mm.evaluation.summary import Contributions, significance
+from rcd_mm.osr.intervals import Comparison, Interval, Spread, holm, over_seeds, paired_delong, spread
 from rcd_mm.report.published import SCORE_OPTION, SPEED, comparable_figures
 from rcd_mm.store.results import Run
 
 RANKED_BY = "oscr/all"
+WORSE_ON_ONE_SEED = "worse on one seed"
 _NAMED_SETTINGS = 4
 _RECORDED_FACTS = ("method", "score", "options", "paper_protocol", "approximations", "tuning")
 
@@ -34,6 +35,8 @@ class Row:
     """The method, with as much of the score and the setting as tells the row from the others."""
     test: Comparison | None = None
     """OSCR minus the best row's, with Holm's p-value. None for the best row."""
+    verdict: str | None = None
+    """That test in plain words."""
 
     @classmethod
     def from_runs(cls, runs: Sequence[Run]) -> "Row":
@@ -43,11 +46,18 @@ class Row:
         if speeds := [run.record[SPEED] for run in runs if run.record.get(SPEED)]:
             figures[SPEED] = spread(speeds)
         mean = Contributions.mean([Contributions.from_predictions(run.predictions, run.classes) for run in runs])
-        return cls(runs, figures, mean.intervals(), comparable_figures(runs[0]), mean)
+        intervals = {key: over_seeds(each, figures[key]) for key, each in mean.intervals().items() if key in figures}
+        return cls(runs, figures, intervals, comparable_figures(runs[0]), mean)
+
+    def against(self, other: "Row") -> Comparison:
+        """This row's OSCR minus the other's, tested over the images and the seeds."""
+        ours, theirs = (row.contributions.components[RANKED_BY] for row in (self, other))
+        return paired_delong(ours, theirs, [row.figures[RANKED_BY] for row in (self, other)])
 
     @property
-    def ranked_components(self) -> Components | None:
-        return self.contributions.components.get(RANKED_BY)
+    def lacks_seeds(self) -> bool:
+        """Whether a seed shapes its training and only one was run, so that nothing shows what another would give."""
+        return len(self.runs) == 1 and bool(self.record.get("epochs"))
 
     @property
     def record(self) -> dict[str, Any]:
@@ -212,11 +222,13 @@ def _test_against_best(rows: Sequence[Row]) -> None:
 
     The same images pick the best row and test it, so the correction must cover every pair of rows.
     """
-    components = [row.ranked_components for row in rows if row.ranked_components is not None]
-    tests = [paired_delong(lower, higher) for higher, lower in combinations(components, 2)]
+    tests = [lower.against(higher) for higher, lower in combinations(rows, 2) if RANKED_BY in lower.figures]
     # The pairs that hold the best row come first.
     for row, test, p_value in zip(rows[1:], tests, holm([test.p_value for test in tests]), strict=False):
         row.test = test._replace(p_value=p_value)
+        row.verdict = significance(row.test)
+        if row.verdict == "worse" and (row.lacks_seeds or rows[0].lacks_seeds):
+            row.verdict = WORSE_ON_ONE_SEED
 
 
 def _joined(phrases: Iterable[str]) -> str:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rcd_mm.evaluation.predictions import MERGED_TIER
-from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, significance, tier_families, tier_title
+from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, tier_families, tier_title
 from rcd_mm.report.published import CREDIT, SPEED
-from rcd_mm.report.ranking import RANKED_BY, Ranking, Row, counted, option_name, split_of
+from rcd_mm.report.ranking import RANKED_BY, WORSE_ON_ONE_SEED, Ranking, Row, counted, option_name, split_of
 from rcd_runtime.utils.constants import ALL_TIERS
 
 EXTRA_DATA_HEADING = "With extra training data"
@@ -18,11 +18,11 @@ SEPARATE_TEST_SETS = "These runs used different test sets. Each has its own tabl
 HOW_TO_READ = (
     "A figure is the mean over seeds, with the standard deviation after ± and a 95% interval for that mean. "
     "Known is the positive class.",
-    "Rows are ranked by OSCR over all unknown test images. The gap to the best row has a paired DeLong test, with "
+    "Rows are ranked by OSCR over all unknown test images. The gap to the best row has a paired test, with "
     "Holm's correction over every pair of rows. "
-    '"Within noise" means p is 0.05 or more: these images cannot tell the two rows apart.',
-    "Intervals and tests cover the draw of test images, not seeds. A gap that is small beside the standard deviations "
-    "may not survive new seeds, whatever its p-value.",
+    '"Within noise" means p is 0.05 or more: these images and seeds cannot tell the two rows apart.',
+    "Intervals and tests cover the draw of test images and the seeds. For a row with one seed they can cover only the "
+    "images, and so describe that one model and not its method.",
 )
 
 
@@ -82,7 +82,7 @@ def finding(ranking: Ranking) -> str:
     best, *others = ranking.rows or ranking.extra_data_rows
     if len(ranking.all_rows) == 1:
         return _lone_finding(best)
-    results = {row: significance(row.test) for row in others if row.test}
+    results = {row: row.verdict for row in others if row.test}
     if not results:
         return ""
     scope = " without extra data" if ranking.rows and ranking.extra_data_rows else ""
@@ -93,7 +93,9 @@ def finding(ranking: Ranking) -> str:
         listed = names if len(names) <= LISTED_NAMES_LENGTH else f"{len(close)} of the {len(others)} other rows"
         return f"{lead} Within noise of it: {listed}."
     if set(results.values()) == {"worse"}:
-        return f"{lead} Every other row is worse by more than the noise of these test images."
+        return f"{lead} Every other row is worse by more than the noise of these test images and seeds."
+    if WORSE_ON_ONE_SEED in results.values():
+        return f"{lead} Every other row is worse here, but one seed cannot show that of a method."
     return f"{lead} There are too few images to test every gap."
 
 
@@ -200,7 +202,7 @@ def _test_cell(row: Row) -> Cell:
         return Cell("")
     p_value = p_value_text(row.test.p_value)
     relation = "" if not p_value else ", p " if p_value.startswith("<") else ", p = "
-    return Cell(significance(row.test), (f"{row.test.difference:+.3f}{relation}{p_value}",))
+    return Cell(row.verdict or "", (f"{row.test.difference:+.3f}{relation}{p_value}",))
 
 
 def numbered(remarks: Iterable[Sequence[str]]) -> dict[str, int]:

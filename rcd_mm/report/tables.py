@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from rcd_mm.evaluation.summary import significance
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, overview
 from rcd_mm.report.ranking import Ranking, Row, rank_runs, split_of
 from rcd_mm.report.sheets import (
@@ -163,7 +162,7 @@ def _csv_line(row: Row) -> dict[str, object]:
         "seeds": len(row.runs),
         "gap_to_best": row.test.difference if row.test else None,
         "p_holm": row.test.p_value if row.test else None,
-        "verdict": significance(row.test) if row.test else None,
+        "verdict": row.verdict,
     }
     for key, figure in row.figures.items():
         line |= {key: figure.mean, f"{key}:sd": figure.deviation}

@@ -5,16 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import ndtr
-from scipy.stats import binomtest
+from scipy.stats import binomtest, sem, t, ttest_ind
 
 from rcd_mm.osr.intervals import (
+    Interval,
     bootstrap,
     delong_components,
     delong_interval,
+    gap_test,
     holm,
     macro_f1_components,
     mcnemar,
     mean_components,
+    over_seeds,
     paired_delong,
     share_interval,
     spread,
@@ -95,6 +98,44 @@ def test_the_paired_test_rejects_a_true_null_5_times_in_100(metric):
 
 def test_the_paired_test_finds_a_real_gap():
     assert rejection_rate("auroc", advantage=0.3, trials=100) > 0.9
+
+
+def over_seeds_trials(seeds, deviation, trials):
+    """How often the interval of a method's AUROC holds, and how often it is told from an equal method.
+
+    Each seed has a skill of its own. All share the images, and most of the noise.
+    """
+    rng, truth, outcomes = np.random.default_rng(2), ndtr(SKILL / math.sqrt(2.5 + deviation**2)), []
+
+    def method(known, unknown):
+        own = [(draw(rng), rng.normal(scale=deviation)) for _ in range(seeds)]
+        runs = [delong_components(known + (ours[0] - SKILL) / 2 + luck, unknown + ours[1] / 2) for ours, luck in own]
+        return mean_components(runs), spread([run.value for run in runs])
+
+    for _ in range(trials):
+        images = draw(rng)[:2]
+        (first, figure), (second, other) = method(*images), method(*images)
+        low, high = over_seeds(delong_interval(first), figure)
+        outcomes.append((low <= truth <= high, paired_delong(first, second, [figure, other]).p_value < 0.05))
+    return np.mean(outcomes, axis=0)
+
+
+@pytest.mark.parametrize("seeds", [2, 5])
+def test_intervals_and_tests_hold_when_the_seeds_matter_more_than_the_images(seeds):
+    covered, rejected = over_seeds_trials(seeds, deviation=0.5, trials=500)
+    assert 0.93 <= covered <= 0.99
+    assert 0.005 <= rejected <= 0.065
+
+
+def test_without_noise_from_the_images_they_are_students_interval_and_welchs_test():
+    ours, theirs = [0.69, 0.72, 0.71], [0.66, 0.61, 0.68, 0.60]
+    first, second = spread(ours), spread(theirs)
+    assert over_seeds(Interval(first.mean, first.mean), first) == pytest.approx(
+        t.interval(0.95, 2, first.mean, sem(ours))
+    )
+    expected = ttest_ind(ours, theirs, equal_var=False).pvalue
+    assert gap_test(first.mean - second.mean, 0, [first, second]) == pytest.approx(expected)
+    assert gap_test(0.0196, 0.01, [spread([0.7]), spread([0.68, 0.68])]) == pytest.approx(0.05, abs=1e-4)
 
 
 def test_worked_example():

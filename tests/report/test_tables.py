@@ -4,8 +4,10 @@ import json
 import re
 import statistics
 
+import numpy as np
 import pytest
 from markdown_it import MarkdownIt
+from scipy import stats
 
 from rcd_mm.apis.runs import train
 from rcd_mm.osr.error_cap import ErrorCap
@@ -116,13 +118,31 @@ def test_gaps_to_the_best_are_corrected_over_every_pair(tmp_path):
     assert float(rows[2]["gap_to_best"]) == pytest.approx(weak.value - best.value)
     corrected = holm([test.p_value for test in pairs])
     assert [float(row["p_holm"]) for row in rows[:0:-1]] == pytest.approx(corrected[:2], rel=1e-6, abs=0)
-    assert rows[2]["verdict"] == "worse"
+    assert rows[2]["verdict"] == "worse on one seed"
+
+
+@pytest.mark.parametrize(("skills", "verdict"), [((1, 2), "within noise"), ((1.49, 1.5, 1.51), "worse")])
+def test_intervals_tests_and_bold_type_cover_the_seeds(tmp_path, skills, verdict):
+    """Both rivals lead by far more than the noise of the images, but the seeds of one differ by more than that."""
+    runs = [
+        make_run(tmp_path / f"{method}{seed}", simulate(skill + lead, known=300), method=method, seed=seed)
+        for method, lead in (("ahead", 0), ("behind", -0.5))
+        for seed, skill in enumerate(skills)
+    ]
+    best, other = csv_rows(runs, tmp_path)
+    assert other["verdict"] == verdict
+    assert rank_runs([runs[0], runs[len(skills)]])[0].rows[1].test.p_value < 0.001
+    values = [run.metrics["oscr/all"] for run in runs[: len(skills)]]
+    low, high = np.clip(stats.t.interval(0.95, len(values) - 1, np.mean(values), stats.sem(values)), 0, 1)
+    assert float(best["oscr/all:low"]) <= low < high <= float(best["oscr/all:high"])
+    (line,) = (each for each in (tmp_path / "table_for_paper.md").read_text("utf-8").splitlines() if "BEHIND" in each)
+    assert ("**" in line.split("|")[-2]) == (verdict == "within noise")
 
 
 @pytest.mark.parametrize(
     ("skills", "words"),
     [
-        ([3, -1], "Every other row is worse"),
+        ([3, -1], "Every other row is worse here, but one seed cannot show"),
         ([1.5, 1.5], "Within noise of it: METHOD 1."),
         ([1.5] * 13, "Within noise of it: 12 of the 12 other rows."),
     ],
