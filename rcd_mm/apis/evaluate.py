@@ -31,7 +31,7 @@ from rcd_runtime.data.reading import Data, data_name
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.progress import collecting_warnings, log
 
 OWN_TIER = "own"
 """Beside added tiers, the tier of the test data's own unknown images, unless a split gives them one."""
@@ -95,27 +95,32 @@ def evaluate(
     Returns:
         An `Evaluation` by the name of each score, with `metrics`, `predictions` and `levels`.
     """
-    classifier, description = load_classifier(model.folder if isinstance(model, Model) else model, device)
-    catalogue, predictor = list_with_warnings(data, columns), Predictor(classifier)
-    test_set = partial(OpenSetFolders, catalogue, "test", split=split, classes=classifier.classes, unknown=unknown)
-    listed = samples_of(test_set())
-    samples = readable(_with_own_tier(listed, unknown), classifier.pipeline)
-    if not samples:
-        raise RCDError(f"None of the test images in {catalogue.source} can be read.")
-    unreadable = {sample.id for sample in listed} - {sample.id for sample in samples}
-    _describe(classifier, samples)
-    record = {**description.record, "data": data_name(catalogue), "paper_protocol": False}
-    record.pop("data_title", None)
-    record["settings"] = result_settings(description.recipe, classifier)
-    record["dataset"] = test_set(exclude=unreadable).describe()
+    source = model.folder if isinstance(model, Model) else model
+    with collecting_warnings() as warnings:
+        classifier, description = load_classifier(source, device)
+        catalogue, predictor = list_with_warnings(data, columns), Predictor(classifier)
+        test_set = partial(OpenSetFolders, catalogue, "test", split=split, classes=classifier.classes, unknown=unknown)
+        listed = samples_of(test_set())
+        samples = readable(_with_own_tier(listed, unknown), classifier.pipeline)
+        if not samples:
+            raise RCDError(f"None of the test images in {catalogue.source} can be read.")
+        unreadable = {sample.id for sample in listed} - {sample.id for sample in samples}
+        _describe(classifier, samples)
+        record = {**description.record, "data": data_name(catalogue), "paper_protocol": False}
+        record.pop("data_title", None)
+        record["settings"] = result_settings(description.recipe, classifier)
+        record["dataset"] = test_set(exclude=unreadable).describe()
 
-    decisions = decisions_under(predictor, KnownPhotos(classifier, catalogue), score)
-    names = [decision.score.name for decision in decisions]
-    folders = {name: Path(out, name if score == ALL_SCORES else "").expanduser() for name in names if out}
-    for folder in folders.values():
-        refuse_foreign(folder, RESULT_FILES)
-    kept_rows = plotted_rows(len(samples)) if out else []
-    answers, features = predictor.answers_and_features(samples, [decision.score for decision in decisions], kept_rows)
+        decisions = decisions_under(predictor, KnownPhotos(classifier, catalogue), score)
+        names = [decision.score.name for decision in decisions]
+        folders = {name: Path(out, name if score == ALL_SCORES else "").expanduser() for name in names if out}
+        for folder in folders.values():
+            refuse_foreign(folder, RESULT_FILES)
+        kept_rows = plotted_rows(len(samples)) if out else []
+        answers, features = predictor.answers_and_features(
+            samples, [decision.score for decision in decisions], kept_rows
+        )
+    record |= {"model": f"{source} (id {description.id})", "warnings": warnings}
     classes, results = classifier.classes, {}
     for name, decision, each in zip(names, decisions, answers, strict=True):
         verdicts = verdicts_of(decision, each.scores, each.best_logits)

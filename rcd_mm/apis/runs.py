@@ -18,7 +18,7 @@ from rcd_mm.store.ownership import latest_checkpoint, refuse_foreign
 from rcd_mm.store.results import METRICS_FILE, RESULT_FILES
 from rcd_runtime.data.catalogue import TEST, Catalogue
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.progress import collecting_warnings, log
 
 __all__ = ["test", "train"]
 
@@ -41,7 +41,7 @@ def train(
         catalogue: The listing of the training data, if the caller has read it already.
     """
     state = RunState(RunData(cfg, catalogue))
-    with prepared(cfg, state.data, device):
+    with collecting_warnings() as state.warnings, prepared(cfg, state.data, device):
         tested = has_test_images(cfg, state.data)
         if tested:
             refuse_foreign(Path(cfg.work_dir), RESULT_FILES)
@@ -65,8 +65,8 @@ def test(cfg: Config, checkpoint: str | Path, device: str | None = None) -> dict
         device: Such as "cpu" or "cuda:1"; by default a GPU if there is one.
     """
     cfg.load_from, cfg.resume = str(checkpoint), False
-    state = RunState(RunData(cfg))
-    with prepared(cfg, state.data, device):
+    state = RunState(RunData(cfg), tested_checkpoint=str(checkpoint))
+    with collecting_warnings() as state.warnings, prepared(cfg, state.data, device):
         refuse_foreign(Path(cfg.work_dir), RESULT_FILES)
         configs.complete_backbone(cfg)
         with open_runner(cfg, state) as runner:

@@ -32,7 +32,7 @@ from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_bytes
-from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.progress import collecting_warnings, log
 
 OUTPUTS_FILE = "outputs.safetensors"
 TRAINING, HELD_OUT, TEST = "training", "held_out", "test"
@@ -56,7 +56,8 @@ def score_again(cfg: Config, folder: Path, scores: Sequence[ScoreSpec], launcher
         scorer.compute_tensors()
     for spec in scores:
         if not (score_folder(folder, spec) / METRICS_FILE).is_file():
-            scorer.write(build_score(spec), score_folder(folder, spec))
+            with collecting_warnings() as warnings:
+                scorer.write(build_score(spec), score_folder(folder, spec), warnings)
 
 
 class _Scorer:
@@ -116,7 +117,7 @@ class _Scorer:
         features, logits = (self.tensors[f"{part}.{name}"] for name in ("features", "logits"))
         return Outputs(features, logits, self.tensors.get(f"{part}.head_score"))
 
-    def write(self, score: Score, out: Path) -> None:
+    def write(self, score: Score, out: Path, warnings: list[str]) -> None:
         run, seed = self.run, self.run.record.get("seed") or 0
         if score.spec() == (run.record.get("score_options") or build_score(run.record["score"]).spec()):
             return
@@ -138,6 +139,7 @@ class _Scorer:
             verdicts = verdicts_of(decision, values, test.logits)
             predictions = predictions_of(run.classes, tested, test.logits.argmax(1).tolist(), values, verdicts)
             record = {key: value for key, value in run.record.items() if key != SPEED}
+            record["warnings"] = [*run.warnings, *warnings]
             plotted = test.features[plotted_rows(len(tested)), None]
             write_test(out, run.classes, decision, tested, predictions, plotted, record, run.losses)
 

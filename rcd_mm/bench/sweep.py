@@ -22,14 +22,12 @@ from rcd_mm.engine.processes import all_ranks_arrive, exclusive, is_first_proces
 from rcd_mm.fitting.origin import first_change
 from rcd_mm.store.checkpoints import remove_checkpoints
 from rcd_mm.store.ownership import FolderInUse, latest_checkpoint
-from rcd_mm.store.results import METRICS_FILE, Run, read_run
+from rcd_mm.store.results import ERROR_FILE, METRICS_FILE, SETTINGS_FILE, Run, read_run
 from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.files import write_json, write_text
 from rcd_runtime.utils.progress import log
 
-SETTINGS_FILE = "settings.json"
 _OUR_CHOICES = "method.ours"
-ERROR_FILE = "error.txt"
 
 
 def status(run: PlannedRun, out: Path) -> str:

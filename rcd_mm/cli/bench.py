@@ -49,12 +49,13 @@ def run(args: argparse.Namespace) -> int:
         refuse_foreign(out, TABLE_FILES)
 
     with results_only_on_stdout():
-        ready = _with_data(runs, out, is_first_process(args.launcher))
+        stopped = _without_data(runs, out, is_first_process(args.launcher))
+        ready = [each for each in runs if each.name not in stopped]
         failures = sweep(ready, out, args.launcher)
     if args.only is None and is_first_process(args.launcher):
         if finished := [result for each in ready if each.name not in failures for result in results_of(each, out)]:
             with locked(out):
-                print(write_tables(finished, out, layout), end="")
+                print(write_tables(finished, out, layout, stopped | failures), end="")
             show(
                 f"Wrote table.md, .csv and .tex, and table_for_paper.md and .tex, in {out}. "
                 f"For plots: rcd report {shell_word(out)} --out r.html"
@@ -67,12 +68,12 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failures or len(ready) < len(runs) else 0
 
 
-def _with_data(runs: list[PlannedRun], out: Path, reports: bool) -> list[PlannedRun]:
-    """The runs that are finished or have their data. What the others lack is said once."""
+def _without_data(runs: list[PlannedRun], out: Path, reports: bool) -> dict[str, str]:
+    """By their names, what the unfinished runs lack. Each cause is said once."""
     missing = missing_data(each for each in runs if status(each, out) != "finished")
     for cause, names in missing.items() if reports else ():
         log.warning(f"{len(names)} of {len(runs)} runs cannot start. {cause}")
-    stopped = {name for names in missing.values() for name in names}
+    stopped = {name: cause for cause, names in missing.items() for name in names}
     if len(stopped) == len(runs):
         raise RCDError("No run has all its data, so nothing was started.")
-    return [each for each in runs if each.name not in stopped]
+    return stopped

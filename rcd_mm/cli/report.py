@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from rcd_mm.store.results import find_runs
+from rcd_mm.store.results import find_runs, unfinished_runs
 from rcd_runtime.cli.common import add_overwrite
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import check_output
@@ -30,6 +30,6 @@ def run(args: argparse.Namespace) -> int:
             f"Found no finished run in {', '.join(args.folders)}. "
             "`rcd bench`, `rcd test` and `rcd evaluate --out DIR` write them."
         )
-    write_report(runs, args.out, args.overwrite)
+    write_report(runs, args.out, args.overwrite, unfinished_runs(args.folders))
     show(f"Wrote {args.out}")
     return 0

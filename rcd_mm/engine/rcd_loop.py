@@ -16,6 +16,7 @@ from rcd_mm.models.classifiers.rcd import RCDClassifier
 from rcd_mm.models.necks.pool import CounterfactualBranch
 from rcd_mm.models.stage import Stage, TrainingFeatures
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import noted
 
 _LEAST_FALL = 0.02
 """A counterfactual stage whose loss fell by less has learnt nothing. In ME, that is 2% of the perplexity."""
@@ -135,6 +136,5 @@ class RCDTrainLoop(StagedTrainLoop):
                 if stage is self.stages[0] and not stage.fits_head
                 else "Raise train_cfg.counterfactual_epochs, or the rate."
             )
-            self.runner.logger.warning(
-                f"The stage {stage.name} has learnt nothing: its loss went from {first:.3f} to {last:.3f}. {advice}"
-            )
+            text = f"The stage {stage.name} has learnt nothing: its loss went from {first:.3f} to {last:.3f}. {advice}"
+            self.runner.logger.warning(noted(text))

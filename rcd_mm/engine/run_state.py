@@ -87,6 +87,9 @@ class RunState:
     history: list[dict[str, Any]] | None = None
     """Each epoch's stage and losses."""
     metrics: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    """What the run has warned of so far, which its results repeat."""
+    tested_checkpoint: str | None = None
     predictor: Predictor | None = None
     """If the caller gives one, its model is the one that the runner trains."""
     head: FittedHead | None = None

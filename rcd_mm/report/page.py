@@ -3,7 +3,8 @@
 import base64
 import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -62,7 +63,9 @@ class Gallery(NamedTuple):
 REPORT = OutputKind("rcd report", lambda file: b"reported by rcd_mm 0.1.0" in file.read_bytes())
 
 
-def write_report(runs: Sequence[Run], path: str | Path, overwrite: bool = False) -> None:
+def write_report(
+    runs: Sequence[Run], path: str | Path, overwrite: bool = False, left_out: Mapping[str, str] | None = None
+) -> None:
     rankings = rank_runs(runs)
     thumbnails: dict[str, str | None] = {}  # Methods tend to fail on the same images, so each is decoded once.
     templates = jinja2.Environment(
@@ -78,6 +81,9 @@ def write_report(runs: Sequence[Run], path: str | Path, overwrite: bool = False)
         page = templates.get_template("report.html.jinja").render(
             rankings=rankings,
             runs=len(runs),
+            lone_model=model_and_date(runs[0]) if len(runs) == 1 else None,
+            today=date.today().isoformat(),
+            warnings=sheets.warnings(runs, left_out or {}),
             version=__version__,
             thumbnails=thumbnails,
             ranked_by=RANKED_BY,
@@ -149,10 +155,17 @@ def file_name(example: Example) -> str:
     return portable(Path(example.path).name)
 
 
+def model_and_date(run: Run) -> str:
+    """Which model a run tested, and when. Results of earlier releases recorded neither."""
+    model = run.record.get("model") or f"that of {run.folder}"
+    return f"{model}, tested on {run.date}" if run.date else model
+
+
 def facts(row: Row) -> dict[str, str]:
     run = row.runs[0]
     training = [text for key, text in protocol(run).items() if text and key != "threshold"]
     facts = {
+        "Model": model_and_date(run),
         "Shown": f"seed {run.record.get('seed')}, in {run.folder}",
         "Source": row.method.get("source"),
         "Fidelity": row.method.get("fidelity"),

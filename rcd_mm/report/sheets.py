@@ -1,7 +1,7 @@
 """What the tables of a ranking say, as plain text that Markdown, LaTeX and HTML each set in their own way."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,10 +10,12 @@ from rcd_mm.evaluation.predictions import MERGED_TIER
 from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, tier_families, tier_title
 from rcd_mm.report.published import CREDIT, SPEED
 from rcd_mm.report.ranking import RANKED_BY, WORSE_ON_ONE_SEED, Ranking, Row, counted, option_name, split_of
+from rcd_mm.store.results import Run
 from rcd_runtime.utils.constants import ALL_TIERS
 
 EXTRA_DATA_HEADING = "With extra training data"
 LISTED_NAMES_LENGTH = 100
+NAMED_RUNS = 3
 SEPARATE_TEST_SETS = "These runs used different test sets. Each has its own table, and no row is ranked across them."
 HOW_TO_READ = (
     "A figure is the mean over seeds, with the standard deviation after ± and a 95% interval for that mean. "
@@ -60,6 +62,22 @@ def sheets(ranking: Ranking) -> list[Sheet]:
     unsure = {"unsure_rate": "known"} | {f"unsure_rate/{tier}": names[tier] for tier in tiers}
     found.append(_figure_sheet(ranking, "Images that are accepted but unsure, and so get no class", unsure))
     return [sheet for sheet in found if sheet]
+
+
+def warnings(runs: Sequence[Run], left_out: Mapping[str, str]) -> list[str]:
+    """Why each `left_out` run has no results, and all that the others warned of, each text once."""
+    names = defaultdict(list)
+    for name, cause in left_out.items():
+        names[f"Left out of every table and mean: {cause}"].append(name)
+    for run in runs:
+        for text in run.warnings:
+            names[text].append(str(run.folder))
+
+    def source(own: list[str]) -> str:
+        more = f" and {len(own) - NAMED_RUNS} more" if len(own) > NAMED_RUNS else ""
+        return f" (In {', '.join(own[:NAMED_RUNS])}{more}.)" if len(runs) + len(left_out) > 1 else ""
+
+    return [text + source(own) for text, own in names.items()]
 
 
 def describe_test_set(ranking: Ranking) -> str:

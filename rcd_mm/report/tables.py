@@ -3,12 +3,12 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, overview
-from rcd_mm.report.ranking import Ranking, Row, rank_runs, split_of
+from rcd_mm.report.ranking import Ranking, Row, counted, rank_runs, split_of
 from rcd_mm.report.sheets import (
     HOW_TO_READ,
     SEPARATE_TEST_SETS,
@@ -18,14 +18,15 @@ from rcd_mm.report.sheets import (
     finding,
     notes,
     sheets,
+    warnings,
 )
 from rcd_mm.store.ownership import claim
-from rcd_mm.store.results import Run
+from rcd_mm.store.results import LEFT_OUT_FILE, Run
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import write_text
+from rcd_runtime.utils.files import write_json, write_text
 from rcd_runtime.utils.tabular import markdown_table, write_csv
 
-TABLE_FILES = ("table.md", "table.tex", "table.csv", "table_for_paper.md", "table_for_paper.tex")
+TABLE_FILES = ("table.md", "table.tex", "table.csv", "table_for_paper.md", "table_for_paper.tex", LEFT_OUT_FILE)
 _PREAMBLE = r"% Written by rcd bench. Needs \usepackage{booktabs,graphicx}."
 # Only what could act as markup is escaped, since the Markdown is also read in a terminal.
 MARKDOWN_SPECIAL = re.compile(r"[\\`*|~$#]|(?<=\])[(:]|(?<![^\W_])_|_(?![^\W_])")
@@ -44,27 +45,35 @@ LATEX_ESCAPES = str.maketrans(
 )
 
 
-def write_tables(runs: Sequence[Run], out_dir: str | Path, layout: Layout = USUAL_LAYOUT) -> str:
-    """Write the `TABLE_FILES`, and return the Markdown. With several test sets, it ends with the paper's table."""
+def write_tables(
+    runs: Sequence[Run], out_dir: str | Path, layout: Layout = USUAL_LAYOUT, left_out: Mapping[str, str] | None = None
+) -> str:
+    """Write the `TABLE_FILES`, and return the Markdown. With several test sets, it ends with the paper's table.
+
+    `left_out` has the cause for each planned run that has no results, by its name.
+    """
     if not runs:
         raise RCDError("There is no finished run to make a table of.")
     rankings = rank_runs(runs)
-    text = _markdown(rankings)
+    text = _markdown(rankings, warnings(runs, left_out or {}))
     claim(Path(out_dir), TABLE_FILES)
+    write_json(Path(out_dir, LEFT_OUT_FILE), dict(left_out or {}))
     write_text(Path(out_dir, "table.md"), text)
     write_text(Path(out_dir, "table.tex"), _latex(rankings))
     lines = [_csv_line(row) for ranking in rankings for row in ranking.all_rows]
     header = list(dict.fromkeys(column for line in lines for column in line))
     write_csv(Path(out_dir, "table.csv"), header, ([line.get(column) for column in header] for line in lines))
     sheet, remarks = overview(rankings, layout)
+    remarks += [f"{counted(len(left_out), 'planned run')} gave no results; table.md says why."] if left_out else []
     summary = "\n\n".join([_markdown_table(sheet), *map(escape_markdown, [sheet.title, *remarks])]) + "\n"
     write_text(Path(out_dir, "table_for_paper.tex"), f"{_PREAMBLE}\n{_latex_table(sheet, sheet.title, remarks)}\n")
     write_text(Path(out_dir, "table_for_paper.md"), summary)
     return f"{text}\n## All data sets\n\n{summary}" if len(rankings) > 1 else text
 
 
-def _markdown(rankings: Sequence[Ranking]) -> str:
-    blocks = [SEPARATE_TEST_SETS] if len(rankings) > 1 else []
+def _markdown(rankings: Sequence[Ranking], warned: Sequence[str]) -> str:
+    blocks = ["## Warnings", *map(escape_markdown, warned)] if warned else []
+    blocks += [SEPARATE_TEST_SETS] if len(rankings) > 1 else []
     for ranking in rankings:
         main, *others = sheets(ranking)
         blocks += [f"## {escape_markdown(ranking.data)}", escape_markdown(describe_test_set(ranking))]

@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,11 @@ PER_CLASS_FILE = "per_class.csv"
 EMBEDDINGS_FILE = "embeddings.safetensors"
 RESULT_FILES = (METRICS_FILE, RUN_FILE, PREDICTIONS_FILE, PER_CLASS_FILE, EMBEDDINGS_FILE)
 PER_CLASS_COLUMNS = ("class", "tier", "images", "accuracy", "accept_rate", "confused_with", "confusions", "unsure_rate")
+SETTINGS_FILE = "settings.json"
+ERROR_FILE = "error.txt"
+"""`rcd bench` writes the first in a run's folder as it starts, and the second if it fails."""
+LEFT_OUT_FILE = "left_out.json"
+"""Beside a bench's tables: by their names, the runs that are in none, each with the cause."""
 EXAMPLES_OF_A_KIND = 8
 _PLOTTED_IMAGES = 600
 
@@ -63,6 +70,12 @@ class Run:
     examples: dict[str, list[Example]]
     """The first few images of each kind in `Predictions.mistakes`."""
     predictions: Predictions
+    date: str | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the command that made it warned of, each once."""
+        return list(dict.fromkeys(self.record.get("warnings", [])))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -140,6 +153,7 @@ def write_test(
     folder, metrics = Path(folder), summarise(predictions, classes)
     description = {
         "format_version": FORMAT_VERSION,
+        "date": date.today().isoformat(),
         "record": {**record, "score": decision.score.name, "score_options": decision.score.spec()},
         "classes": list(classes),
         "threshold": decision.threshold and asdict(decision.threshold),
@@ -189,6 +203,7 @@ def read_run(folder: str | Path) -> Run:
                 losses=stored["losses"],
                 examples=examples,
                 predictions=predictions,
+                date=stored.get("date"),
             )
     except (ValueError, KeyError, TypeError) as error:
         raise RCDError(f"{path} is damaged or was not written by rcd ({error!r}). Test the model again.") from error
@@ -207,6 +222,23 @@ def find_runs(folders: Iterable[str | Path]) -> list[Run]:
             if marker.with_name(RUN_FILE).is_file():
                 found.setdefault(marker.parent.resolve(), marker.parent)
     return [read_run(folder) for folder in found.values()]
+
+
+def unfinished_runs(folders: Iterable[str | Path]) -> dict[str, str]:
+    """By their folders, the runs of any bench in and below `folders` that have no results, each with the cause."""
+    causes: dict[Path, str] = {}
+    for folder in map(Path, folders):
+        for run in sorted(folder.rglob("seed*")):
+            if re.fullmatch(r"seed\d+", run.name) and (run / ERROR_FILE).is_file():
+                causes[run] = (run / ERROR_FILE).read_text("utf-8", "replace").strip().rpartition("\n")[2]
+            elif re.fullmatch(r"seed\d+", run.name) and (run / SETTINGS_FILE).is_file():
+                causes[run] = "It has not finished."
+        for path in sorted(folder.rglob(LEFT_OUT_FILE)):
+            try:
+                causes |= {path.parent / name: str(cause) for name, cause in json.loads(path.read_bytes()).items()}
+            except (ValueError, AttributeError) as error:
+                raise RCDError(f"{path} is damaged or was not written by rcd. Run `rcd bench` again.") from error
+    return {str(run): cause for run, cause in causes.items() if not (run / METRICS_FILE).is_file()}
 
 
 def _with_method(record: dict) -> dict:

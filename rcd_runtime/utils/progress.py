@@ -53,6 +53,12 @@ def collecting_warnings() -> Iterator[list[str]]:
         log.removeFilter(note)
 
 
+def noted(warning: str) -> str:
+    """Let `collecting_warnings` see a warning that goes out in another way than through `log`. Returns it."""
+    log.filter(logging.makeLogRecord({"msg": warning, "levelno": logging.WARNING}))
+    return warning
+
+
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
     """Yield `items`, with a bar while a terminal is watching. Only the main thread draws one, as two would collide."""
     if not (sys.stderr and sys.stderr.isatty()) or threading.current_thread() is not threading.main_thread():

@@ -1,5 +1,6 @@
 import json
 import shutil
+from datetime import date
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 import rcd_mm
 from rcd_mm.osr.scores import SCORES
 from tests.apis.commands import csv_rows, rcd, refusal
+from tests.report.test_report import Page
 from tests.runtime.data.layouts import write_lines
 from tests.tiny import KNOWN
 
@@ -124,3 +126,17 @@ def test_a_model_without_a_threshold_gets_no_figure_that_needs_one(uncalibrated,
 )
 def test_mistakes_are_named(options, message, fitted, photos):
     assert message in refusal("evaluate", fitted, photos, *options)
+
+
+def test_the_report_repeats_every_warning_and_names_the_model_and_the_date(old_model, colours, tmp_path):
+    photos, started = shutil.copytree(colours / "old", tmp_path / "photos"), date.today()
+    (photos / "red/broken.png").write_bytes(b"no image")
+    err = rcd("evaluate", old_model, photos, "--out", tmp_path / "results", status=1).err
+    warned = [line.removeprefix("Warning: ") for line in err.splitlines() if line.startswith("Warning: ")]
+    assert any("60 of the 60 test images are ones that the model was trained on" in each for each in warned)
+    assert any("broken.png" in each for each in warned)
+    rcd("report", tmp_path / "results", "--out", tmp_path / "report.html")
+    top = Page(tmp_path / "report.html").text.partition("Test set")[0]
+    assert all(each in top for each in warned)
+    model = f"{old_model} (id {rcd_mm.load(old_model).id})"
+    assert any(f"Model: {model}, tested on {day}." in top for day in (started, date.today()))

@@ -12,8 +12,10 @@ from rcd_mm.bench import sweep
 from rcd_mm.cli import main
 from rcd_mm.report import published
 from rcd_mm.store import ownership
+from rcd_mm.store.results import unfinished_runs
 from rcd_runtime.utils.tabular import read_table
 from tests.apis.commands import rcd
+from tests.report.test_report import Page
 from tests.runtime.data.layouts import write_aircraft
 from tests.tiny import BACKBONE, SIDE, tiny_config
 
@@ -69,6 +71,13 @@ def test_a_bench_goes_past_a_failure_makes_its_tables_and_repeats_nothing(bench,
     assert json.loads(rows["rcd"]["options"]) == {"model.neck.num_steps": 1}
     assert all(f"{sum(oscr) / 2:.3f}" in text for text in (table, (out / "table.tex").read_text(encoding="utf-8")))
 
+    assert re.search(f"Left out of every table and mean: Cannot build .*'typo'.*In {RUNS[1]}", table)
+    assert "1 planned run gave no results" in (out / "table_for_paper.tex").read_text(encoding="utf-8")
+    (out / RUNS[3] / "metrics.json").rename(tmp_path / "aside")
+    causes = unfinished_runs([out / "mine"])
+    assert (causes.pop(str(out / RUNS[3])), list(causes)) == ("It has not finished.", [str(out / RUNS[1])])
+    assert "'typo'" in causes[str(out / RUNS[1])]
+
     status, _, log = bench("--only", "2", "--cfg-options", "train_cfg.epochs=3")
     assert status == 1
     assert "was run with train_cfg.epochs=2, and the plan now has 3" in log
@@ -112,11 +121,17 @@ def test_each_missing_data_set_is_named_once_with_the_command_that_gets_it(tmp_p
 
 def test_the_runs_that_have_their_data_go_on(bench, tmp_path):
     (tmp_path / "plan.py").write_text('configs = "mine.py"\nmethods = ["plain", "entropic", "oe"]')
-    status, _, log = bench("--background", str(tmp_path / "absent"))
+    few_held_out = "--cfg-options", "train_dataloader.dataset.holdout=0.1"
+    status, _, log = bench("--background", str(tmp_path / "absent"), *few_held_out)
     assert (status, log.count("There is no folder")) == (1, 1)
     assert [row["method"] for row in read_table(tmp_path / "out" / "table.csv", ["method"])] == ["plain"]
     assert log.index("2 of 3 runs cannot start") < log.index("[1/1]")
     assert [path.name for path in (tmp_path / "out" / "mine").iterdir()] == ["plain"]
+    rcd("report", tmp_path / "out", "--out", tmp_path / "report.html")
+    top = Page(tmp_path / "report.html").text.partition("Test set")[0]
+    assert re.search("Left out of every table and mean: There is no folder.*entropic.seed0, .*oe.seed0", top)
+    (warning,) = (line.removeprefix("Warning: ") for line in log.splitlines() if "images are held out" in line)
+    assert warning in top
 
 
 def test_an_error_that_an_interrupt_caused_ends_the_bench(bench, monkeypatch):

@@ -50,6 +50,7 @@ class ResultsHook(Hook):
             return
         _, closest, scores, verdicts, features = zip(*sorted(rows, key=lambda row: row[0]), strict=True)
         record = origin.record | {"dataset": dataset.describe(), "settings": result_settings(origin.recipe, model)}
+        record |= {"model": state.tested_checkpoint, "warnings": state.warnings}
         if not isinstance(dataset, CachedFeatures):
             record["images_per_second"] = len(dataset) / seconds / runner.world_size
         predictions = predictions_of(model.classes, samples, closest, scores, list(verdicts) if all(verdicts) else None)

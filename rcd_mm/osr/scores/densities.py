@@ -23,6 +23,7 @@ from rcd_mm.osr.scores.statistics import (
     twice_the_products,
 )
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import noted
 
 
 @register_score("gmm")
@@ -125,9 +126,11 @@ class Mahalanobis(Score):
         state = self._state(centres, sizes.double() / len(labels), within)
         if self.shrinkage == 0 and len(labels) - len(sizes) < features.shape[1]:
             warnings.warn(
-                f"The score {self.name!r} has too few images ({len(labels)} in {len(sizes)} classes) for the "
-                f"covariance of {features.shape[1]} features, and is blind in the directions that they do not span. "
-                "Set its option 'shrinkage', say to 0.1.",
+                noted(
+                    f"The score {self.name!r} has too few images ({len(labels)} in {len(sizes)} classes) for the "
+                    f"covariance of {features.shape[1]} features, and is blind in the directions that they do not "
+                    "span. Set its option 'shrinkage', say to 0.1."
+                ),
                 stacklevel=2,
             )
         return state

@@ -22,6 +22,7 @@ from rcd_mm.osr.scores.base import (
 from rcd_mm.osr.scores.logits import energy, softmax
 from rcd_mm.osr.scores.statistics import FLOOR, chunks, length, network_precision
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import noted
 
 BANK_TILE = 8192
 GROUP = 16
@@ -126,8 +127,10 @@ class NNGuide(BankScore):
         state = self._state(data.outputs.features, energies, default_k=min(10, len(energies)))
         if negative := int((energies < 0).sum()):
             warnings.warn(
-                f"{negative} of {len(energies)} training images have a negative energy, which makes the score "
-                f"{self.name!r} treat nearness to them as a sign of the unknown. Consider 'knn'.",
+                noted(
+                    f"{negative} of {len(energies)} training images have a negative energy, which makes the score "
+                    f"{self.name!r} treat nearness to them as a sign of the unknown. Consider 'knn'."
+                ),
                 stacklevel=2,
             )
         return state

@@ -21,6 +21,7 @@ from rcd_mm.osr.scores.gradients import input_gradient
 from rcd_mm.osr.scores.logits import energy
 from rcd_mm.osr.scores.statistics import FLOOR, mean_row, network_precision, quantile
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import noted
 
 # AdaSCALE's authors chose these.
 _NUDGED_SHARE, _STEP = 0.05, 0.5
@@ -42,8 +43,10 @@ class ShapingScore(Score):
     def check(self, outputs: Outputs) -> None:
         if (outputs.features[:64] < 0).any():  # A few images are enough to show signed features.
             warnings.warn(
-                f"The score {self.name!r} was designed for non-negative features, and these are signed, as a "
-                "transformer's are. It may separate unknown images poorly.",
+                noted(
+                    f"The score {self.name!r} was designed for non-negative features, and these are signed, as a "
+                    "transformer's are. It may separate unknown images poorly."
+                ),
                 stacklevel=2,
             )
 

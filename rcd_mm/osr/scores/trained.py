@@ -17,6 +17,7 @@ from rcd_mm.osr.scores.base import FitData, Score, register_score
 from rcd_mm.osr.scores.logits import require_two_classes
 from rcd_mm.osr.scores.statistics import FLOOR, chunks, class_means, class_sizes, mean_row, twice_the_products
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import noted
 
 BATCH_SIZE = 128
 
@@ -237,8 +238,10 @@ class OpenGAN(TrainedScore):
         known, outliers = data.outputs.features, data.outlier_features
         if outliers is None or len(outliers) == 0:
             warnings.warn(
-                f"The score {self.name!r} has no background images to learn from, and may be little better than "
-                "chance. Measure it on unknown images before relying on it.",
+                noted(
+                    f"The score {self.name!r} has no background images to learn from, and may be little better than "
+                    "chance. Measure it on unknown images before relying on it."
+                ),
                 stacklevel=2,
             )
             return None

@@ -12,6 +12,7 @@ from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import build_score
 from rcd_mm.osr.scores.trained import MixtureVAE, build_discriminator, fold_batch_norms, measure_batch_norms
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import collecting_warnings
 from tests.osr.scores.problems import assert_matches, auroc, fitted, make_problem, subset
 
 PROBLEM = make_problem(noise=0.3)
@@ -82,8 +83,9 @@ def test_opengan_learns_from_background_images():
 
 
 def test_opengan_checks_its_background_images():
-    with pytest.warns(UserWarning, match="no background images"):
+    with pytest.warns(UserWarning, match="no background images"), collecting_warnings() as for_the_report:
         fitted("opengan", replace(DATA, outlier_features=None))
+    assert "no background images" in for_the_report[0]
     with pytest.raises(RCDError, match="same model"):
         fitted("opengan", replace(DATA, outlier_features=torch.zeros(4, 7)))
 
