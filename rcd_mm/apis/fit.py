@@ -54,6 +54,7 @@ def fit(
     keep_all: bool = False,
     columns: Columns = None,
     flip: bool = True,
+    reject: float | None = None,
 ) -> Model:
     """Learn the classes in `data`, set the threshold, and save the model with its assessment and audit.
 
@@ -81,6 +82,7 @@ def fit(
         keep_all: Whether to train also on photos that plainly belong to no class.
         columns: How to read a label file, as `--columns` says it.
         flip: Whether a network trains on mirrored photos too, where they are found to keep their class.
+        reject: The share of the photos of no class to reject. It sets the threshold in the place of `accept`.
 
     Returns:
         The saved model.
@@ -112,6 +114,7 @@ def fit(
             max_error=max_error,
             keep_all=keep_all,
             flip=flip,
+            reject=reject,
         )
         photos = TrainingData.checked(catalogue if is_format_1 else catalogue.with_copies_grouped(), split, background)
 

@@ -44,6 +44,7 @@ class FitOptions:
     max_error: float | None = None
     keep_all: bool = False
     flip: bool = True
+    reject: float | None = None
 
     def __post_init__(self) -> None:
         if self.resize not in RESIZES:
@@ -55,7 +56,7 @@ class FitOptions:
 
     @property
     def targets(self) -> CalibrationTargets:
-        return CalibrationTargets().changed(self.accept, self.max_error)
+        return CalibrationTargets().changed(self.accept, self.max_error, self.reject)
 
     @cached_property
     def trains_network(self) -> bool:

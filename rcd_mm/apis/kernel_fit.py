@@ -55,6 +55,7 @@ class KernelFit:
         self.predictor, method = kernel_model(options, data, device)
         model, config = self.predictor.model, method["model"]
         negatives = usable_negatives(given, model.pipeline)
+        options.targets.check_unknowns(len(negatives))
         self.head = fit_head(self.predictor, given.training + negatives, options.keep_all)
         self.partition = replace(self.head.partition, held_out=given.held_out)
 

@@ -17,10 +17,12 @@ from rcd_mm.engine.run_state import RunData, RunState, check_mixing
 from rcd_mm.engine.runner import open_runner
 from rcd_mm.engine.settings import inference_pipeline, model_config, origin_of
 from rcd_mm.features.predictor import Predictor
+from rcd_mm.fitting.calibration import with_unknowns
 from rcd_mm.fitting.frozen_checks import why_not_flip
 from rcd_mm.fitting.head import FittedHead
 from rcd_mm.fitting.training_data import TrainingData, usable_negatives
 from rcd_mm.osr.audit.near_duplicates import DEFAULT_RULE, find_near_duplicates
+from rcd_mm.osr.calibration import retarget
 from rcd_mm.osr.scores import build_score
 from rcd_mm.store.checkpoints import check_weights_fit, read_checkpoint
 from rcd_mm.store.description import Origin
@@ -86,7 +88,9 @@ class NetworkFit:
         self.request = cfg.pretty_text
         self._state = RunState(RunData(cfg, data.catalogue), saves_model=False, predictor=self.predictor)
         self.partition = self._state.data.partition
-        self._is_in_memory = bool(data.catalogue.images)
+        self._is_in_memory, self._reject = bool(data.catalogue.images), options.reject
+        self._unknowns = [] if self.partition.background else usable_negatives(given, model.pipeline)
+        options.targets.check_unknowns(len(self._unknowns))
 
     @property
     def origin(self) -> Origin:
@@ -102,6 +106,11 @@ class NetworkFit:
             choose_checkpoint(cfg, resume, quiet=True)
             with open_runner(cfg, self._state, quiet=True) as runner:
                 runner.train()
+        model = self.predictor.model
+        if self._unknowns and model.decision.threshold:
+            model.decision = with_unknowns(self.predictor, self._unknowns)
+            if self._reject is not None:
+                model.decision = retarget(model.decision, model.decision.targets.changed(None, None, self._reject))
         files = {FIT_LOG_FILE: b"".join(path.read_bytes() for path in sorted(work_dir.glob("*/*.log")))}
         return files if self._is_in_memory else files | {FIT_CONFIG_FILE: self.request.encode()}
 
@@ -153,8 +162,8 @@ def _use_negatives(cfg: Config, options: FitOptions, sources: list) -> None:
         configs.set_background(cfg, *sources)
     else:
         log.warning(
-            f"The method {cfg.method.get('name')} with the score {score.name} cannot use photos of no class, so "
-            "they are left out. The default method can, and so can --score kernel."
+            f"The method {cfg.method.get('name')} with the score {score.name} cannot use photos of no class to "
+            "learn, so they only measure its rejection. The default method can, and so can --score kernel."
         )
 
 

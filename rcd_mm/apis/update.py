@@ -13,7 +13,7 @@ from rcd_mm.fitting.additions import classes_to_remove, each_once, given_photos,
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, ClassFigures, assessment_of
 from rcd_mm.fitting.head import audited_paths
 from rcd_mm.fitting.origin import updated_origin
-from rcd_mm.fitting.photos import list_with_warnings
+from rcd_mm.fitting.photos import list_with_warnings, negatives_by_folder
 from rcd_mm.fitting.saving import save_fitted
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
@@ -118,7 +118,9 @@ def update(
         removed = classes_to_remove(remove, stored.classes)
         catalogue = None if data is None else list_with_warnings(data, columns)
         training, val = given_photos(catalogue, stored.classes, split, removed) if catalogue else ([], [])
-        training += unknown_samples(background) if background else []
+        negatives = [each for each in training if each.label_name == UNKNOWN_NAME]
+        negatives += unknown_samples(background) if background else []
+        training = [each for each in training if each.label_name != UNKNOWN_NAME] + negatives_by_folder(negatives)
         given, held = each_once(training, classifier.pipeline), stored.samples(stored.table, audited_paths(source))
         if training and not given:
             raise RCDError("None of the given photos can be used, so the model stays as it is.")

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,8 @@ from rcd_mm.apis import configs
 from rcd_mm.apis.model import Model
 from rcd_mm.evaluation.summary import metrics_table
 from rcd_mm.fitting.origin import describe_images
-from rcd_mm.osr.thresholds import Threshold, accept_range
+from rcd_mm.osr.decision import Decision
+from rcd_mm.osr.thresholds import Threshold, accept_range, fit_threshold
 from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
 
 MODEL_HELP = "the folder that `fit` or `train` wrote"
@@ -47,6 +49,11 @@ def add_accept(parser: argparse.ArgumentParser, default: str = "0.95, or what th
     parser.add_argument("--accept", type=float, metavar="SHARE", help=text)
 
 
+def add_reject(parser: argparse.ArgumentParser) -> None:
+    text = "set the threshold to reject this share of photos like those in unknown/ or --background, such as 0.8"
+    parser.add_argument("--reject", type=float, metavar="SHARE", help=text)
+
+
 def add_max_error(parser: argparse.ArgumentParser, default: str = "the model's; 1 removes the cap") -> None:
     text = 'cap the share of wrong answers, such as 0.02, by answering "unsure" where confidence is low'
     parser.add_argument("--max-error", type=float, metavar="SHARE", help=f"{text} (default: {default})")
@@ -55,7 +62,9 @@ def add_max_error(parser: argparse.ArgumentParser, default: str = "the model's; 
 def add_training_inputs(parser: argparse.ArgumentParser) -> None:
     add_split(parser)
     add_columns(parser)
-    parser.add_argument("--background", metavar="DIR", help="images of no class, for methods that learn from them")
+    parser.add_argument(
+        "--background", metavar="DIR", help="images of no class, to learn what to reject and to measure that"
+    )
     parser.add_argument(
         "--cfg-options",
         nargs="+",
@@ -112,9 +121,10 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 
 def print_decision(model: Model) -> None:
     """Say what the model's threshold and any cap on errors guarantee."""
+    decision = model.classifier.decision
     photos = describe_images(model.classifier.decision.calibration.held_out_images)
     chose_model = model.description.record.get("choice", {}).get("photos") == photos
-    print_wrapped(describe_threshold(model.threshold, chose_model))
+    print_wrapped(_cost(decision) if decision.targets.reject else describe_threshold(model.threshold, chose_model))
     if cap := model.error_cap:
         approximate = " It is approximate, since the same photos also shaped the model or its confidence."
         note = "" if cap.exact and not chose_model else approximate
@@ -123,6 +133,24 @@ def print_decision(model: Model) -> None:
             f"wrong. That rests on {cap.groups:,} groups of photos, each counted once, and says nothing of unknown "
             f'photos. Those with a confidence below {cap.value:.4f} are "unsure".{note}'
         )
+
+
+def _cost(decision: Decision) -> str:
+    """What a threshold that was set by `--reject` does to known photos."""
+    known, unknown = decision.calibration.held_out_scores, decision.calibration.unknown_scores
+    assert known is not None
+    assert unknown is not None
+    usual = replace(decision.targets, reject=None).level(len(known))
+    other = replace(decision, threshold=fit_threshold(known.numpy(), usual))
+    ours, theirs, rejected = (
+        1 - float(each.accepts(scores).double().mean())
+        for each, scores in ((decision, known), (other, known), (other, unknown))
+    )
+    return (
+        f"The threshold is set to reject at least {(decision.targets.reject or 0) * 100:g}% of future photos like your "
+        f"{len(unknown):,} of no class, on average. That costs {ours:.0%} of the photos of known classes, which are "
+        f"rejected too. --accept {usual:g} would cost {theirs:.0%}, and reject {rejected:.0%} of those of no class."
+    )
 
 
 def describe_threshold(threshold: Threshold | None, chose_model: bool = False) -> str:

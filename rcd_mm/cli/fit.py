@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", help=DATA_HELP)
     add("--out", required=True, metavar="MODEL", help="the folder in which to save the model")
     common.add_accept(parser)
+    common.add_reject(parser)
     common.add_max_error(parser, "no cap")
     add("--keep-all", action="store_true", help="train also on photos that plainly belong to no class")
     add("--resize", choices=RESIZES, help="squeeze the whole picture to a square (default), or cut out its centre")

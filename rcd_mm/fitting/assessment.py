@@ -20,6 +20,11 @@ GOOD_ACCURACY = 0.9
 GOOD_REJECTION = 0.5
 WEAK_ACCURACY = 0.8
 """A good model's interval starts above this, and so does its mean accuracy over classes."""
+SELDOM_ACCEPTED = 0.8
+LEAST_ACCEPTED = 0.7
+"""A good model accepts this share of each class, with 90% confidence."""
+LOOK_ALIKE_LOSS = 0.6
+"""How much less often than a left-out class a look-alike is rejected. benchmarks/kernel/coverage.py checks it."""
 OFTEN_CONFUSED = 0.2
 OFTEN_WRONG = 0.05
 NAMED_CLASSES = 3
@@ -40,7 +45,7 @@ class ClassFigures:
 
 @dataclass(frozen=True)
 class Assessment:
-    """Figures on photos of known classes. One that could not be measured is None."""
+    """Figures on photos of known classes, and on any of no class. One that could not be measured is None."""
 
     verdict: str
     """`good`, `fair`, `poor` or `not measured`."""
@@ -58,13 +63,28 @@ class Assessment:
     answered: float | None = None
     """The share that is both accepted and confident; None without a cap on errors."""
     wrong_among_accepted: float | None = None
-    """Under a cap on errors, among the answered photos."""
+    """Among photos of known classes alone. Under a cap on errors, among the answered ones."""
     unknown_rejected: float | None = None
     """How often a class would be rejected had it been unknown, as a mean over classes."""
     classes: list[ClassFigures] = field(default_factory=list)
     weakest: list[str] = field(default_factory=list)
     """Up to three classes that are right on under 90% of their photos, the worst first."""
     not_measured: list[str] = field(default_factory=list)
+    seldom_accepted: list[str] = field(default_factory=list)
+    """The classes of which under 80% is accepted, the worst first."""
+    acceptance_in_doubt: list[str] = field(default_factory=list)
+    """The other classes that have too few photos to show that 70% is."""
+    unknown_photos: int = 0
+    """How many photos of no class measured the rejection."""
+    unknown_photos_rejected: float | None = None
+    rejection_low: float | None = None
+    rejection_high: float | None = None
+    """The range for new photos like those or, if there are none, for any photos of no class."""
+
+    @property
+    def rejection(self) -> float | None:
+        """The share that the verdict looks at: the measured one, or else the estimate."""
+        return self.unknown_photos_rejected if self.unknown_photos else self.unknown_rejected
 
 
 def assessment_of(model: OpenSetClassifier, decision: Decision | None = None) -> Assessment | None:
@@ -78,7 +98,7 @@ def assessment_of(model: OpenSetClassifier, decision: Decision | None = None) ->
 def assess(
     classes: Sequence[str], decision: Decision, class_left_out: tuple[Tensor, Tensor] | None = None
 ) -> Assessment:
-    """Measure a decision on its own calibration scores. Photos of no class among them are ignored.
+    """Measure a decision on its own calibration scores.
 
     `class_left_out` holds photos' scores had their class been unknown, or NaN, and their labels.
     """
@@ -94,6 +114,7 @@ def assess(
     measured, weak = {one.name for one in figures}, [one for one in figures if one.accuracy < GOOD_ACCURACY]
     accuracy, effective_photos = _share(correct), _effective_photos(correct, groups)
     low, high = _interval(accuracy, effective_photos)
+    by_acceptance = sorted(figures, key=lambda one: (one.accepted, one.groups))
     assessment = Assessment(
         NOT_MEASURED,
         photos=len(labels),
@@ -110,7 +131,10 @@ def assess(
         classes=figures,
         weakest=[one.name for one in sorted(weak, key=lambda one: (one.accuracy, -one.photos))[:NAMED_CLASSES]],
         not_measured=[name for name in classes if name not in measured],
+        seldom_accepted=[one.name for one in by_acceptance if one.accepted < SELDOM_ACCEPTED],
+        acceptance_in_doubt=[one.name for one in by_acceptance if one.accepted >= SELDOM_ACCEPTED and _in_doubt(one)],
     )
+    assessment = _with_rejection(assessment, decision)
     return replace(assessment, verdict=_verdict(assessment))
 
 
@@ -123,7 +147,13 @@ def describe(assessment: Assessment) -> list[str]:
         ]
     by_name = {one.name: one for one in assessment.classes}
     weakest = [by_name[name] for name in assessment.weakest]
-    paragraphs = [_headline(assessment), _errors_and_rejection(assessment)]
+    paragraphs = [_headline(assessment), f"{_errors(assessment)} {_rejection(assessment)}"]
+    if names := assessment.seldom_accepted:
+        shares = ", ".join(_acceptance(by_name[name]) for name in names[:NAMED_CLASSES])
+        more = f" and {len(names) - NAMED_CLASSES:,} more" if len(names) > NAMED_CLASSES else ""
+        paragraphs.append(f"Too often rejected: {shares}{more}.")
+    elif names := assessment.acceptance_in_doubt:
+        paragraphs.append(f"Too few distinct photos to show that most are accepted: {quoted(names, NAMED_CLASSES)}.")
     if weakest:
         paragraphs.append(f"Weakest: {', '.join(map(_mistakes, weakest))}.")
     if names := assessment.not_measured:
@@ -152,6 +182,28 @@ def _interval(accuracy: float, photos: float) -> tuple[float, float]:
     low = float(betaincinv(right, wrong + 1, 0.025)) if right else 0.0
     high = float(betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0
     return low, high
+
+
+def _in_doubt(one: ClassFigures) -> bool:
+    """Whether the 90% bound on a class's accepted share, in which a group counts once, is too low."""
+    accepted = one.accepted * one.groups
+    return bool(betaincinv(accepted, one.groups - accepted + 1, 0.1) < LEAST_ACCEPTED)
+
+
+def _with_rejection(assessment: Assessment, decision: Decision) -> Assessment:
+    """Add the range of rejection, from photos of no class or else from the classes that were left out."""
+    calibration = decision.calibration
+    scores, alone, groups = calibration.unknown_scores, calibration.unknown_scores_alone, calibration.unknown_groups
+    if scores is None or alone is None or groups is None:
+        if assessment.unknown_rejected is None:
+            return assessment
+        # Even a model that cannot tell a left-out class from its own rejects nearly all unrelated photos.
+        low = max(assessment.unknown_rejected - LOOK_ALIKE_LOSS, 0.0)
+        return replace(assessment, rejection_low=low, rejection_high=1.0)
+    groups, rejected = groups.unique(return_inverse=True)[1], [~decision.accepts(each) for each in (scores, alone)]
+    ends = [end for each in rejected for end in _interval(_share(each), _effective_photos(each, groups))]
+    measured = replace(assessment, unknown_photos=len(scores), unknown_photos_rejected=_share(rejected[0]))
+    return replace(measured, rejection_low=min(ends), rejection_high=max(ends))
 
 
 def _rejected_share(decision: Decision, scores: Tensor, labels: Tensor) -> float | None:
@@ -191,23 +243,20 @@ def _verdict(assessment: Assessment) -> str:
     is_good = (
         (assessment.accuracy or 0) >= GOOD_ACCURACY
         and min(assessment.accuracy_low or 0, assessment.mean_class_accuracy or 0) >= WEAK_ACCURACY
-        and not _rejects_under(assessment, GOOD_REJECTION)
-        and not assessment.not_measured
+        and (assessment.rejection or 0) >= GOOD_REJECTION
+        and not (assessment.not_measured or assessment.seldom_accepted or assessment.acceptance_in_doubt)
     )
     return GOOD if is_good else FAIR
 
 
 def _faults(assessment: Assessment) -> list[str]:
-    """What makes a model poor."""
+    """What makes a model poor. An estimate does not, or a model that has none would outrank a better one."""
     # The mean over classes exposes a model that always names the largest class.
     accuracy = min(assessment.accuracy or 0, assessment.mean_class_accuracy or 0)
     halfway_from_guessing = (1 + 1 / _class_count(assessment)) / 2
     faults = ["it often names the wrong class"] if accuracy < max(POOR_ACCURACY, halfway_from_guessing) else []
-    return [*faults, "it would reject hardly anything"] if _rejects_under(assessment, POOR_REJECTION) else faults
-
-
-def _rejects_under(assessment: Assessment, share: float) -> bool:
-    return assessment.unknown_rejected is not None and assessment.unknown_rejected < share
+    rejects_little = assessment.unknown_photos and (assessment.rejection or 0) < POOR_REJECTION
+    return [*faults, "it rejects hardly any of your photos of no class"] if rejects_little else faults
 
 
 def _class_count(assessment: Assessment) -> int:
@@ -228,19 +277,33 @@ def _headline(assessment: Assessment) -> str:
     )
 
 
-def _errors_and_rejection(assessment: Assessment) -> str:
+def _errors(assessment: Assessment) -> str:
     verb, share = ("accepts", assessment.accepted) if assessment.answered is None else ("answers", assessment.answered)
     text = f"It {verb} {_percent(share)} of the photos of your classes"
     if assessment.wrong_among_accepted:
         text += f", and about {_percent(assessment.wrong_among_accepted)} of those answers will be wrong"
     elif share:
         text += ", and none of those answers was wrong here"
-    if assessment.unknown_rejected is not None:
-        text += (
-            f". It would reject about {_percent(assessment.unknown_rejected)} of the photos of an unknown class like "
-            "yours: an estimate from leaving out each known class"
+    return f"{text}, not counting unknown photos that get through." if share else f"{text}."
+
+
+def _rejection(assessment: Assessment) -> str:
+    if assessment.rejection is None:
+        return "How many unknown photos it rejects was not measured: `rcd calibrate --background` does so on new ones."
+    expected = f"{_percent(assessment.rejection_low)} to {_percent(assessment.rejection_high)}"
+    if assessment.unknown_photos:
+        return (
+            f"It rejects {_percent(assessment.rejection)} of your {assessment.unknown_photos:,} photos of no class, "
+            f"each as if it had not seen that photo's group. Expect {expected} for new ones like them."
         )
-    return f"{text}."
+    return (
+        f"Expect it to reject {expected} of unknown photos, and the fewest of those that look like your classes. That "
+        f"is an estimate from leaving out each class, which gave {_percent(assessment.rejection)}."
+    )
+
+
+def _acceptance(one: ClassFigures) -> str:
+    return f"{one.name!r} ({round(one.accepted * one.photos)} of {one.photos} accepted)"
 
 
 def _mistakes(one: ClassFigures) -> str:
@@ -249,14 +312,17 @@ def _mistakes(one: ClassFigures) -> str:
 
 
 def _advice(assessment: Assessment, weakest: list[ClassFigures]) -> str:
-    wanting = assessment.weakest or assessment.not_measured
+    wanting = (
+        assessment.seldom_accepted or assessment.weakest or assessment.not_measured or assessment.acceptance_in_doubt
+    )
     steps = [f"add photos of {quoted(wanting, NAMED_CLASSES)}" if wanting else "add more, and more varied, photos"]
     steps.append("check the photos in audit.csv")
     confused = [one for one in weakest if one.confusions >= max(2, OFTEN_CONFUSED * one.photos)]
     if confused and _class_count(assessment) > 2:
         steps.append(f"merge {confused[0].name!r} and {confused[0].confused_with!r} if you need not tell them apart")
-    if _rejects_under(assessment, GOOD_REJECTION):
-        steps.append("give photos of what to reject with `--background`")
+    if assessment.rejection is not None and assessment.rejection < GOOD_REJECTION:
+        more = "give up known photos to reject more with `--reject`"
+        steps.append(more if assessment.unknown_photos else "give photos of what to reject with `--background`")
     steps.append("look for a better backbone with `rcd compare DATA`")
     if assessment.answered is None and (assessment.wrong_among_accepted or 0) > OFTEN_WRONG:
         steps.append("hold back unsure answers with `--max-error`")

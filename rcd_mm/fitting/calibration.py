@@ -30,23 +30,28 @@ def calibrate_model(
     seed: int = 0,
     head: FittedHead | None = None,
     left_out_in_turn: Sequence[Sample] | None = None,
+    unknowns: Sequence[Sample] = (),
 ) -> None:
     """Give a model that has just been trained its fitted score, its decision and its record of training photos.
 
     A kernel model comes with its `head`, and the photos `left_out_in_turn` give it calibration scores. By default
-    those are all training photos if no photo is held out, and otherwise none.
+    those are all training photos if no photo is held out, and otherwise none. `unknowns` are those of
+    `calibrate_scores`.
     """
     model, training = predictor.model, [*partition.training, *partition.background]
     scores = fit_scores(predictor, [model.build_score(model.decision.score.spec())], training, seed)
     if left_out_in_turn is None:
         left_out_in_turn = partition.training if head and not partition.held_out else []
     class_left_out = head.class_left_out() if head else (None, None)
-    model.provenance = Provenance(keys_of(partition.training), model.provenance.stray_images, *class_left_out)
+    negatives = keys_of(partition.background) if partition.background else None
+    model.provenance = Provenance(
+        keys_of(partition.training), model.provenance.stray_images, *class_left_out, negatives
+    )
     if not (partition.held_out or head):
         model.decision = Decision(scores[0], targets=replace(targets, strict=False))
         return
     photos = partition.held_out, left_out_in_turn, training
-    (model.decision,) = calibrate_scores(predictor, scores, targets, *photos, head=head, seed=seed)
+    (model.decision,) = calibrate_scores(predictor, scores, targets, *photos, head=head, seed=seed, unknowns=unknowns)
 
 
 def calibrate_scores(
@@ -61,6 +66,7 @@ def calibrate_scores(
     seed: int = 0,
     skip_failures: bool = False,
     kept: CalibrationScores | None = None,
+    unknowns: Sequence[Sample] = (),
 ) -> list[Decision]:
     """A decision for each score. It is exact if only held-out photos gave the calibration scores.
 
@@ -75,6 +81,8 @@ def calibrate_scores(
         seed: For scores that draw random numbers.
         skip_failures: Whether a score that cannot be fitted in some fold goes without a threshold, or is an error.
         kept: Those of the model's present calibration scores that count again, for its own score alone.
+        unknowns: Photos of no class that fitted nothing. Without them, the head's negatives measure the rejection. With
+            no head either, the model's own score keeps those that it has.
     """
     parts = [held_out_scores(predictor, scores, held_out)] if held_out else []
     if left_out_in_turn:
@@ -87,12 +95,34 @@ def calibrate_scores(
     parts += [{present.score.name: kept}] if kept else []
     exact = not left_out_in_turn and (not kept or present.is_exact)
     confidence = _from_other_photos(present, held_out, head) if exact and targets.max_error and not kept else None
+
+    def gathered(score: Score) -> CalibrationScores:
+        known = CalibrationScores.joined([part[score.name] for part in parts])
+        if unknowns:
+            return known.with_unknowns_of(_unknown_scores(predictor, score, unknowns))
+        if head and score.needs_head_score:
+            return known.with_unknowns_of(head.calibration_scores())
+        return known.with_unknowns_of(present.calibration) if score is present.score else known
+
     return [
-        decide(score, CalibrationScores.joined([part[score.name] for part in parts]), targets, exact, confidence)
+        decide(score, gathered(score), targets, exact, confidence)
         if all(score.name in part for part in parts)
         else Decision(score)
         for score in scores
     ]
+
+
+def with_unknowns(predictor: Predictor, unknowns: Sequence[Sample]) -> Decision:
+    """The model's decision, measured on these photos of no class if there are any. They must have fitted nothing."""
+    present = predictor.model.decision
+    measured = _unknown_scores(predictor, present.score, unknowns) if unknowns else present.calibration
+    return replace(present, calibration=present.calibration.with_unknowns_of(measured))
+
+
+def _unknown_scores(predictor: Predictor, score: Score, unknowns: Sequence[Sample]) -> CalibrationScores:
+    rows = held_out_scores(predictor, [score], unknowns)[score.name]
+    scores = rows.held_out_scores
+    return CalibrationScores(unknown_scores=scores, unknown_scores_alone=scores, unknown_groups=rows.groups)
 
 
 def _from_other_photos(present: Decision, held_out: Sequence[Sample], head: FittedHead | None) -> Confidence | None:

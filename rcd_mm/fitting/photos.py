@@ -1,6 +1,8 @@
 """Sorting a user's photos for a model that is already trained, by what it has seen."""
 
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +19,7 @@ from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
-from rcd_runtime.utils.constants import UNKNOWN
+from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.levels import images_needed
 from rcd_runtime.utils.progress import log
@@ -53,6 +55,20 @@ def readable(samples: Sequence[Sample], pipeline: Sequence[Mapping[str, Any]] = 
     if blank:
         log.warning(blank_warning(blank))
     return kept
+
+
+def negatives_by_folder(negatives: Sequence[Sample]) -> list[Sample]:
+    """Photos of no class, where those without a group are grouped by their folders, if there are several.
+
+    A folder tends to hold one kind of thing, whose photos would vouch for each other. Its name is no label.
+    """
+    folders = [os.path.dirname(each.path or "") for each in negatives]
+    has_several = len(set(folders) - {""}) > 1
+    groups = (f"folder {os.path.basename(folder)}" if folder and has_several else "" for folder in folders)
+    return [
+        replace(each, label_name=UNKNOWN_NAME, group=each.group or group)
+        for each, group in zip(negatives, groups, strict=True)
+    ]
 
 
 def among(keys: Tensor | None, samples: Sequence[Sample]) -> list[Sample]:

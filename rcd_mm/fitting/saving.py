@@ -9,17 +9,13 @@ from pathlib import Path
 import torch
 
 from rcd_mm.features.predictor import Predictor, keys_of
-from rcd_mm.fitting.assessment import assess, assessment_of, describe
+from rcd_mm.fitting.assessment import assessment_of, describe
 from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_mm.osr.calibration import decide
-from rcd_mm.osr.decision import CalibrationTargets
-from rcd_mm.osr.scores.logits import HeadScore
 from rcd_mm.store.description import Origin
 from rcd_mm.store.model_folder import ASSESSMENT_FILES, AUDIT_FILE, FEATURES_FILE, FIT_FILES, save_model
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import LINE_WIDTH
-from rcd_runtime.utils.levels import images_needed
 
 
 def save_assessed(
@@ -51,7 +47,7 @@ def save_fitted(
     `head` is the model's own kernel head, or the one that audited its photos. What an earlier fit left there goes.
     The assessment ends with the paragraphs in `closing`.
     """
-    model, remarks = predictor.model, []
+    model = predictor.model
     files: dict[str, bytes | None] = {**dict.fromkeys(FIT_FILES), **(beside or {})}
     if head:
         files[AUDIT_FILE] = head.audit_csv()
@@ -61,19 +57,4 @@ def save_fitted(
         model.provenance = replace(model.provenance, stray_images=outliers if len(outliers) else None)
         if model.frozen_backbone:
             files[FEATURES_FILE] = head.features.holding_out(predictor, held_out).to_bytes()
-        if model.decision.threshold and not model.provenance.class_left_out(model.decision.score):
-            remarks = _rejection_by_stand_in(head, model.decision.threshold.level)
-    save_assessed(model, folder, origin, files, [*remarks, *closing])
-
-
-def _rejection_by_stand_in(head: FittedHead, level: float) -> list[str]:
-    """A remark for a model whose classes cannot be left out, since each would take a training of its own."""
-    calibration = head.calibration_scores()
-    if len(calibration) < images_needed(level):
-        return []
-    decision = decide(HeadScore(), calibration, CalibrationTargets(level), exact=False)
-    rejected = assess(head.classes, decision, head.class_left_out()).unknown_rejected
-    return [
-        f"How often this model rejects an unknown class was not measured. As a rough guide, the kernel head on the "
-        f"backbone before training would reject about {rejected:.0%} of the photos of a class like yours."
-    ]
+    save_assessed(model, folder, origin, files, closing)

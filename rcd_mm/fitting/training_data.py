@@ -7,7 +7,7 @@ from typing import Any
 
 from rcd_mm.features.cache import cached_digests
 from rcd_mm.features.predictor import keys_of
-from rcd_mm.fitting.photos import among, readable, say_what_was_understood
+from rcd_mm.fitting.photos import among, negatives_by_folder, readable, say_what_was_understood
 from rcd_runtime.data.catalogue import VAL, Catalogue
 from rcd_runtime.data.check import check_data
 from rcd_runtime.data.names import quoted
@@ -59,9 +59,8 @@ class TrainingData:
         known, val, negatives = (
             list(map(selection.sample, entries)) for entries in (training, held_out, selection.background())
         )
-        return Partition(
-            selection.classes, known, val, negatives + (unknown_samples(self.background) if self.background else [])
-        )
+        negatives += unknown_samples(self.background) if self.background else []
+        return Partition(selection.classes, known, val, negatives_by_folder(negatives))
 
 
 def usable_negatives(partition: Partition, pipeline: Sequence[Mapping[str, Any]]) -> list[Sample]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from rcd_mm.osr.confidence import fit_temperature
 from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision
@@ -33,11 +34,14 @@ def decide(
         confidence: One to keep. By default it is fitted to the calibration scores.
     """
     targets.check(len(calibration))
+    targets.check_unknowns(0 if calibration.unknown_scores is None else len(calibration.unknown_scores))
     kept_targets = replace(targets, strict=False)
     if calibration.held_out_scores is None or not len(calibration):
         return Decision(score, targets=kept_targets)
     level, labelled = targets.level(len(calibration)), calibration.labelled()
-    if level < targets.accept:
+    if targets.reject is not None:
+        level = _level_that_rejects(targets.reject, calibration.held_out_scores, calibration.unknown_scores)
+    elif level < targets.accept:
         log.warning(
             f"Only {len(calibration)} images {'are held out' if exact else 'can be left out in turn'}, so the "
             f"threshold promises to accept {level:.0%} of known images. "
@@ -56,6 +60,19 @@ def decide(
     confidences = np.asarray(verdicts.confidences)
     cap = fit_error_cap(confidences, np.asarray(correct), verdicts.accepted, groups, targets.max_error, is_exact)
     return replace(decision, error_cap=cap)
+
+
+def _level_that_rejects(share: float, known: Tensor, unknown: Tensor | None) -> float:
+    """The highest level, in thousandths, whose threshold rejects this share of new photos like the unknown ones."""
+    assert unknown is not None
+    # The conformal rule, turned round: a new photo of no class scores at most this with probability `share`.
+    highest_rejected = -fit_threshold(-unknown.numpy(), share).value
+    if not (thousandths := 1000 * int((known > highest_rejected).sum()) // (len(known) + 1)):
+        raise RCDError(
+            f"Rejecting {share:g} of the photos of no class would reject every known photo too. Lower --reject, and "
+            "check that none of them belongs to a class."
+        )
+    return thousandths / 1000
 
 
 def retarget(decision: Decision, targets: CalibrationTargets) -> Decision:

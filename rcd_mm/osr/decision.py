@@ -32,10 +32,20 @@ class CalibrationTargets:
     max_error: float | None = None
     strict: bool = False
     """Whether too few images for `accept` are an error. Otherwise the level is lowered to what they allow."""
+    reject: float | None = None
+    """The share of the photos of no class to reject. It sets the threshold in the place of `accept`."""
 
-    def changed(self, accept: float | None, max_error: float | None) -> "CalibrationTargets":
+    def changed(
+        self, accept: float | None, max_error: float | None, reject: float | None = None
+    ) -> "CalibrationTargets":
         """These targets with what a user has stated in the place of theirs. None keeps a target."""
-        targets = self if accept is None else replace(self, accept=accept, strict=True)
+        targets = self if accept is None else replace(self, accept=accept, strict=True, reject=None)
+        if reject is not None:
+            if accept is not None:
+                raise RCDError("--accept and --reject each set the threshold, so give only one of them.")
+            if not 0 < reject < 1:
+                raise RCDError(f"The share to reject must be above 0 and below 1, such as 0.8; got {reject:g}.")
+            targets = replace(self, rule="conformal", reject=reject)
         return targets if max_error is None else replace(targets, max_error=None if max_error == NO_CAP else max_error)
 
     def level(self, images: int) -> float:
@@ -54,6 +64,15 @@ class CalibrationTargets:
                 f"calibrate on, and more if any is wrong or rejected; got {images}. Add photos, or raise the cap."
             )
 
+    def check_unknowns(self, images: int) -> None:
+        """Refuse a share to reject that this many photos of no class cannot support."""
+        if self.reject is not None and images < (needed := images_needed(self.reject)):
+            raise RCDError(
+                f"Rejecting {self.reject:g} of unknown photos needs at least {needed} photos of no class to measure "
+                f"on; got {images}. Give them in a folder named unknown or with --background, or set the threshold by "
+                "--accept. Those that a network or a fitted score has learnt from do not count."
+            )
+
     def is_possible(self, images: int) -> bool:
         """Whether `check` passes."""
         try:
@@ -67,7 +86,8 @@ class CalibrationTargets:
 class CalibrationScores:
     """What a model answered for known photos that it had not seen, one row a photo, which is known by `Sample.key`.
 
-    A model of format 1 has only the first two columns, and one without a threshold has none.
+    A model of format 1 has only the first two columns, and one without a threshold has none. The scores of any
+    photos of no class come with it, and have rows of their own.
     """
 
     held_out_scores: Tensor | None = None
@@ -76,6 +96,11 @@ class CalibrationScores:
     groups: Tensor | None = None
     best_classes: Tensor | None = None
     best_logits: Tensor | None = None
+    unknown_scores: Tensor | None = None
+    """What photos of no class scored. One that the model learnt from was left out with its group."""
+    unknown_scores_alone: Tensor | None = None
+    """The same, but the rest of that group stayed in, as it does for a new photo of the same kind."""
+    unknown_groups: Tensor | None = None
 
     @classmethod
     def from_answers(cls, answers: Answers, keys: Tensor, labels: Tensor, groups: Tensor) -> "CalibrationScores":
@@ -83,8 +108,8 @@ class CalibrationScores:
 
     @classmethod
     def joined(cls, parts: Sequence["CalibrationScores"]) -> "CalibrationScores":
-        """The rows of all parts, whose groups stay apart."""
-        columns, groups = [dict(tensors_of(part)) for part in parts if len(part)], 0
+        """The known photos of all parts, whose groups stay apart."""
+        columns, groups = [dict(tensors_of(part.with_unknowns_of(cls()))) for part in parts if len(part)], 0
         for part in columns:
             part["groups"] = part["groups"] + groups
             groups = int(part["groups"].max()) + 1
@@ -96,7 +121,12 @@ class CalibrationScores:
             return self
         order = self.held_out_images.argsort(stable=True)
         rows = order[torch.isin(self.held_out_images[order], keys)]
-        return CalibrationScores(**{name: column[rows] for name, column in tensors_of(self).items()})
+        columns = tensors_of(self.with_unknowns_of(CalibrationScores()))
+        return replace(self, **{name: column[rows] for name, column in columns.items()})
+
+    def with_unknowns_of(self, other: "CalibrationScores") -> "CalibrationScores":
+        """These known photos, and the other's photos of no class."""
+        return replace(self, **{name: column for name, column in vars(other).items() if name.startswith("unknown_")})
 
     def __len__(self) -> int:
         return 0 if self.held_out_scores is None else len(self.held_out_scores)
@@ -120,6 +150,8 @@ class Provenance:
     absent_scores: Tensor | None = None
     """For the kernel head's own score: what training photos scored once their whole class was left out."""
     absent_labels: Tensor | None = None
+    negative_images: Tensor | None = None
+    """The keys of the photos of no class that it learnt from."""
 
     def class_left_out(self, score: Score) -> tuple[Tensor, Tensor] | None:
         """`absent_scores` and their labels, if they were measured with this score."""

@@ -1,6 +1,7 @@
 """The default model's head as a scikit-learn estimator. Arrays go in; it knows no file, config or network."""
 
 from collections.abc import Container
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
@@ -180,7 +181,16 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         rows = self._solution.rows
         scored = rows.has_held_out_score().nonzero().flatten()
         photos = torch.from_numpy(self.kept_rows_)[scored], rows.labels[scored], rows.groups[scored]
-        return CalibrationScores.from_answers(self._solution.answers.take(scored), *photos)
+        known = CalibrationScores.from_answers(self._solution.answers.take(scored), *photos)
+        negatives = (rows.labels[: len(self.kept_rows_)] == UNKNOWN).nonzero().flatten()  # Any blanks come after them.
+        if not len(negatives):
+            return known
+        return replace(
+            known,
+            unknown_scores=self._solution.answers.scores[negatives],
+            unknown_scores_alone=self._solution.kernel.left_out(alone=negatives).scores,
+            unknown_groups=rows.groups[negatives],
+        )
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Each row's class, or `unknown_label`.

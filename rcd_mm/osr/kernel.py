@@ -157,10 +157,14 @@ class KernelSolution:
             return "exact"
         return "centres" if self._class_sums is None else "class means"
 
-    def left_out(self) -> Answers:
-        """For every row, what the model would have answered had it never seen that row's group."""
+    def left_out(self, alone: Tensor | None = None) -> Answers:
+        """For every row, what the model would have answered had it never seen that row's group.
+
+        With `alone`, the answers are for those rows in rising order, each of which is left out by itself.
+        """
         rows, parts = [], []
-        for left_out, logits in self._without_groups(torch.arange(len(self._labels)), self._groups):
+        asked = (torch.arange(len(self._labels)), self._groups) if alone is None else (alone, alone)
+        for left_out, logits in self._without_groups(*asked):
             rows.append(left_out.rows)
             parts.append(Answers.from_logits(self._scores(logits, left_out.variances), logits))
         return Answers.joined(parts).take(torch.cat(rows).argsort())

@@ -35,7 +35,7 @@ from rcd_runtime.utils.tabular import read_table
 from rcd_runtime.utils.threads import batched
 
 LEVELS = (*(percent / 100 for percent in range(50, 100)), 0.995, 0.999)
-_FIGURES_AT_A_LEVEL = ("verdict", "accepted", "answered", "wrong_among_accepted", "unknown_rejected")
+_FIGURES_AT_A_LEVEL = ("verdict", "accepted", "answered", "wrong_among_accepted", "rejection_low", "rejection_high")
 NEIGHBOURS = 6
 _FIRST_CHUNK, _LARGEST_CHUNK = 64, 2048
 _KEPT_PICTURES = 64

@@ -23,7 +23,7 @@ def decision_on(answers, labels, groups, threshold, **parts):
     return Decision(HeadScore(), threshold, calibration, **parts)
 
 
-def assessed(table, names=NAMES, copies=1, scores=None, threshold=0.0, class_left_out=None):
+def assessed(table, names=NAMES, copies=1, scores=None, threshold=0.0, class_left_out=None, unknown=None):
     """Assess a table of how many photos of each class (row) got each answer (column)."""
     pairs = [
         (label, answer) for label, row in enumerate(table) for answer, count in enumerate(row) for _ in range(count)
@@ -32,7 +32,15 @@ def assessed(table, names=NAMES, copies=1, scores=None, threshold=0.0, class_lef
     scores = torch.ones(len(labels)) if scores is None else torch.tensor(scores)
     answers = Answers.from_logits(scores, torch.eye(len(names))[closest])
     decision = decision_on(answers, labels, torch.arange(len(labels)) // copies * 7, threshold)
+    if unknown is not None:
+        columns = dict(zip(("unknown_scores", "unknown_scores_alone", "unknown_groups"), unknown, strict=True))
+        decision = dataclasses.replace(decision, calibration=dataclasses.replace(decision.calibration, **columns))
     return assess(names, decision, None if class_left_out is None else (class_left_out, labels))
+
+
+def unknown_photos(rejected, photos):
+    scores = torch.where(torch.arange(photos) < rejected, -1.0, 1.0)
+    return scores, scores, torch.arange(photos)
 
 
 def text_of(assessment):
@@ -88,7 +96,48 @@ def test_rejection_is_a_mean_over_the_classes_that_have_scores():
     left_out = torch.tensor([-1, -1, -1, 0, -1, math.nan, math.nan])
     result = assessed([[4], [0, 2], [0, 0, 1]], class_left_out=left_out)
     assert result.unknown_rejected == (0.75 + 1) / 2
+    assert (result.rejection_low, result.rejection_high) == (pytest.approx(0.275), 1)
+    assert "reject 28% to 100% of unknown photos" in text_of(result)
     assert "an estimate" in text_of(result)
+
+
+def test_photos_of_no_class_measure_the_rejection_in_the_place_of_the_estimate():
+    result = assessed([[50], [0, 50], [0, 0, 50]], class_left_out=-torch.ones(150), unknown=unknown_photos(12, 40))
+    assert (result.unknown_rejected, result.unknown_photos, result.unknown_photos_rejected) == (1, 40, 0.3)
+    assert (result.rejection_low, result.rejection_high) == pytest.approx(tuple(binomtest(12, 40).proportion_ci()))
+    assert result.verdict == "fair"
+    assert "It rejects 30% of your 40 photos of no class" in text_of(result)
+
+
+def test_the_range_reaches_from_a_new_kind_to_one_that_was_learnt():
+    new_kind, learnt = (unknown_photos(rejected, 40)[0] for rejected in (10, 30))
+    result = assessed([[50], [0, 50]], NAMES[:2], unknown=(new_kind, learnt, torch.arange(40) // 10))
+    expected = binomtest(1, 4).proportion_ci().low, binomtest(3, 4).proportion_ci().high
+    assert (result.rejection_low, result.rejection_high) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("accepted", "photos", "verdict", "words"),
+    [
+        (0, 3, "fair", "Too often rejected: 'fox' (0 of 3 accepted)."),
+        (75, 100, "fair", "Too often rejected: 'fox' (75 of 100 accepted)."),
+        (6, 6, "fair", "Too few distinct photos to show that most are accepted: 'fox'."),
+        (7, 7, "good", "not counting unknown photos that get through"),
+    ],
+)
+def test_a_class_that_may_be_accepted_too_seldom_is_named_and_the_model_is_not_good(accepted, photos, verdict, words):
+    scores = [1.0] * (200 + accepted) + [-1.0] * (photos - accepted)
+    result = assessed([[100], [0, 100], [0, 0, photos]], scores=scores, unknown=unknown_photos(40, 40))
+    assert result.verdict == verdict
+    assert words in text_of(result)
+
+
+def test_a_model_never_ranks_higher_for_want_of_a_figure_of_rejection():
+    table = [[50], [0, 50], [0, 0, 50]]
+    verdicts = [assessed(table, class_left_out=each).verdict for each in (None, torch.ones(150), -torch.ones(150))]
+    assert verdicts == ["fair", "fair", "good"]
+    assert "was not measured" in text_of(assessed(table))
+    assert "photos of what to reject with `--background`" in text_of(assessed(table, class_left_out=torch.ones(150)))
 
 
 @pytest.mark.parametrize(
@@ -104,15 +153,15 @@ def test_rejection_is_a_mean_over_the_classes_that_have_scores():
     ids=["accurate", "two confused", "too few to tell", "47%", "always the largest class", "70% of two"],
 )
 def test_verdicts(table, verdict):
-    result = assessed(table, NAMES[: len(table)])
+    result = assessed(table, NAMES[: len(table)], unknown=unknown_photos(40, 40))
     assert result.verdict == verdict
     assert describe(result)[0].startswith(f"This model is {verdict}")
 
 
 def test_an_accurate_model_that_rejects_nothing_is_poor():
-    result = assessed([[50], [0, 50], [0, 0, 50]], class_left_out=torch.ones(150))
-    assert "poor: it would reject hardly anything" in text_of(result)
-    assert "--background" in text_of(result)
+    result = assessed([[50], [0, 50], [0, 0, 50]], unknown=unknown_photos(7, 40))
+    assert "poor: it rejects hardly any" in text_of(result)
+    assert "--reject" in text_of(result)
 
 
 def test_a_poor_model_gets_advice_within_twelve_lines():

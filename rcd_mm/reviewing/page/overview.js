@@ -19,8 +19,10 @@ let order = { column: "accuracy", sign: 1 };
 
 export const figure = (value, name, note) => el(".figure", el("small", name), el("b", value), note && el("span", note));
 
+export const rejection = ({ rejection_low: low, rejection_high: high }) => (low == null ? percent(null) : `${Math.round(100 * low)}–${Math.round(100 * high)}%`);
+
 function drawVerdict() {
-  const { assessment: { accuracy, accuracy_low: low, accuracy_high: high, photos }, name, classes, headline } = state.model;
+  const { assessment: { accuracy, accuracy_low: low, accuracy_high: high, photos, unknown_photos: unknowns }, name, classes, headline } = state.model;
   const level = chosenLevel();
   fill(
     parts.verdict,
@@ -29,8 +31,8 @@ function drawVerdict() {
     el(".figures",
       figure(percent(accuracy), "Right class", accuracy !== null && `95% interval ${percent(low)} to ${percent(high)}`),
       figure(percent(level.answered ?? level.accepted), level.answered == null ? "Known photos accepted" : "Known photos answered"),
-      figure(percent(level.wrong_among_accepted), "Wrong among those"),
-      figure(percent(level.unknown_rejected), "Unknown classes rejected", level.unknown_rejected == null ? "not measured" : "an estimate, from leaving out each class"),
+      figure(percent(level.wrong_among_accepted), "Wrong among those", "not counting unknown photos"),
+      figure(rejection(level), "Unknown photos rejected", level.rejection_low == null ? "not measured" : unknowns ? `from ${counted(unknowns, "photo")} of no class` : "an estimate, least for look-alikes"),
     ),
   );
 }

@@ -2,7 +2,7 @@
 
 import { settled } from "./decisions.js";
 import { $, counted, el, emptyState, icon, levelText, named, number, percent, showPanel } from "./dom.js";
-import { figure } from "./overview.js";
+import { figure, rejection } from "./overview.js";
 import { ask, pollNow } from "./server.js";
 import { chosenLevel, on, state } from "./state.js";
 
@@ -64,10 +64,10 @@ function showResult({ folder, before, after, classes, added, relabelled, unchang
       figure(change(negativesBefore, negativesAfter, number), "Negatives learnt"),
       figure(change(level_before, level, (each) => (each === null ? "none" : levelText(each))), "Level"),
       compared("Right class", "accuracy", true),
-      compared("Wrong among accepted", "wrong_among_accepted", false),
-      compared("Unknown classes rejected", "unknown_rejected", true),
+      compared("Wrong among accepted known photos", "wrong_among_accepted", false),
+      figure(change(rejection(before), rejection(after), String), "Unknown photos rejected"),
     ),
-    el("p.note", "Each model is measured on its own photos, each left out in turn, so new and harder photos can lower a figure. Rejection is an estimate."),
+    el("p.note", "Each model is measured on its own photos, each left out in turn, so new and harder photos can lower a figure. Without photos of no class, rejection is an estimate."),
     el("table",
       el("thead", el("tr", ["Class", "Photos", "Right class", "Accepted"].map((name) => el("th", name)))),
       el("tbody", classes.toSorted((a, b) => !b.photos_before - !a.photos_before || moved(b) - moved(a)).map(line)),

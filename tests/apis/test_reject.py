@@ -1,0 +1,97 @@
+"""Photos of no class measure the rejection, and `--reject` sets the threshold from them."""
+
+import numpy as np
+import pytest
+import torch
+
+import rcd_mm
+from rcd_mm.osr.calibration import decide
+from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets
+from rcd_mm.osr.scores.logits import HeadScore
+from rcd_runtime.utils.errors import RCDError
+from tests.apis.commands import QUICK, TINY, rcd, refusal
+from tests.apis.test_default_fit import fit, write_colours
+from tests.tiny import KNOWN, photo, without_near_duplicates
+
+PALE_RED = (205, 65, 55)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_near_duplicates():
+    with without_near_duplicates():
+        yield
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_colours(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def junk(tmp_path_factory):
+    return write_colours(tmp_path_factory.mktemp("junk"), 60, {"pale": PALE_RED}, seed=1)
+
+
+@pytest.fixture(scope="module")
+def rejecting(data, junk, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rejecting")
+    return folder, fit(data, folder, "--background", junk, "--reject", 0.9).said
+
+
+def rejected(model, images):
+    return np.mean([not each.known for each in model.predict(images)])
+
+
+def test_the_threshold_is_the_first_known_score_above_the_unknown_quantile():
+    """Of 9 unknown scores, the 8th is the conformal bound for 0.8. It is 7.5, and 12 of 19 known scores lie above."""
+    known, unknown = torch.arange(1.0, 20), torch.arange(9) + 0.5
+    targets = CalibrationTargets().changed(None, None, 0.8)
+    threshold = decide(HeadScore(), CalibrationScores(known, unknown_scores=unknown), targets, True).threshold
+    assert (threshold.value, threshold.level) == (8, 0.6)
+    with pytest.raises(RCDError, match="every known photo"):
+        decide(HeadScore(), CalibrationScores(known, unknown_scores=unknown + 20), targets, True)
+
+
+def test_fit_rejects_the_share_of_new_photos_and_says_the_cost(rejecting):
+    model, rng = rcd_mm.load(rejecting[0]), np.random.default_rng(2)
+    assessment, share = model.assessment, rejected(model, [photo(PALE_RED, rng) for _ in range(100)])
+    assert share >= 0.8
+    assert assessment.rejection_low <= share <= assessment.rejection_high
+    assert assessment.accepted < 0.9
+    assert f"That costs {1 - assessment.accepted:.0%} of the photos of known classes" in rejecting[1]
+
+
+def test_an_update_keeps_the_share_until_a_level_replaces_it(rejecting, tmp_path):
+    kept = rcd_mm.update(rejecting[0], remove="blue", out=tmp_path / "kept").after
+    replaced = rcd_mm.update(rejecting[0], accept=0.95, out=tmp_path / "replaced").after
+    assert replaced.unknown_photos_rejected < 0.9 <= kept.unknown_photos_rejected
+
+
+def test_a_folder_of_no_class_is_scored_as_by_a_model_that_never_saw_it(data, tmp_path, monkeypatch):
+    # Each fit would choose by itself whether to learn the blank images.
+    monkeypatch.setattr(rcd_mm.KernelClassifier, "_rejecting", lambda self, blanks, plain: plain)
+    junk = write_colours(tmp_path / "junk", 10, {"pale": PALE_RED, "yellow": (200, 200, 60)}, seed=1)
+    fit(data, tmp_path / "both", "--background", junk)
+    fit(data, tmp_path / "one", "--background", junk / "yellow")
+    stated = rcd_mm.load(tmp_path / "both").classifier.decision.calibration.unknown_scores[:10]
+    unseen = [each.score for each in rcd_mm.load(tmp_path / "one").predict(junk.glob("pale/*"))]
+    assert sorted(stated.tolist()) == pytest.approx(sorted(unseen), abs=1e-3)
+
+    taught = rcd_mm.update(tmp_path / "one", background=junk, out=tmp_path / "taught").model
+    assert taught.classes == list(KNOWN)
+    assert len(taught.classifier.decision.calibration.unknown_groups.unique()) == 2
+
+
+def test_a_network_is_measured_on_photos_that_it_cannot_learn_from(data, junk, tmp_path):
+    rcd("fit", data, "--out", tmp_path, *QUICK, "--background", junk, "--reject", 0.7)
+    model = rcd_mm.load(tmp_path)
+    assert model.assessment.unknown_photos_rejected == pytest.approx(rejected(model, junk.glob("*/*")))
+    assert model.assessment.unknown_photos_rejected >= 0.7
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [((0.9,), "at least 9 photos of no class"), ((80,), "below 1"), ((0.9, "--accept", 0.9), "only one of them")],
+)
+def test_a_share_that_cannot_be_met_is_refused(options, words, data, tmp_path):
+    assert words in refusal("fit", data, "--out", tmp_path, *TINY, "--reject", *options)
