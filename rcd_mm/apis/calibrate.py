@@ -12,9 +12,9 @@ from rcd_mm.apis.model import Model
 from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.features.stored import StoredFeatures
-from rcd_mm.features.table import encoded
-from rcd_mm.fitting.calibration import calibrate_scores, fit_scores, held_out_scores
-from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings
+from rcd_mm.features.table import FeatureTable, encoded
+from rcd_mm.fitting.calibration import calibrate_scores, fit_scores, held_out_scores, with_unknowns
+from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings, negatives_by_folder, readable
 from rcd_mm.fitting.saving import save_assessed
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.calibration import retarget
@@ -28,6 +28,7 @@ from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import Data
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.data.selection import unknown_samples
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.levels import images_needed
 from rcd_runtime.utils.progress import log
@@ -67,6 +68,8 @@ def calibrate(
     max_error: float | None = None,
     columns: Columns = None,
     undo: bool = False,
+    reject: float | None = None,
+    background: str | Path | None = None,
 ) -> CalibratedModel:
     """Set a model's threshold again by the conformal rule, from new photos or for another level.
 
@@ -82,6 +85,9 @@ def calibrate(
         max_error: A cap on the share of wrong answers. By default it is the model's, and 1 takes that away.
         columns: How to read a label file, as `--columns` says it.
         undo: Whether to go back to the calibration that the last one replaced. Doing so twice brings the last back.
+        reject: The share of the photos of no class to reject. It sets the threshold in the place of `accept`.
+        background: A folder of photos of no class. With those in `data`'s `unknown`, they measure the rejection in the
+            place of any earlier ones. The model does not learn them.
 
     Returns:
         The saved model. Its `before` and `after` compare it with the given one on the same photos, by `score`, `level`,
@@ -90,11 +96,11 @@ def calibrate(
     source, folder = Path(model).expanduser(), Path(out or model).expanduser()
     in_place = folder.resolve() == source.resolve()
     require_model(source)
-    asks_for_change = any(each is not None for each in (data, accept, score, max_error))
+    asks_for_change = any(each is not None for each in (data, accept, score, max_error, reject, background))
     if undo and asks_for_change:
         raise RCDError("--undo brings back the earlier calibration whole, so it takes no DATA, level, score or cap.")
     if not (undo or asks_for_change):
-        raise RCDError("Name DATA for a threshold from new photos, or --accept for another level, or --max-error.")
+        raise RCDError("Name DATA for a threshold from new photos, or --accept, --reject, --max-error or --background.")
     # The model is read under the lock, or it could replace a newer one that was written meanwhile.
     with locked(folder) if in_place else writing_model(folder, overwrite):
         classifier, description = load_classifier(source, device)
@@ -104,17 +110,21 @@ def calibrate(
         if undo:
             features = restore_calibration(classifier, description, source, features)
         else:
-            targets = replace(present.targets, rule="conformal").changed(accept, max_error)
+            targets = replace(present.targets, rule="conformal").changed(accept, max_error, reject)
             if data is None and (score is not None or present.threshold is None):
                 need = "Another score needs a new threshold" if score else f"The model in {model} has no threshold yet"
                 raise RCDError(f"{need}, so name DATA: photos of the model's classes that it was not trained on.")
             photos = None if data is None else KnownPhotos(classifier, list_with_warnings(data, columns))
             if photos:
                 photos.warn_of_other_classes()
+            predictor, unknowns = Predictor(classifier), _new_unknowns(classifier, photos, background, stored)
             if photos is None or (photos.repeat_the_calibration and score is None):
-                classifier.decision = retarget(present, targets)
+                classifier.decision = retarget(with_unknowns(predictor, unknowns), targets)
             else:
-                held_out, stored = _on_photos(Predictor(classifier), photos, score, targets, stored)
+                earlier = stored.samples(stored.unknowns) if stored and score else []
+                held_out, stored = _on_photos(predictor, photos, score, targets, stored, unknowns or earlier)
+            if stored and unknowns:
+                stored = replace(stored, unknowns=FeatureTable.of(predictor, unknowns))
             features = stored.to_bytes() if stored else None
         standings = _on_the_same_photos(Predictor(classifier), present, held_out)
         beside: dict[str, bytes | None] = {} if in_place else dict.fromkeys(FIT_FILES)
@@ -128,12 +138,25 @@ def calibrate(
         return calibrated
 
 
+def _new_unknowns(
+    model: OpenSetClassifier, photos: KnownPhotos | None, background: str | Path | None, stored: StoredFeatures | None
+) -> list[Sample]:
+    """The given photos of no class that the model has not learnt from."""
+    given = [*(photos.of_no_class() if photos else ()), *(unknown_samples(background) if background else ())]
+    given = list({each.key(): each for each in readable(negatives_by_folder(given), model.pipeline)}.values())
+    learnt = model.provenance.training_images, model.provenance.negative_images, stored and stored.table.keys
+    if seen := {sample for keys in learnt for sample in among(keys, given)}:
+        log.info(f"The model has learnt from {len(seen):,} of the photos of no class, so they do not count as new.")
+    return [sample for sample in given if sample not in seen]
+
+
 def _on_photos(
     predictor: Predictor,
     photos: KnownPhotos,
     score: str | None,
     targets: CalibrationTargets,
     stored: StoredFeatures | None,
+    unknowns: Sequence[Sample],
 ) -> tuple[list[Sample], StoredFeatures | None]:
     """Give the model its new decision. Returns the held-out photos, and the features that go with the decision."""
     model = predictor.model
@@ -151,7 +174,9 @@ def _on_photos(
     training = photos.for_fitting_a_score() if in_turn or (score and scores[0].needs_training_images) else []
     if score:
         fit_scores(predictor, scores, training)
-    (model.decision,) = calibrate_scores(predictor, scores, targets, held_out, in_turn, training, kept=kept)
+    (model.decision,) = calibrate_scores(
+        predictor, scores, targets, held_out, in_turn, training, kept=kept, unknowns=unknowns
+    )
     if stored is None:
         return held_out, None
     earlier = among(kept.held_out_images, stored.samples(stored.held_out))

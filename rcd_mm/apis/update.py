@@ -83,7 +83,7 @@ def update(
 ) -> Update:
     """Add photos, classes or negatives to a default model, or remove classes. The old photos are not needed.
 
-    The new model keeps the old one's score, level and cap, and the photos that it was calibrated on.
+    The new model keeps the old one's score, its level or share to reject, its cap, and its calibration photos.
 
     Args:
         model: The folder that `fit` wrote.
@@ -131,7 +131,7 @@ def update(
 
         keep_all = stored.keep_all if keep_all is None else keep_all
         targets, seed = old.targets.changed(accept, max_error), description.record.get("seed") or 0
-        head = refit(predictor, merged, held_out, stored.blanks, targets, keep_all, seed)
+        head = refit(predictor, merged, held_out, stored.blanks, targets, keep_all, seed, stored.unknowns)
         head.warn_of_findings(only=given)
         save_fitted(predictor, head, held_out, folder, updated_origin(description, head.partition))
 

@@ -3,7 +3,7 @@
 import argparse
 
 from rcd_mm.apis.calibrate import Standing, calibrate
-from rcd_mm.cli.common import add_accept, add_max_error, add_model, call, print_decision
+from rcd_mm.cli.common import add_accept, add_max_error, add_model, add_reject, call, print_decision
 from rcd_mm.evaluation.summary import plain_table
 from rcd_mm.store.model_folder import EARLIER_CALIBRATION_FILE
 from rcd_runtime.cli.common import add_columns, results_console, shell_word
@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", nargs="?", metavar="DATA", help=data)
     add_columns(parser)
     add_accept(parser, "the model's")
+    add_reject(parser)
+    add("--background", metavar="DIR", help="new photos of no class, on which to measure the rejection")
     add_max_error(parser)
     add("--score", metavar="NAME", help="change to this score, such as knn; one that is fitted needs DATA's train/")
     add("--undo", action="store_true", help="go back to the calibration that the last one replaced")

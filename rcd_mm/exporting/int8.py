@@ -91,7 +91,8 @@ def quantised(
             for each in stored.samples(stored.table)
         ]
         head = fit_head(predictor, samples)
-        calibrate_model(predictor, replace(head.partition, held_out=held_out), present.targets, 0, head, in_turn)
+        partition, unknowns = replace(head.partition, held_out=held_out), stored.samples(stored.unknowns)
+        calibrate_model(predictor, partition, present.targets, 0, head, in_turn, unknowns)
     else:
         (twin.decision,) = calibrate_scores(predictor, [twin.decision.score], present.targets, held_out)
     report = _comparison(classifier, twin, compared, is_refitted=bool(in_turn))

@@ -18,7 +18,7 @@ from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 
 _COLUMNS = [each.name for each in fields(FeatureTable)]
-_HELD_OUT = "held_out."
+_OTHER_TABLES = ("held_out", "unknowns")
 _SIDE = 224
 _GREYS = (64, 128, 192)
 _NOISES = ((10, 8), (128, 8), (245, 8), (128, 40), (128, 100))
@@ -49,6 +49,8 @@ class StoredFeatures:
     """The vectors of `blanks_and_noise`."""
     held_out: FeatureTable | None = None
     """The photos that set the threshold and were not trained on."""
+    unknowns: FeatureTable | None = None
+    """The photos of no class that measured the rejection and were not trained on."""
 
     @classmethod
     def read(cls, folder: Path, description: ModelDescription) -> "StoredFeatures | None":
@@ -64,13 +66,19 @@ class StoredFeatures:
             description.classes,
             bool(tensors.get("keep_all", False)),
             tensors.get("blank_vectors"),
-            FeatureTable(*(tensors[_HELD_OUT + name] for name in _COLUMNS)) if f"{_HELD_OUT}keys" in tensors else None,
+            **{
+                part: FeatureTable(*(tensors[f"{part}.{name}"] for name in _COLUMNS))
+                for part in _OTHER_TABLES
+                if f"{part}.keys" in tensors
+            },
         )
 
     def to_bytes(self) -> bytes:
         """The file's contents."""
         tensors = vars(self.table) | {"keep_all": torch.tensor(self.keep_all), "blank_vectors": self.blanks}
-        tensors |= {_HELD_OUT + name: column for name, column in vars(self.held_out).items()} if self.held_out else {}
+        for part in _OTHER_TABLES:
+            if table := getattr(self, part):
+                tensors |= {f"{part}.{name}": column for name, column in vars(table).items()}
         return safetensors.torch.save({name: each.contiguous() for name, each in tensors.items() if each is not None})
 
     def holding_out(self, predictor: Predictor, samples: Sequence[Sample]) -> "StoredFeatures":
@@ -78,7 +86,7 @@ class StoredFeatures:
         return replace(self, held_out=FeatureTable.of(predictor, samples) if samples else None)
 
     def samples(self, table: FeatureTable | None, paths: Mapping[int, str] | None = None) -> list[EncodedSample]:
-        """A sample for each row of `table` or `held_out`. `paths` says, by their keys, where some photos once lay."""
+        """A sample for each row of one of its tables. `paths` says, by their keys, where some photos once lay."""
 
         def sample(vector: Tensor, label: int, key: int, group: int) -> EncodedSample:
             path, name = (paths or {}).get(key, ""), UNKNOWN_NAME if label == UNKNOWN else self.classes[label]

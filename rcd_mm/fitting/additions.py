@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from rcd_mm.features.predictor import EncodedSample, Predictor
-from rcd_mm.features.table import NO_GROUP, encoded, group_key
+from rcd_mm.features.table import NO_GROUP, FeatureTable, encoded, group_key
 from rcd_mm.fitting.calibration import calibrate_model
 from rcd_mm.fitting.head import FittedHead, fit_head
 from rcd_mm.fitting.photos import readable
@@ -153,11 +153,13 @@ def refit(
     targets: CalibrationTargets,
     keep_all: bool,
     seed: int,
+    unknowns: FeatureTable | None,
 ) -> FittedHead:
     """Fit and calibrate the predictor's model on the merged photos.
 
     An old photo is never left out as an outlier, since it could not be given again. A class without held-out photos
-    gives calibration scores by leaving its own out in turn, except those that a calibration has set aside.
+    gives calibration scores by leaving its own out in turn, except those that a calibration has set aside. The photos
+    of no class in `unknowns` measure the rejection again, unless the model now learns from any of them.
     """
     model, set_aside = predictor.model, set()
     trained_on, calibration = model.provenance.training_images, model.decision.calibration.held_out_images
@@ -169,8 +171,12 @@ def refit(
     head = fit_head(predictor, merged.photos, keep_all, range(len(merged.photos) - merged.added), blanks)
     partition, covered = replace(head.partition, held_out=list(held_out)), {sample.label for sample in held_out}
     in_turn = [photo for photo in partition.training if photo.label not in covered and photo.key() not in set_aside]
+    if unknowns and not set(unknowns.keys.tolist()).intersection(head.table.keys.tolist()):
+        head.features = replace(head.features, unknowns=unknowns)
     try:
-        calibrate_model(predictor, partition, targets, seed, head, in_turn)
+        calibrate_model(
+            predictor, partition, targets, seed, head, in_turn, head.features.samples(head.features.unknowns)
+        )
     except RCDError as error:
         if targets.max_error is None:
             raise

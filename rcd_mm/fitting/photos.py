@@ -103,11 +103,16 @@ class KnownPhotos:
         """Name the classes that a new threshold would pass over, since a misspelt known one would hide among them."""
         part = self._selection.calibration_part(self.provenance.training_images is not None)
         others = [entry.label for entry in self.catalogue.part(part) if self._selection.label(entry) == UNKNOWN]
-        if others:
+        if others := [name for name in others if name != UNKNOWN_NAME]:
             log.warning(
                 f"Only the model's own classes set its threshold, so these are not used: {quoted(sorted(set(others)))} "
                 f"({len(others):,} images). `rcd update` adds classes."
             )
+
+    def of_no_class(self) -> list[Sample]:
+        """The images in `unknown`, outside `test/`."""
+        entries = [*self.catalogue.part(TRAIN), *self.catalogue.part(VAL)]
+        return [self._selection.sample(entry) for entry in entries if entry.label == UNKNOWN_NAME]
 
     def for_fitting_a_score(self) -> list[Sample]:
         """The model's own training images, if it has a record of them, and any background images beside them."""

@@ -82,6 +82,30 @@ def test_a_folder_of_no_class_is_scored_as_by_a_model_that_never_saw_it(data, tm
     assert len(taught.classifier.decision.calibration.unknown_groups.unique()) == 2
 
 
+def test_calibrate_measures_on_new_photos_and_an_update_keeps_them(data, junk, tmp_path):
+    fit(data, tmp_path / "model")
+    assert "needs at least 4 photos of no class" in refusal("calibrate", tmp_path / "model", "--reject", 0.8)
+    assert "That costs" in rcd("calibrate", tmp_path / "model", "--background", junk, "--reject", 0.8).said
+    site = write_colours(tmp_path / "site", 20, seed=3)
+    for model in (
+        rcd_mm.load(tmp_path / "model"),
+        rcd_mm.calibrate(tmp_path / "model", site, out=tmp_path / "at_site"),
+        rcd_mm.update(tmp_path / "model", remove="blue", out=tmp_path / "updated").model,
+    ):
+        assert model.assessment.unknown_photos == 60
+        assert model.assessment.unknown_photos_rejected == pytest.approx(rejected(model, junk.glob("*/*")))
+        assert model.assessment.unknown_photos_rejected >= 0.8
+    assert rcd_mm.calibrate(tmp_path / "model", undo=True).assessment.unknown_photos == 0
+
+    write_colours(site, 5, {"unknown": PALE_RED}, seed=4)
+    assert rcd_mm.calibrate(tmp_path / "model", site).assessment.unknown_photos == 5
+
+
+def test_photos_that_the_model_learnt_do_not_count_as_new(rejecting, junk, tmp_path):
+    again = rcd_mm.calibrate(rejecting[0], background=junk, reject=0.9, out=tmp_path)
+    assert again.threshold == rcd_mm.load(rejecting[0]).threshold
+
+
 def test_a_network_is_measured_on_photos_that_it_cannot_learn_from(data, junk, tmp_path):
     rcd("fit", data, "--out", tmp_path, *QUICK, "--background", junk, "--reject", 0.7)
     model = rcd_mm.load(tmp_path)
