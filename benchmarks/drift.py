@@ -18,6 +18,7 @@ from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor, effective_size
 from rcd_runtime.utils.tabular import markdown_table
 
 STREAM = 10_000
+SHORT_STREAM, REJECTED = 200, 0.4
 ORDERS = 100
 SIMULATIONS = 300
 CHANGED_PHOTOS = 250
@@ -36,6 +37,12 @@ def test_scores(root: Path, model: Path) -> tuple[np.ndarray, np.ndarray]:
     """The scores of the test photos, and which are of known classes."""
     (result,) = rcd_mm.evaluate(model, root, split=root / "split.json").values()
     return result.predictions.scores, np.array(result.predictions.tiers) == "known"
+
+
+def rejecting(scores: np.ndarray, threshold: float, rng: np.random.Generator) -> np.ndarray:
+    """A short stream of these scores, in which each photo is rejected with a probability of `REJECTED`."""
+    low, high = (rng.choice(scores[side], SHORT_STREAM) for side in (scores < threshold, scores >= threshold))
+    return np.where(rng.uniform(size=SHORT_STREAM) < REJECTED, low, high)
 
 
 def changed(photo: Image.Image, light: float, blur: float) -> Image.Image:
@@ -57,7 +64,7 @@ def darkened_birds(root: Path, model: rcd_mm.Model, clean: np.ndarray, rng: np.r
 def steady_streams(population: np.ndarray, rng: np.random.Generator) -> str:
     """Each stream and its own reference are drawn from one population. Extra low scores take it to the tolerance."""
     rows = []
-    for size, group_size in ((50, 1), (200, 1), (1600, 1), (1600, 10)):
+    for size, group_size in ((50, 1), (160, 1), (1600, 1), (1600, 10)):
         groups, row = np.arange(size) // group_size, [f"{size:,}", str(group_size)]
         for extra in (0, TOLERANCE):
             flagged = 0
@@ -83,8 +90,13 @@ def main() -> None:
         scores, is_known = test_scores(args.data / name, args.models / name)
         if name == "birds":
             print(darkened_birds(args.data / name, model, scores[is_known], rng), end="\n\n", flush=True)
+        if name == "steel":
             print(steady_streams(scores[is_known], rng), end="\n\n", flush=True)
-        calibration = f"{len(model.calibration_scores):,} ({effective_size(model.calibration_groups):,.0f})"
+        independent = effective_size(model.calibration_scores, model.calibration_groups)
+        calibration = f"{len(model.calibration_scores):,} ({independent:,.0f})"
+        mixed = [rejecting(scores, model.threshold_value, rng) for _ in range(ORDERS)]
+        accepted = np.mean(np.array(mixed) >= model.threshold_value)
+        rows.append([name, calibration, f"{len(mixed[0]):,} drawn", f"{accepted:.1%}", *delays(model, mixed)])
         for kind, own in (("known", scores[is_known]), ("all", scores)):
             found = delays(model, (rng.permutation(own) for _ in range(ORDERS)))
             rows.append(

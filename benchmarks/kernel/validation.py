@@ -119,6 +119,9 @@ RULES: dict[str, NearDuplicateRule | None] = {
     "default": DEFAULT_RULE,
     **{f"closeness {value}": replace(DEFAULT_RULE, closeness=value) for value in (0.4, 0.6)},
     **{f"between classes {value}": replace(DEFAULT_RULE, closeness_between=value) for value in (0, 0.15)},
+    **{f"gap {value}": replace(DEFAULT_RULE, gap=value) for value in (2, 4)},
+    "every class clumped": replace(DEFAULT_RULE, clumped=9, scattered=10),
+    "no class clumped": replace(DEFAULT_RULE, clumped=-1, scattered=0),
     **{f"largest share {value}": replace(DEFAULT_RULE, largest_share=value) for value in (0.25, 1)},
 }
 

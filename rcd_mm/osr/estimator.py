@@ -80,8 +80,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
 
     It is a Gaussian process on the embeddings scaled to unit length, so it suits those whose cosine is meaningful.
     No rows are held out: each row is scored as if it and its near-duplicates had been left out, and those scores set
-    the threshold. With only a few dozen dimensions, unrelated rows pass for near-duplicates, which makes the threshold
-    and the probabilities cautious.
+    the threshold.
 
     Args:
         accept: The share of known rows to accept. "auto" is 0.95, or as near to it as the number of rows allows.

@@ -5,6 +5,9 @@ photo falls below it with a probability of at most p0: that share, plus an allow
 the tolerance. For an alternative p1 > p0, a photo multiplies a bet by p1 / p0 if it falls below the cut, and by
 (1 - p1) / (1 - p0) otherwise. In a steady stream no bet grows on average, so by Ville's inequality a mixture of bets,
 over cuts, alternatives and starting photos, ever grows K-fold with a probability of at most 1 / K.
+
+The allowance is exact for independent photos. Where they come in groups, it rests on an estimate of how alike the
+scores of a group are.
 """
 
 import math
@@ -13,6 +16,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -81,7 +85,7 @@ class DriftMonitor:
 
     Args:
         reference: The scores of known photos that the model had not seen.
-        groups: For each, a number that it shares with its near-duplicates, which do not count as independent.
+        groups: For each, a number that it shares with its near-duplicates, which count for less if they score alike.
         tolerance: By how much the share of photos below a cut may exceed the true share of the reference's kind.
 
     >>> monitor = DriftMonitor(np.linspace(0, 1, 1000))
@@ -95,16 +99,16 @@ class DriftMonitor:
         check_tolerance(tolerance)
         if reference is None or not len(reference):
             raise NoReferenceError("The model keeps no scores of known photos to compare with. Run `rcd calibrate`.")
-        ranked = np.sort(np.asarray(reference, dtype=float))
-        independent = len(ranked) if groups is None else effective_size(groups)
-        ranks = (np.array(_SHARES) * len(ranked)).astype(int)
-        # A cut is itself one of the reference's scores, so it is counted with those below it.
-        bounds = [upper_share((rank + 1) / len(ranked), independent, FALSE_ALARMS / 2 / len(ranks)) for rank in ranks]
+        scores = np.asarray(reference, dtype=float)
+        ranked, ranks = np.sort(scores), (np.array(_SHARES) * len(scores)).astype(int)
+        sizes = [len(scores) if groups is None else effective_size(scores, groups, share) for share in _SHARES]
+        risk = FALSE_ALARMS / 2 / len(ranks)
+        bounds = [upper_share(rank / len(scores), size, risk) for rank, size in zip(ranks, sizes, strict=True)]
         tolerated = np.array(bounds) + tolerance
         useful = tolerated < _HIGHEST_USEFUL_SHARE
         if not useful.any():
             raise NoReferenceError(
-                f"The model's calibration photos count as only {independent:.0f} independent ones, which is too few "
+                f"The model's calibration photos count as only {max(sizes):.0f} independent ones, which is too few "
                 "to show drift. Run `rcd calibrate` on more."
             )
         self._cuts, self._tolerated = ranked[ranks[useful]], tolerated[useful]
@@ -189,24 +193,37 @@ def check_tolerance(tolerance: float) -> None:
         raise RCDError(f"The tolerance is a share from 0 to below 0.5, such as 0.05; got {tolerance:g}.")
 
 
-def effective_size(groups: np.ndarray) -> float:
-    """Kish's number of independent photos, as if the photos of a group all scored alike.
+def effective_size(scores: np.ndarray, groups: np.ndarray, share: float = _SHARES[0]) -> float:
+    """How many independent photos would fix the cut below which `share` of the scores lie as well as these do.
 
-    >>> effective_size(np.array([0, 0, 1, 1, 2, 2]))
+    >>> effective_size(np.array([1, 1, 2, 2, 3, 3]), np.array([0, 0, 1, 1, 2, 2]))
     3.0
     """
-    sizes = np.unique(groups, return_counts=True)[1]
-    return float(sizes.sum() ** 2 / (sizes**2).sum())
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    count, pairs = len(scores), float(sizes @ sizes)
+    ranks = np.searchsorted(np.sort(scores), scores) / count
+    if len(sizes) in (1, count) or not ranks.any():
+        return float(len(sizes))
+    # The scores' correlation within groups, from the squared differences of pairs in one group and in two.
+    inside = sizes[groups] @ (ranks - (np.bincount(groups, ranks) / sizes)[groups]) ** 2
+    unlike = inside / (pairs - count) / ((count**2 * ranks.var() - inside) / (count**2 - pairs))
+    # A few groups can look unlike by chance, so one of Kish's number of groups is taken to score all alike.
+    correlation = 1 - min(unlike, 1) * (1 - pairs / count**2)
+    # Falling below a cut is less correlated than the score is. For Gaussian scores, Mehler's formula gives this bound.
+    linear = NormalDist().pdf(NormalDist().inv_cdf(share)) ** 2 / (share * (1 - share))
+    expected = 1 + (pairs / count - 1) * (linear * correlation + (1 - linear) * correlation**2)
+    # Whole groups may also fall below the cut while the others show no correlation.
+    is_below = ranks < share
+    seen = (np.bincount(groups, is_below - is_below.mean()) ** 2).sum() / count / (share * (1 - share))
+    return float(count / min(max(expected, seen), pairs / count))
 
 
 def upper_share(seen: float, photos: float, risk: float) -> float:
-    """Chernoff's upper bound on a share that was `seen` among so many photos. It is too low with at most `risk`."""
-    low, high = seen, 1.0
-    while high - low > 1e-9:
-        share = (low + high) / 2
-        divergence = seen * math.log(seen / share) + (1 - seen) * math.log((1 - seen) / (1 - share))
-        low, high = (share, high) if photos * divergence < -math.log(risk) else (low, share)
-    return high
+    """The Clopper-Pearson bound on a share that was `seen` among so many photos. It is too low with at most `risk`."""
+    shares = np.linspace(0, 1, 20_001)[1:-1]
+    log_density = seen * photos * np.log(shares) + ((1 - seen) * photos - 1) * np.log1p(-shares)
+    mass = np.exp(log_density - log_density.max()).cumsum()
+    return float(shares[np.searchsorted(mass, (1 - risk) * mass[-1])])
 
 
 def _log_mean(log_bets: np.ndarray) -> np.ndarray:

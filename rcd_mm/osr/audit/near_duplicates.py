@@ -1,17 +1,27 @@
 """Find the photos that must be left out together, because each would leak the answer for the others.
 
-The distance of two photos is 1 - the cosine of their features. Two photos of one class are near-duplicates if their
-distance is a small share of the median distance in that class, or of that between classes. Neither ratio depends on the
-backbone's scale. The second finds bursts in a class that consists of little else, whose own median is short.
+The distance of two photos is 1 - the cosine of their features. Two photos of one class are close if their distance is a
+small share of the median distance in that class, or of that between classes. The second finds bursts in a class that
+consists of little else, whose own median is short. No ratio here depends on the backbone's scale.
+
+Independent photos that vary in few ways, as under a fixed camera, are often close by chance. So close photos are
+near-duplicates only on one of two signs:
+
+- A wide gap parts them from the rest of their class, as it does copies and short bursts.
+- Their class is clumped: its photos have much nearer neighbours than Gaussian points of the same covariance have.
+
 Near-duplicates are joined, the closest pair first, until a group would hold more than half of its class.
 """
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
+import numpy as np
 import torch
-from scipy.cluster.hierarchy import DisjointSet
+from scipy.cluster.hierarchy import DisjointSet, linkage
+from scipy.spatial.distance import squareform
 from torch import Tensor
 
 from rcd_mm.osr.kernel import unit_rows
@@ -25,6 +35,15 @@ SEARCHES = 4
 """How often such a class is cut into blocks, since one cut can part two near-duplicates."""
 SAME_PHOTO = 1e-6
 """A distance that rounding alone can cause."""
+PATCH_ROWS, PATCHES = 40, 16
+"""Clumping is measured in patches of similar photos, since a large class is far from Gaussian as a whole."""
+GAUSSIAN_DRAWS = 8
+LEAST_RATIO = 0.25
+"""A nearer neighbour counts as this near, so that a few very close pairs do not make a class clumped."""
+LEAST_REACH = 0.01
+"""Photos within this share of the cut-off need no other sign. The frames of a slow pan are evenly spaced."""
+MANY = 4
+"""So many photos seldom stand apart by chance, and need only the square root of the gap."""
 
 
 @dataclass(frozen=True)
@@ -32,16 +51,22 @@ class NearDuplicateRule:
     """When two photos are joined. benchmarks/kernel/validation.py compares the defaults with their neighbours.
 
     Args:
-        closeness: A distance up to this share of the class's median distance makes two photos near-duplicates.
+        closeness: A distance up to this share of the class's median distance makes two photos close.
         closeness_between: So does one up to this share of the median distance between classes, ...
         widest: ... as long as it is within this share of the class's median.
         largest_share: The most of its class that a group may reach by joining.
+        gap: Close photos stand apart if the rest of their class is this many times as far as their longest link.
+        clumped: All close photos are joined if neighbours are at most this share as far as among Gaussian points.
+        scattered: From this share on, only those that stand apart are. In between, the cut-off shrinks evenly.
     """
 
     closeness: float = 0.5
     closeness_between: float = 0.2
     widest: float = 0.7
     largest_share: float = 0.5
+    gap: float = 2.5
+    clumped: float = 0.72
+    scattered: float = 0.8
 
 
 DEFAULT_RULE = NearDuplicateRule()
@@ -84,10 +109,14 @@ def find_near_duplicates(
     for row, given in enumerate(given_groups.tolist()):
         if given >= 0:
             join(first_rows.setdefault(given, row), row, always=True)
-    for rows in rows_by_class(labels):
-        if len(rows) < 2:
-            continue
-        pairs, distances = _close_pairs(unit_rows(features[rows].float()), between_classes, rule)
+    classes = [rows for rows in rows_by_class(labels) if len(rows) > 1]
+    ratios = [_neighbour_ratio(_units(features[rows]), rule) for rows in classes]
+    # One class says little, and the known classes of a set were mostly photographed in one way.
+    weights = [len(rows) if labels[rows[0]] >= 0 else 1 for rows in classes]
+    overall = np.dot(ratios, weights) / max(sum(weights), 1)
+    for rows, ratio in zip(classes, ratios, strict=True):
+        clumping = float(np.interp((ratio + overall) / 2, [rule.clumped, rule.scattered], [1, LEAST_REACH]))
+        pairs, distances = _close_pairs(_units(features[rows]), between_classes, clumping, rule)
         for (first, second), distance in zip(rows[pairs].tolist(), distances.tolist(), strict=True):
             join(first, second, always=distance <= SAME_PHOTO)
     numbers: dict[int, int] = {}
@@ -99,27 +128,71 @@ def rows_by_class(labels: Tensor) -> tuple[Tensor, ...]:
     return labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist())
 
 
+def _units(features: Tensor) -> Tensor:
+    """Rows of length 1. A row that is not finite becomes 0 here, and is for the head to refuse."""
+    return unit_rows(features.float()).nan_to_num()
+
+
 def _median_between_classes(features: Tensor, labels: Tensor) -> float:
     """The median distance of known photos of different classes, from a sample; 0 if it holds only one class."""
     known = (labels >= 0).nonzero().flatten()
     rows = known[torch.randperm(len(known), generator=torch.Generator().manual_seed(0))[: 2 * BLOCK_ROWS]]
-    distances = _distances(unit_rows(features[rows].float()))[labels[rows, None] != labels[rows]]
+    distances = _distances(_units(features[rows]))[labels[rows, None] != labels[rows]]
     return float(distances.median()) if len(distances) else 0.0
 
 
-def _close_pairs(units: Tensor, between_classes: float, rule: NearDuplicateRule) -> tuple[Tensor, Tensor]:
+def _neighbour_ratio(units: Tensor, rule: NearDuplicateRule) -> float:
+    """How far a class's photos typically are from their nearest neighbours, over the same for Gaussian points."""
+    generator, logs = torch.Generator().manual_seed(0), []
+    for patch in islice(_blocks(units, torch.arange(len(units)), generator, PATCH_ROWS), PATCHES):
+        centred = (units[patch] - units[patch].mean(0)).double()
+        # Plain copies count once: they are grouped anyway, and say nothing about the photos that they copy.
+        distances = _distances(centred)
+        reach = 2 * _links_apart(distances, torch.inf, rule.gap**2)[:, None] + SAME_PHOTO
+        centred = centred[~(distances <= reach).tril().any(1)]
+        centred -= centred.mean(0)
+        spreads = torch.linalg.eigvalsh(centred @ centred.T)[1:].clamp(min=0).sqrt()
+        draws = torch.randn(GAUSSIAN_DRAWS, len(centred), len(spreads), generator=generator, dtype=torch.float64)
+        clouds = torch.linalg.qr(draws - draws.mean(1, keepdim=True)).Q * spreads  # each has the patch's covariance
+        by_chance = torch.stack([_log_nearest(cloud) for cloud in clouds]).mean()
+        logs.append((_log_nearest(centred) - by_chance).clamp(min=np.log(LEAST_RATIO)))
+    return float(torch.cat(logs).mean().exp())
+
+
+def _log_nearest(rows: Tensor) -> Tensor:
+    return _distances(rows).nan_to_num(2.0).amin(1).clamp(min=SAME_PHOTO).log()
+
+
+def _links_apart(distances: Tensor, longest: float, gap: float) -> Tensor:
+    """For each photo, the longest link in its largest cluster that stands apart, or 0. Half the photos is the most."""
+    count = len(distances)
+    merges = linkage(squareform(distances.clamp(min=0).numpy(), checks=False), "single").tolist()
+    links = [0.0] * (2 * count - 1)
+    for node, (*children, distance, _) in reversed(list(enumerate(merges, count))):
+        for child in map(int, children):
+            link, size = merges[child - count][2:] if child >= count else (0.0, 1)
+            is_apart = link <= min(longest, distance / (gap if size < MANY else gap**0.5)) and size <= count / 2
+            links[child] = links[node] or link * is_apart
+    return torch.tensor(links[:count])
+
+
+def _close_pairs(
+    units: Tensor, between_classes: float, clumping: float, rule: NearDuplicateRule
+) -> tuple[Tensor, Tensor]:
     """The near-duplicates in one class, as P x 2 row numbers and their distances, the closest first."""
     generator = torch.Generator().manual_seed(0)
     centred = units - units.mean(0)  # keeps small distances accurate in float32
     sample = centred[torch.randperm(len(units), generator=generator)[:BLOCK_ROWS]]
     within = float(_distances(sample).nanmedian())
     wider = min(rule.closeness_between * between_classes, rule.widest * within)
-    cut_off = max(rule.closeness * within, wider, SAME_PHOTO)
+    cut_off = max(rule.closeness * within, wider)
     pairs, distances = [], []
     for _ in range(SEARCHES if len(units) > BLOCK_ROWS else 1):
-        for block in _blocks(centred, torch.arange(len(units)), generator):
-            nearest, neighbours = _distances(centred[block]).topk(min(NEIGHBOURS, len(block) - 1), largest=False)
-            row, rank = (nearest <= cut_off).nonzero(as_tuple=True)
+        for block in _blocks(centred, torch.arange(len(units)), generator, BLOCK_ROWS):
+            in_block = _distances(centred[block])
+            reach = _links_apart(in_block, cut_off, rule.gap).clamp(min=clumping * cut_off) + SAME_PHOTO
+            nearest, neighbours = in_block.topk(min(NEIGHBOURS, len(block) - 1), largest=False)
+            row, rank = (nearest <= reach[:, None]).nonzero(as_tuple=True)
             pairs.append(torch.stack([block[row], block[neighbours[row, rank]]], dim=1))
             distances.append(nearest[row, rank])
     ordered, order = torch.cat(distances).sort(stable=True)
@@ -132,9 +205,9 @@ def _distances(rows: Tensor) -> Tensor:
     return (halves[:, None] + halves - rows @ rows.T).fill_diagonal_(torch.nan)
 
 
-def _blocks(centred: Tensor, rows: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+def _blocks(centred: Tensor, rows: Tensor, generator: torch.Generator, most_rows: int) -> Iterator[Tensor]:
     """Cut `rows` in two along a direction in which they vary much, until every part is a block."""
-    if len(rows) <= BLOCK_ROWS:
+    if len(rows) <= most_rows:
         yield rows
         return
     sample = centred[rows[torch.randint(len(rows), (256,), generator=generator)]]
@@ -143,4 +216,4 @@ def _blocks(centred: Tensor, rows: Tensor, generator: torch.Generator) -> Iterat
     order = torch.cat([centred[chunk] @ direction for chunk in rows.split(BLOCK_ROWS)]).argsort(stable=True)
     cut = int(len(rows) * (0.4 + 0.2 * torch.rand((), generator=generator)))  # so that equal rows are cut anew too
     for part in rows[order].tensor_split([cut]):
-        yield from _blocks(centred, part, generator)
+        yield from _blocks(centred, part, generator, most_rows)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import adjusted_rand_score
 
 from rcd_mm.osr.audit import near_duplicates
-from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
+from rcd_mm.osr.audit.near_duplicates import NearDuplicateRule, find_near_duplicates
 from rcd_mm.osr.kernel import KernelSolution, kernel_outputs
 from rcd_runtime.utils.errors import RCDError
 
@@ -44,6 +44,44 @@ def test_finds_bursts_in_a_class_that_is_searched_in_blocks(monkeypatch):
     groups = found(features, labels)
     assert adjusted_rand_score(burst, groups) > 0.95
     assert torch.equal(found(features, labels), groups)
+
+
+def independent(ways, photos):
+    """Four classes whose photos vary in only so many ways, as under a fixed camera."""
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(4 * photos) % 4
+    variation = torch.randn(len(labels), ways, generator=generator) @ torch.eye(ways, 24)
+    return 3 * torch.randn(4, 24, generator=generator)[labels] + variation, labels
+
+
+@pytest.mark.parametrize("photos", [20, 200])
+@pytest.mark.parametrize(("ways", "largest"), [(6, 5), (24, 1)])
+def test_independent_photos_that_vary_little_are_not_chained(ways, largest, photos):
+    sizes = found(*independent(ways, photos)).bincount()
+    assert sizes.max() <= largest
+    assert len(sizes) >= 0.9 * 4 * photos
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_copies_of_such_photos_are_grouped_with_their_source_alone(noise):
+    features, labels = independent(24, 30)
+    source = torch.arange(360) % 120
+    copies = features[source] + noise * torch.randn(360, 24, generator=torch.Generator().manual_seed(1))
+    assert same_groups(found(copies, labels[source]), source)
+
+
+def test_finds_loose_bursts_that_fill_their_class():
+    generator, burst = torch.Generator().manual_seed(0), torch.arange(160) // 8
+    features = torch.randn(20, 512, generator=generator)[burst] + 0.85 * torch.randn(160, 512, generator=generator)
+    assert same_groups(found(features, burst % 4), burst)
+
+
+def test_finds_bursts_that_wander_and_leave_no_gap():
+    """Each photo is a step from the last, as when someone walks along a shelf."""
+    steps = torch.randn(4, 40, 256, generator=torch.Generator().manual_seed(0))
+    features, labels = (steps.cumsum(1) + 30).flatten(0, 1), torch.arange(160) // 40
+    assert found(features, labels).bincount().max() == 20
+    by_gap = find_near_duplicates(features, labels, labels * 0 - 1, NearDuplicateRule(clumped=-1, scattered=0))
+    assert len(by_gap.unique()) > 150
 
 
 def test_never_joins_photos_of_two_classes():

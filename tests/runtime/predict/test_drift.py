@@ -9,7 +9,7 @@ from scipy import stats
 
 import rcd_runtime
 from rcd_runtime import RCDError
-from rcd_runtime.predict.drift import DriftMonitor, upper_share
+from rcd_runtime.predict.drift import DriftMonitor, effective_size, upper_share
 from tests.apis.commands import rcd, refusal
 from tests.runtime.brightness import Brightness
 from tests.runtime.data.layouts import write_lines
@@ -18,17 +18,17 @@ UNIFORM = np.arange(1000) / 1000
 
 
 @pytest.mark.parametrize(("below", "photos"), [(2, 20), (9, 160), (800, 1600)])
-def test_the_allowance_for_a_finite_reference_covers_the_exact_bound(below, photos):
+def test_the_allowance_for_a_finite_reference_is_the_exact_bound(below, photos):
     bound = upper_share(below / photos, photos, 0.01)
     exact = stats.beta.ppf(0.99, below + 1, photos - below)
-    assert exact <= bound <= below / photos + 1.5 * (exact - below / photos)
+    assert bound == pytest.approx(exact, abs=1e-4)
 
 
 def test_the_bets_equal_their_definition():
     scores = np.random.default_rng(0).uniform(size=90) ** 4
     bets = []
     for rank in (50, 200, 500):
-        p0 = upper_share((rank + 1) / 1000, 1000, 0.025 / 3) + 0.05
+        p0 = upper_share(rank / 1000, 1000, 0.025 / 3) + 0.05
         for odds in np.array([1.5, 2.5, 5, 15]) * p0 / (1 - p0):
             p1 = odds / (1 + odds)
             factors = np.where(scores < rank / 1000, p1 / p0, (1 - p1) / (1 - p0))
@@ -55,6 +55,32 @@ def test_streams_within_the_tolerance_are_rarely_flagged_whatever_their_referenc
         drift = DriftMonitor(rng.normal(size=200)[groups], groups).update(scores)
         flagged += drift.overall or drift.first_flagged is not None
     assert flagged <= 3
+
+
+@pytest.mark.parametrize("large_groups", [0, 5])
+def test_a_model_of_160_photos_flags_40_percent_of_rejections_and_no_steady_stream(large_groups):
+    """Earlier releases stored such large groups for independent photos."""
+    rng, soon, false = np.random.default_rng(0), 0, 0
+    groups = np.where(np.arange(160) < 16 * large_groups, np.arange(160) // 16, np.arange(160))
+    for _ in range(60):
+        reference = rng.uniform(size=160)
+        threshold = np.sort(reference)[7]
+        scores = np.where(rng.uniform(size=200) < 0.4, rng.uniform(0, threshold, 200), rng.uniform(threshold, 1, 200))
+        soon += DriftMonitor(reference, groups).update(scores).first_flagged is not None
+        steady = DriftMonitor(reference, groups).update(rng.uniform(size=10_000))
+        false += steady.overall or steady.first_flagged is not None
+    assert soon >= 57
+    assert false <= 3
+
+
+@pytest.mark.parametrize("correlation", [0, 0.5, 0.9, 1])
+@pytest.mark.parametrize("share", [0.05, 0.5])
+def test_groups_count_for_as_many_photos_as_the_simulated_variance_of_the_share_says(correlation, share):
+    rng, groups = np.random.default_rng(0), np.arange(1000) // 10
+    shared, own = rng.normal(size=(2000, 100))[:, groups], rng.normal(size=(2000, 1000))
+    scores = correlation**0.5 * shared + (1 - correlation) ** 0.5 * own
+    truth = share * (1 - share) / (scores < stats.norm.ppf(share)).mean(axis=1).var()
+    assert 0.6 * truth < np.median([effective_size(each, groups, share) for each in scores[:20]]) < 1.1 * truth
 
 
 def test_a_late_change_is_flagged_soon_and_the_flag_goes_down_afterwards():
