@@ -12,14 +12,14 @@ TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
 session = onnxruntime.InferenceSession(sys.argv[1])
 meta = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
-height, width = meta["image_size"]
-side = meta["short_side"] or sys.exit(f"This model needs other steps than a resize and a crop: {meta['pipeline']}")
 photo = Image.open(sys.argv[2])
-photo.draft("RGB", (side, side))
+loader = meta["pipeline"][0]
+if side := loader.get("short_side"):
+    photo.draft("RGB", (side, side))  # The model, too, decodes a large JPEG at a reduced size.
 turn = TURNS.get(photo.getexif().get(ExifTags.Base.Orientation))
 photo = (photo if turn is None else photo.transpose(turn)).convert("RGB")
-size = [round(length * side / min(photo.size)) for length in photo.size]
-photo = photo.resize([side, side] if meta["pipeline"][0].get("whole") else size, Image.Resampling.BICUBIC)
-left, top = round((photo.width - width) / 2), round((photo.height - height) / 2)
-label, score, _ = session.run(None, {"images": np.asarray(photo)[None, top : top + height, left : left + width]})
+if side:  # The file would do this itself, but Pillow needs far less memory for a large photo.
+    size = [round(length * side / min(photo.size)) for length in photo.size]
+    photo = photo.resize([side, side] if loader.get("whole") else size, Image.Resampling.BICUBIC)
+label, score = session.run(["prediction", "score"], {"images": np.asarray(photo)[None]})
 print(meta["classes"][label[0]] if label[0] >= 0 else "unknown", score[0])

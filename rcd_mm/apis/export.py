@@ -24,7 +24,7 @@ def export(
     model: str | Path,
     path: str | Path,
     *,
-    portable: bool = False,
+    portable: bool = True,
     int8: bool = False,
     data: Data | None = None,
     bundle: bool = False,
@@ -37,6 +37,7 @@ def export(
         model: The folder that `fit` or `train` wrote.
         path: The `.onnx` file to write, or the folder of a bundle.
         portable: Take images of any size, compute in float32 alone, and also give the confidence and the verdict.
+            False writes the plain graph, which takes prepared images and keeps its score in float64.
         int8: A portable file whose backbone is quantised. The metadata's "int8" says what was gained and lost.
         data: For `int8`: the model's training photos, or new ones of its classes. They set the file's own cut-offs.
         bundle: Make `path` a folder that holds the portable file and all the code that runs it.
@@ -47,6 +48,8 @@ def export(
         The file's metadata, with the `classes`, the `threshold`, the `image_size` and the `pipeline`.
     """
     source, path = Path(model).expanduser(), Path(path).expanduser()
+    if not portable and (int8 or bundle):
+        raise RCDError("--int8 and --bundle write a portable file, so --plain cannot apply.")
     _check_request(path, int8, data, bundle)
     holding = writing_folder(path, overwrite, REQUIREMENTS_FILE, "bundle") if bundle else nullcontext()
     with holding, TemporaryDirectory() as scratch:
@@ -62,7 +65,7 @@ def export(
         if data is not None:
             graph = exporter.int8(StoredFeatures.read(source, description), list_with_warnings(data, columns))
         else:
-            graph = exporter.portable() if portable or bundle else exporter.plain()
+            graph = exporter.portable() if portable else exporter.plain()
         files = exporter.stage(graph, target.name)
         place_export(files, target, kind, overwrite, bundle)
     if len(files) > 1:

@@ -26,7 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("path", metavar="FILE.onnx", help="the file to write, or with --bundle the folder")
-    add("--portable", action="store_true", help="take images of any size, use float32 alone, and also give the verdict")
+    form = parser.add_mutually_exclusive_group()
+    portable = "take images of any size, use float32 alone, and also give the verdict (default)"
+    form.add_argument("--portable", action="store_true", default=True, help=portable)
+    plain = "take images that you have prepared, and keep the score in float64"
+    form.add_argument("--plain", dest="portable", action="store_false", help=plain)
     add("--int8", action="store_true", help="write a smaller portable file, which is often quicker; it needs --data")
     add("--data", metavar="DATA", help="for --int8: the training photos, or new ones of the classes")
     add_columns(parser)
@@ -40,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Wrote {args.path}, which needs no torch. To use it, here or on another machine:")
         print(f"  cd {shell_word(args.path)} && pip install -r {REQUIREMENTS_FILE}")
         print(f"  python -m rcd_runtime predict {MODEL_FILE} PHOTOS\n  python -m rcd_runtime serve {MODEL_FILE}")
-    elif args.portable or args.int8:
+    elif args.portable:
         print(f"Wrote {args.path}. It takes upright uint8 RGB images of any size, N x H x W x 3, and resizes them.")
         print(f"Its metadata names the classes. `rcd predict {shell_word(args.path)} PHOTOS` runs it without torch.")
     else:
@@ -57,15 +61,14 @@ def _print_how_to_prepare(file: str, metadata: dict[str, Any]) -> None:
     print(f"Wrote {file}. It takes uint8 RGB images, N x {height} x {width} x 3. Its metadata names the classes.")
     if (side := metadata["short_side"]) and metadata["pipeline"][0].get("whole"):
         print(
-            f"This model sees the whole picture: squeeze each photo with `photo.resize(({side}, {side}))`, as "
-            "examples/onnx_predict.py does.\nCode that cuts out the centre still runs, but the threshold then "
-            "no longer holds. --portable puts the resize into the file."
+            f"This model sees the whole picture: squeeze each photo with `photo.resize(({side}, {side}))`.\n"
+            "Any other resize moves the scores. Without --plain, the model's own is in the file."
         )
     elif side:
-        print(f"Resize a photo's shorter side to {side} and cut out the centre, as examples/onnx_predict.py does.")
+        print(f"Resize a photo's shorter side to {side} and cut out the centre.")
     else:
         steps = ", ".join(step["type"] for step in metadata["pipeline"][:-1])
-        print(f"Prepare photos as the metadata's `pipeline` says ({steps}). examples/onnx_predict.py does not apply.")
+        print(f"Prepare photos as the metadata's `pipeline` says ({steps}).")
 
 
 def _print_gains_and_losses(metadata: dict[str, Any]) -> None:

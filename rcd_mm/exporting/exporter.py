@@ -84,7 +84,7 @@ class Exporter:
         try:
             front = framing_graph(Framing.of(self.classifier.pipeline, self.framed.shape[1:3]))
         except RCDError as error:
-            raise RCDError(f"This model has no portable form: {error}. Plain `rcd export` can write it.") from error
+            raise RCDError(f"This model has no portable form: {error}. `rcd export --plain` can write it.") from error
         save(front, self.scratch / "front.onnx")
         pixels = torch.from_numpy(open_session(self.scratch / "front.onnx").run(None, {INPUT: self.photos})[0])
         if not (pixels - self.pixels).abs().mean() <= _MOST_LEVELS_APART:
@@ -155,7 +155,7 @@ def _warn_of_ties(decision: Decision) -> None:
     if blurred > max(1, len(scores) / 100):
         log.warning(
             f"In float32, {blurred:,} of the model's {len(scores):,} own {decision.score.name} scores cannot be told "
-            "from its threshold, so this file will decide some photos otherwise. Plain `rcd export` keeps float64, and "
+            "from its threshold, so this file will decide some photos otherwise. --plain keeps float64, and "
             "`rcd calibrate --score max_logit` gives scores that lie further apart."
         )
 

@@ -151,7 +151,7 @@ def _comparison(
     if accuracy[0] - accuracy[1] > max(NOTABLE_LOSS, 1.5 / len(after)):
         log.warning(
             f"int8 lowers the accuracy from {accuracy[0]:.1%} to {accuracy[1]:.1%}. This backbone takes it badly, so "
-            "prefer --portable."
+            "leave out --int8."
         )
     return report | figures | {"threshold": [each.decision.threshold_value for each in (original, twin)]}
 

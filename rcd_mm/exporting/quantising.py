@@ -54,7 +54,7 @@ def quantise(model: ir.Model, images: np.ndarray, scratch: Path) -> None:
     # A depthwise convolution has few weights, and loses much.
     convolutions = [node for node in weighted if node.op_type == "Conv" and node.attributes.get_int("group", 1) == 1]
     if not linear and not convolutions:
-        raise RCDError("This backbone has no linear layer or convolution to quantise. Use --portable.")
+        raise RCDError("This backbone has no linear layer or convolution to quantise. Leave out --int8.")
     if _size(linear) > _size(convolutions):
         readers = defaultdict(list)
         for node in linear:

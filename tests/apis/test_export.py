@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def exported(fitted, tmp_path_factory):
     path = tmp_path_factory.mktemp("export") / "model.onnx"
-    assert f"squeeze each photo with `photo.resize(({SIDE}, {SIDE}))`" in rcd("export", fitted, path).out
+    assert f"squeeze each photo with `photo.resize(({SIDE}, {SIDE}))`" in rcd("export", fitted, path, "--plain").out
     return path
 
 
@@ -72,7 +72,9 @@ def test_one_file_decides_as_the_model_does_at_any_batch_size(exported, fitted):
 
 
 @pytest.mark.onnx
-def test_the_example_prepares_a_photo_of_any_shape_as_the_model_does(exported, fitted, run_example, tmp_path):
+def test_the_default_file_takes_a_photo_of_any_shape_from_the_example_as_the_model_does(fitted, run_example, tmp_path):
+    assert "images of any size" in rcd("export", fitted, exported := tmp_path / "model.onnx").out
+    assert onnxruntime.InferenceSession(exported).get_outputs()[-1].name == "verdict"
     rng, model, exif = np.random.default_rng(0), rcd_mm.load(fitted), Image.Exif()
     sizes = [(400, 300), (300, 400), (35, 32), (35, 32), (20, 27), (640, 360), (50, 40), (40, 50)]
     paths = write_odd_exif(tmp_path)
@@ -96,22 +98,21 @@ def test_the_runtime_answers_from_a_plain_file_as_the_model_does(exported, fitte
 def test_a_cropping_model_of_the_first_release_exports(run_example, tmp_path):
     folder, paths = ROOT / "tests/formats/format_1/model", write_awkward_photos(tmp_path)
     file = tmp_path / "model.onnx"
-    assert "shorter side to" in rcd("export", folder, file).out
+    assert "shorter side to" in rcd("export", folder, file, "--plain").out
     model, turned = rcd_mm.load(folder), write_odd_exif(tmp_path)[0]
     assert_same_answers(rcd_runtime.load(file).predict(paths), model.predict(paths))
+    rcd("export", folder, file, "--portable")
     assert run_example(file, turned)[1] == pytest.approx(model.predict(turned)[0].score, abs=1e-4)
 
 
 @pytest.mark.onnx
-def test_an_adopted_model_keeps_its_padding_and_says_that_the_example_does_not_apply(photos, run_example, tmp_path):
+def test_an_adopted_model_keeps_its_padding_in_a_plain_file_that_names_its_steps(photos, tmp_path):
     pipeline = [dict(type="LoadImageFromFile"), dict(type="Resize", scale=30), dict(type="PackInputs")]
     cfg = stock_config(pipeline=pipeline, data_preprocessor=dict(mean=[9, 8, 7], std=[50, 60, 70], pad_size_divisor=16))
     model = rcd_mm.adopt(*save_stock(tmp_path, cfg, random_classifier(cfg)), photos / "test", tmp_path / "model")
-    outcome = rcd("export", tmp_path / "model", tmp_path / "model.onnx")
-    assert "(LoadPhoto, Resize). examples/onnx_predict.py does not apply" in outcome.out
+    outcome = rcd("export", tmp_path / "model", tmp_path / "model.onnx", "--plain")
+    assert "(LoadPhoto, Resize)." in outcome.out
     assert_decides_as_the_model(tmp_path / "model.onnx", model, squares(30))
-    with pytest.raises(SystemExit, match=r"other steps.*Resize"):
-        run_example(tmp_path / "model.onnx", photos / "test/red/0.png")
 
 
 def test_mistakes_are_named(own_model, photos, tmp_path):
@@ -119,6 +120,7 @@ def test_mistakes_are_named(own_model, photos, tmp_path):
     file = tmp_path / "model.onnx"
     assert "needs --data DATA" in refusal("export", own_model, file, "--int8")
     assert "--data serves only --int8" in refusal("export", own_model, file, "--data", photos)
+    assert "--plain cannot apply" in refusal("export", own_model, tmp_path / "bundle", "--bundle", "--plain")
     assert "--bundle writes a folder" in refusal("export", own_model, file, "--bundle")
     assert "not empty, and is no bundle" in refusal("export", own_model, photos, "--bundle")
     assert "is no bundle" in refusal("export", own_model, own_model, "--bundle")
