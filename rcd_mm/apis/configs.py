@@ -296,7 +296,7 @@ def complete_backbone(cfg: Config) -> None:
     named["type"] = f"{scope}{dot}{named['type']}"
     cfg.model.backbone = {**named, **stated, **({"img_size": stated_side} if stated_side else {})}
 
-    trained = _settings_of_checkpoint(cfg)
+    trained = _settings_with_same_backbone(cfg)
 
     def as_trained(key: str, default: Any, brought: Any) -> Any:
         """A checkpoint's weights expect the images that they were trained on, whatever the backbone brings today."""
@@ -326,10 +326,15 @@ def _set_side(cfg: Config, side: int | Sequence[int]) -> None:
         set_image_size(cfg, side)
 
 
-def _settings_of_checkpoint(cfg: Config) -> dict[str, str]:
-    """The settings that the run's checkpoint was trained with, if it has this backbone."""
+def checkpoint_settings(cfg: Config) -> dict[str, str]:
+    """The settings that the run's checkpoint was trained with, as flat text."""
     if not cfg.get("load_from") or "://" in cfg.load_from:
         return {}
-    settings = read_checkpoint(Path(cfg.load_from).expanduser())[1].get("settings", {})
+    return read_checkpoint(Path(cfg.load_from).expanduser())[1].get("settings", {})
+
+
+def _settings_with_same_backbone(cfg: Config) -> dict[str, str]:
+    """`checkpoint_settings`, if the checkpoint has this backbone."""
+    settings = checkpoint_settings(cfg)
     key = "model_name" if "model_name" in cfg.model.backbone else "hub_name"
     return settings if settings.get(f"model.backbone.{key}") == json.dumps(cfg.model.backbone[key]) else {}

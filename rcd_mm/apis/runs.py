@@ -1,5 +1,6 @@
 """Training and testing a config: what `rcd train`, `rcd test` and `rcd bench` call, and `rcd fit` for a network."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 
 from rcd_mm.apis import configs
+from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.engine.processes import exclusive, is_first_process, launcher_of, prepare_launcher, select_own_gpu
 from rcd_mm.engine.run_state import RunData, RunState
 from rcd_mm.engine.runner import naming_config_mistakes, open_runner, preserve_global_state
@@ -17,6 +19,8 @@ from rcd_mm.features.loading import usable_device
 from rcd_mm.store.ownership import latest_checkpoint, refuse_foreign
 from rcd_mm.store.results import METRICS_FILE, RESULT_FILES
 from rcd_runtime.data.catalogue import TEST, Catalogue
+from rcd_runtime.data.photo_rule import RULE_KEYS, choose_rule, rule_of
+from rcd_runtime.images.decoding import DECODING
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import collecting_warnings, log
 
@@ -49,6 +53,7 @@ def train(
             log.warning("The data has no test part, so the model will be saved untested.")
         choose_checkpoint(cfg, resume, quiet)
         configs.complete_backbone(cfg)
+        _complete_photo_rule(cfg, state.data, is_trained=cfg.resume)
         with open_runner(cfg, state, quiet) as runner:
             runner.train()
             if tested:
@@ -69,6 +74,7 @@ def test(cfg: Config, checkpoint: str | Path, device: str | None = None) -> dict
     with collecting_warnings() as state.warnings, prepared(cfg, state.data, device):
         refuse_foreign(Path(cfg.work_dir), RESULT_FILES)
         configs.complete_backbone(cfg)
+        _complete_photo_rule(cfg, state.data, is_trained=True)
         with open_runner(cfg, state) as runner:
             runner.test()
     return state.metrics
@@ -107,6 +113,25 @@ def _complete_from_data(cfg: Config, data: RunData) -> None:
         cfg.val_dataloader.dataset = {**dataset, "part": "holdout", **own}
         if not data.partition.held_out:
             cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+
+
+def _complete_photo_rule(cfg: Config, data: RunData, is_trained: bool) -> None:
+    """Read a user's deep and transparent images as `fit` does or, if `load_from` is trained on them, as it did."""
+    if cfg.train_dataloader.dataset.get("type") != OpenSetFolders.__name__:
+        return
+    if is_trained:
+        settings, loader = configs.checkpoint_settings(cfg), "train_dataloader.dataset.pipeline.0."
+        rule = {name: json.loads(settings[loader + name]) for name in RULE_KEYS if loader + name in settings}
+    else:
+        parts = data.partition
+        chosen = choose_rule([sample.source for sample in (*parts.training, *parts.held_out, *parts.background)])
+        rule = chosen.arguments and {"decoding": DECODING, **chosen.arguments}
+        if chosen.arguments.keys() <= rule_of(cfg.train_dataloader.dataset.pipeline).keys():
+            return
+        for remark in chosen.remarks if is_first_process(launcher_of(cfg)) else ():
+            log.info(remark)
+    if rule:
+        configs.set_photo_rule(cfg, rule)
 
 
 def _check_top_k(cfg: Config) -> None:

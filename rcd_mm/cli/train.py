@@ -11,8 +11,7 @@ from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.engine.processes import is_first_process, launcher_of
 from rcd_mm.fitting.photos import list_with_warnings
 from rcd_runtime.cli.common import with_resume_flag
-from rcd_runtime.data.catalogue import TRAIN, Catalogue
-from rcd_runtime.data.photo_rule import choose_rule, rule_of, some_of
+from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.utils.progress import log
 
 resuming = with_resume_flag
@@ -52,16 +51,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _list_own_data(cfg: Config) -> Catalogue | None:
-    """Name what was understood and skipped in a user's own data, and any way of decoding that it would need."""
+    """Name what was understood and skipped in a user's own data."""
     dataset = (cfg.get("train_dataloader") or {}).get("dataset", {})
     if dataset.get("type") != OpenSetFolders.__name__ or "data_root" not in dataset:
         return None
-    catalogue = list_with_warnings(dataset.data_root, dataset.get("columns"))
-    needed = choose_rule([catalogue.image(entry) for entry in some_of(catalogue.part(TRAIN))])
-    if needed.remarks and not needed.arguments.keys() <= rule_of(dataset.get("pipeline", ())).keys():
-        arguments = ", ".join(f"{name}={value}" for name, value in needed.arguments.items())
-        log.warning(
-            f"These images lose most of their contrast as this config decodes them. Give LoadPhoto {arguments} in "
-            "every pipeline, or use `rcd fit`, which does so itself."
-        )
-    return catalogue
+    return list_with_warnings(dataset.data_root, dataset.get("columns"))

@@ -15,6 +15,7 @@ MOST_IMAGES = 500
 """How many images of each kind are measured, evenly spaced."""
 LEAST_CONTRAST = 16
 """An image whose grey levels lie no further apart than this counts as blank."""
+RULE_KEYS = ("decoding", "levels", "backdrop")
 _BACKDROPS = {WHITE: "white", 0: "black", 128: "grey"}
 _HOT_PIXELS = 1e-4
 _SIDE = 64
@@ -52,7 +53,7 @@ def choose_rule(images: Sequence[ImageSource]) -> ChosenRule:
 def rule_of(pipeline: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The arguments with which a pipeline decodes its images, less those that resize them."""
     loader = pipeline[0] if pipeline else {}
-    return {key: loader[key] for key in ("decoding", "levels", "backdrop") if key in loader}
+    return {key: loader[key] for key in RULE_KEYS if key in loader}
 
 
 def is_blank(image: ImageSource, rule: Mapping[str, Any]) -> bool:
@@ -62,11 +63,11 @@ def is_blank(image: ImageSource, rule: Mapping[str, Any]) -> bool:
 
 def _measured(measure: Callable[[ImageSource], list[float]], images: Sequence[ImageSource]) -> list[list[float]]:
     """The measures of some of the images. Those that cannot be read are named elsewhere."""
-    results = prefetched(lambda image: attempt(measure, image), some_of(images))
+    results = prefetched(lambda image: attempt(measure, image), _some_of(images))
     return [result for result in results if result and not isinstance(result, RCDError)]
 
 
-def some_of(images: Sequence[Item]) -> Sequence[Item]:
+def _some_of(images: Sequence[Item]) -> Sequence[Item]:
     return images[:: max(1, -(-len(images) // MOST_IMAGES))]
 
 

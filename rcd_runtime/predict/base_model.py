@@ -10,13 +10,17 @@ import numpy as np
 from PIL import Image
 
 from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
-from rcd_runtime.images.decoding import ImageSource, detached, load_image
+from rcd_runtime.images.decoding import ImageSource, detached, header_of, load_image, stored_values
 from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor
 from rcd_runtime.prediction import BatchPrediction, Prediction, verdict_names
+from rcd_runtime.scan import find_images
 from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.progress import log
 
 CANDIDATES = 3
+_FOURTEEN_BITS = 2**14
+_DARK = 96
+"""No pixel of a 14-bit image that was read as one of 16 bits reaches this, even where a resize overshoots."""
 
 Images = ImageSource | IO[bytes] | Iterable[ImageSource | IO[bytes]]
 
@@ -44,6 +48,7 @@ class BaseModel(ABC):
     ) -> None:
         self.classes, self.id, self.threshold_value = classes, model_id, threshold_value
         self.calibration_scores, self.calibration_groups = calibration_scores, calibration_groups
+        self._warned_of_depth = False
 
     @abstractmethod
     def prepare(self, image: ImageSource) -> np.ndarray:
@@ -58,6 +63,7 @@ class BaseModel(ABC):
 
         Args:
             images: One image or any iterable of them: paths, a file's bytes, open files, PIL images, uint8 RGB arrays.
+                A single path may be a folder, which is searched at any depth.
             batch_size: The most images that the network takes at once.
         """
         return list(self.stream(images, batch_size, live=False))
@@ -114,10 +120,12 @@ class BaseModel(ABC):
 
     def batches(self, images: Images, batch_size: int = BATCH_SIZE, live: bool = False) -> Iterator[Batch]:
         """The prepared images in batches, read a little ahead of the caller."""
+        if isinstance(images, str | Path) and os.path.isdir(images):
+            images = find_images([images])
         sources = map(_as_source, images if _is_many(images) else [images])  # type: ignore[arg-type]
         # A copy is one that the image's owner cannot change, as a video reader does when it refills its frame.
         copies = (attempt(detached, source) for source in sources)
-        return read_in_batches(self._pixels, copies, batch_size, live=live)
+        return read_in_batches(self.pixels, copies, batch_size, live=live)
 
     def answer(self, batch: Batch) -> list[Prediction]:
         """One `Prediction` for each item of a batch. An item that is a string or a `Path` becomes its `path`."""
@@ -152,10 +160,23 @@ class BaseModel(ABC):
             for path, names, score, confidence, verdict in zip(*columns, strict=True)
         ]
 
-    def _pixels(self, image: ImageSource | RCDError) -> np.ndarray:
+    def pixels(self, image: ImageSource | RCDError) -> np.ndarray:
+        """`prepare`, with one warning for the first image that turns dark because it has fewer bits than its file."""
         if isinstance(image, RCDError):
             raise image
-        return self.prepare(image)
+        pixels = self.prepare(image)
+        if not self._warned_of_depth and pixels.max() < _DARK and header_of(image).is_deep:
+            brightest = stored_values(image).max()
+            is_read_as_sixteen_bits = np.asarray(self.open(image)).max() == brightest // 256
+            if 1 < brightest < _FOURTEEN_BITS and is_read_as_sixteen_bits and not self._warned_of_depth:
+                self._warned_of_depth = True
+                log.warning(
+                    f"{image if isinstance(image, str | Path) else 'An image'} has 16 bits, but its values reach only "
+                    f"{brightest:g}, as from a camera of {int(brightest).bit_length()} bits. This model was not fitted "
+                    "on such images and sees them as nearly black, so do not trust its answers for them. Convert them "
+                    "to 8 bits as its training photos were, or run `rcd fit` on images like these."
+                )
+        return pixels
 
 
 def _is_many(images: Any) -> bool:

@@ -192,7 +192,7 @@ class Answerer:
                     f"{self._settings.max_megapixels:g} megapixels; scale it down."
                 )
             pool = self._large if width * height > _LARGE_PIXELS else pool
-            job = _Job(served, await in_thread(pool, served.model.prepare, upload.contents), upload.name)
+            job = _Job(served, await in_thread(pool, served.model.pixels, upload.contents), upload.name)
         except RCDError as fault:
             # A new error, since the traceback would keep the upload in memory until the next collection.
             return type(fault)(str(fault).replace("the given image", upload.name or "the image", 1))

@@ -8,15 +8,16 @@ import pytest
 from PIL import Image
 
 import rcd_mm
-from rcd_mm.apis.configs import flips, load_config
+from rcd_mm.apis.configs import dataset_configs, flips, load_config
 from rcd_mm.bench.plan import read_plan
 from rcd_mm.engine.run_state import RunData
-from tests.apis.commands import QUICK, TINY, rcd, refusal
+from tests.apis.commands import QUICK, TINY, csv_rows, rcd, refusal
 from tests.runtime.data.exports import write_rows, write_text
 from tests.runtime.data.layouts import write_folders
-from tests.tiny import KNOWN, photo
+from tests.tiny import KNOWN, photo, tiny_config
 
 COLUMNS = ("--columns", "path=Foto,label=Art")
+ONE_PART = [("train", 3)]
 
 
 def write_set(root, change=lambda image: image, counts=(("train", 22), ("test", 3))):
@@ -110,6 +111,34 @@ def test_awkward_images_give_the_model_of_their_plain_copies(saved, as_seen, rem
         answers = rcd_mm.load(tmp_path / f"{name} model").predict(sorted(data.glob("test/*/*.png")))
         scores.append([answer.score for answer in answers])
     np.testing.assert_allclose(*scores, atol=1e-4)
+
+    def trained(name, *words):
+        data, work_dir = tmp_path / name, tmp_path / f"{name} run"
+        cfg = tiny_config(data, work_dir, "plain", options={"train_cfg.epochs": 1})
+        for dataset in dataset_configs(cfg):
+            del dataset["split"]
+        cfg.dump(tmp_path / "tiny.py")
+        rcd(words[0], tmp_path / "tiny.py", *words[1:])
+        return [float(row["score"]) for row in csv_rows(work_dir / "predictions.csv")]
+
+    expected = pytest.approx(trained("plain", "train"), abs=1e-4)
+    assert trained("awkward", "train") == expected
+    assert trained("awkward", "test", tmp_path / "awkward run" / "epoch_1.pth") == expected
+    assert trained("awkward", "train", "--resume") == expected
+
+
+def test_a_model_of_eight_bits_says_once_why_twelve_bit_images_fail(model, tmp_path):
+    for name, scale in (("twelve", 16), ("sixteen", 257)):
+        data = write_set(tmp_path / name, lambda each, by=scale: Image.fromarray(grey(each) * np.uint16(by)), ONE_PART)
+        assert rcd("predict", model, data).said.count("sees them as nearly black") == (name == "twelve")
+    rcd("fit", tmp_path / "twelve", "--out", tmp_path / "own", *TINY)
+    Image.fromarray(np.full((40, 40), 300, np.uint16)).save(tmp_path / "dark.png")
+    assert "nearly black" not in rcd("predict", tmp_path / "own", tmp_path / "dark.png").said
+
+
+def test_a_model_predicts_a_folder(model, folders):
+    loaded, paths = rcd_mm.load(model), sorted(folders.glob("test/*/*.png"))
+    assert loaded.predict(folders / "test") == loaded.predict(paths)
 
 
 @pytest.mark.parametrize("options", [(), ("--no-flip",)])
