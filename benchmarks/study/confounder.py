@@ -5,7 +5,7 @@ A tinted border follows the class in 95% of the training images. At test it is r
 
 import colorsys
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import mean
 
@@ -15,8 +15,7 @@ import rcd_mm
 from benchmarks.study import trials
 from benchmarks.study.protocol import (
     FINETUNED,
-    FINETUNED_EPOCHS,
-    FOLDS,
+    PER_IMAGE_RCD,
     SEEDS,
     Row,
     StudyFolders,
@@ -27,6 +26,7 @@ from benchmarks.study.protocol import (
     store,
     stored,
 )
+from rcd_mm.apis.configs import set_image_size
 from rcd_mm.apis.runs import train
 from rcd_runtime.images.decoding import load_image
 from rcd_runtime.utils.progress import show
@@ -35,8 +35,8 @@ from rcd_runtime.utils.tabular import write_csv
 DATA, CLASSES, FOLLOWS = "birds", 10, 0.95
 COLUMNS = ("trial", "seed", "own_border", "random_border", "follows_border", "clean")
 CONTROL = Trial("Plain, trained with random borders", "plain")
-_PLAIN, _RCD = Trial("Plain", "plain"), Trial("RCD", "rcd")
-_FOLD_EPOCHS = 9  # Two thirds of the images then give as many steps as the test's training has.
+_PLAIN, _RCD = Trial("Plain", "plain"), Trial("RCD", "rcd", PER_IMAGE_RCD)
+_TRAINING_SIDE = 96
 _SIDE, _BORDER = 224, 40  # The border is wide enough to survive the crops.
 
 Photos = Mapping[str, Sequence[Path]]
@@ -80,9 +80,9 @@ class Planted:
             for colours in (self.labels, self.colours)
         )
 
-    def _answers(self, trial: Trial, seed: int, epochs: int, labels: Path, *sets: list[Path]) -> list[list[int]]:
+    def _answers(self, trial: Trial, seed: int, labels: Path, *sets: list[Path]) -> list[list[int]]:
         cfg = build(self.folders, FINETUNED, trial, DATA, seed, labels)
-        cfg.train_cfg.epochs = epochs
+        set_image_size(cfg, _TRAINING_SIDE)
         cfg.train_dataloader.batch_size, cfg.train_dataloader.dataset.holdout = 16, 0
         cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
         train(cfg, quiet=True)
@@ -92,9 +92,9 @@ class Planted:
     def _accuracy(self, answers: list[int]) -> float:
         return mean(own == answer for own, answer in zip(self.labels, answers, strict=True))
 
-    def confounded(self, trial: Trial, seed: int, epochs: int) -> Row:
+    def confounded(self, trial: Trial, seed: int) -> Row:
         labels = self.harmless if trial is CONTROL else self.planted
-        easy, hard = self._answers(trial, seed, epochs, labels, self.with_own, self.with_random)
+        easy, hard = self._answers(trial, seed, labels, self.with_own, self.with_random)
         answers = zip(self.labels, self.colours, hard, strict=True)
         return {
             "own_border": self._accuracy(easy),
@@ -102,53 +102,25 @@ class Planted:
             "follows_border": mean(colour == answer for own, colour, answer in answers if colour != own),
         }
 
-    def on_clean_photos(self, trial: Trial, seed: int, epochs: int) -> Row:
+    def on_clean_photos(self, trial: Trial, seed: int) -> Row:
         """The accuracy of a second model, which meets no border in training or at test."""
-        return {"clean": self._accuracy(*self._answers(trial, seed, epochs, self.clean, self.photos))}
-
-
-def _chosen_classes(folders: StudyFolders) -> tuple[Photos, random.Random]:
-    rng, images = random.Random(0), known_training_images(folders, DATA)
-    return {name: images[name] for name in rng.sample(sorted(images), CLASSES)}, rng
-
-
-def _add_row(step: str, planted: Planted, trial: Trial, seed: int, epochs: int) -> None:
-    key = {"trial": trial.name, "seed": seed}
-    if not is_stored(step, COLUMNS, key):
-        figures = planted.confounded(trial, seed, epochs)
-        if trial is not CONTROL:
-            figures |= planted.on_clean_photos(trial, seed, epochs)
-        store(step, COLUMNS, [*stored(step, COLUMNS), key | figures])
-        show(*key.values(), *(f"{name} {value:.3f}" for name, value in figures.items()))
-
-
-def folds(folders: StudyFolders) -> Iterable[tuple[int, Planted]]:
-    """Each third of the training photos in turn stands in for the test photos."""
-    photos, rng = _chosen_classes(folders)
-    for fold in FOLDS:
-        tested = {name: own[fold :: len(FOLDS)] for name, own in photos.items()}
-        training = {name: [photo for photo in own if photo not in tested[name]] for name, own in photos.items()}
-        yield fold, Planted(folders, training, tested, rng)
-
-
-def on_folds(folders: StudyFolders) -> None:
-    for fold, planted in folds(folders):
-        for trial in (_PLAIN, _RCD, *_at_lower_rate(_PLAIN, _RCD, *map(trials.swapping, (0.4, 0.55, 0.7)))):
-            _add_row("confounder_folds", planted, trial, fold, _FOLD_EPOCHS)
+        return {"clean": self._accuracy(*self._answers(trial, seed, self.clean, self.photos))}
 
 
 def on_test_photos(folders: StudyFolders) -> None:
-    photos, rng = _chosen_classes(folders)
+    rng, images = random.Random(0), known_training_images(folders, DATA)
+    photos = {name: images[name] for name in rng.sample(sorted(images), CLASSES)}
     tested = {name: sorted((folders.data / DATA / "test" / name).iterdir()) for name in photos}
     planted = Planted(folders, photos, tested, rng)
-    # On the folds, 0.55 kept did best under a random border; 0.7 did best with no clear cost on clean photos.
-    swaps = trials.FINETUNED_METHODS["rcd_swap"], trials.swapping(0.7)
-    lower = _at_lower_rate(_PLAIN, _RCD, Trial("BackMix", "backmix"), *swaps)
-    for trial in (CONTROL, _PLAIN, _RCD, trials.ATTENDING, *lower):
+    # Folds of the training photos preferred 0.01 to the recipe's 0.03 under a random border.
+    slower = [trials.at_rate(trial, 0.01) for trial in (_PLAIN, _RCD, Trial("BackMix", "backmix"))]
+    for trial in (CONTROL, _PLAIN, _RCD, *slower):
         for seed in SEEDS:
-            _add_row("confounder", planted, trial, seed, FINETUNED_EPOCHS)
-
-
-def _at_lower_rate(*originals: Trial) -> list[Trial]:
-    """At the rate 0.01, which the folds preferred to the recipe's 0.03 under a random border."""
-    return [trials.at_rate(trial, 0.01) for trial in originals]
+            key = {"trial": trial.name, "seed": seed}
+            if is_stored("confounder", COLUMNS, key):
+                continue
+            figures = planted.confounded(trial, seed)
+            if trial in slower:
+                figures |= planted.on_clean_photos(trial, seed)
+            store("confounder", COLUMNS, [*stored("confounder", COLUMNS), key | figures])
+            show(*key.values(), *(f"{name} {value:.3f}" for name, value in figures.items()))

@@ -1,22 +1,18 @@
 """Writes docs/results.md from the stored figures."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mean, stdev
 
 from jinja2 import StrictUndefined, Template
 
-from benchmarks.study import confounder, promise, testing, trials
-from benchmarks.study.protocol import DATA_SETS, FINETUNED, FROZEN, OWN_SCORE, Row, grouped, means, stored
+from benchmarks.study import confounder, finetuned, promise, testing, trials
+from benchmarks.study.protocol import DATA_SETS, FROZEN, Row, grouped, means, stored
 from rcd_mm.apis.configs import load_method
-from rcd_mm.evaluation.summary import p_value_text
 from rcd_mm.osr.intervals import SIGNIFICANCE
 from rcd_runtime.utils.tabular import markdown_table
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
-_SHOWN_SCORES = 4
-_TEST_HEADER = "Score", "ACC", "AUROC", "OSCR", "95% interval", "OSCR gap", "p"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -32,89 +28,65 @@ def _mean(rows: Sequence[Row], key: str) -> float:
 
 def _with_spread(rows: Sequence[Row], key: str) -> str:
     """Empty for a figure that was not measured."""
-    return f"{_mean(rows, key):.3f} ± {stdev(float(row[key]) for row in rows):.3f}" if rows[0][key] else ""
+    if not rows[0][key]:
+        return ""
+    spread = f" ± {stdev(float(row[key]) for row in rows):.3f}" if len(rows) > 1 else ""
+    return f"{_mean(rows, key):.3f}{spread}"
 
 
 def _title(method: str) -> str:
     """The method's title, with † for a reconstruction and ‡ for extra images."""
     if method == testing.BEYOND:
-        return trials.best("beyond", trials.beyond())[0].name + " †"
+        return trials.deep_adapter().name + " †"
     facts = load_method(method).method
     return facts.title + " †" * (facts.fidelity == "reconstructed") + " ‡" * facts.get("extra_data", False)
 
 
-def _verdict(comparison: Row) -> list[str]:
+def _gap(comparison: Row) -> str:
     if not comparison["gap"]:
-        return ["the reference", ""]
-    gap, p_value = float(comparison["gap"]), float(comparison["holm"])
-    word = "within noise" if p_value >= SIGNIFICANCE else "better" if gap > 0 else "worse"
-    return [f"{gap:+.3f}, {word}", p_value_text(p_value)]
+        return "the reference"
+    return f"{float(comparison['gap']):+.3f}" + ", within noise" * (float(comparison["holm"]) >= SIGNIFICANCE)
 
 
-def _test_figures(setting: str, data: str) -> Iterator[tuple[Row, list[object]]]:
-    """Each method's first run, and its cells under `_TEST_HEADER`."""
-    runs = grouped(stored(f"test_{setting}", testing.RUN_COLUMNS), "data", "method")
-    for each in stored(f"comparisons_{setting}", testing.COMPARISON_COLUMNS):
-        if each["data"] == data:
-            seeds, interval = runs[data, each["method"]], f"{float(each['low']):.3f} to {float(each['high']):.3f}"
-            figures = _mean(seeds, "acc"), _mean(seeds, "auroc/all"), _with_spread(seeds, "oscr/all"), interval
-            yield seeds[0], [seeds[0]["score"], *figures, *_verdict(each)]
+def tested_frozen() -> str:
+    runs = grouped(stored(f"test_{FROZEN}", testing.RUN_COLUMNS), "method", "data")
+    rows: dict[str, list[object]] = {}
+    for each in stored(f"comparisons_{FROZEN}", testing.COMPARISON_COLUMNS):
+        seeds = runs[each["method"], each["data"]]
+        row = rows.setdefault(each["method"], [_title(each["method"]), seeds[0]["score"]])
+        row += [_mean(seeds, "acc"), _with_spread(seeds, "oscr/all"), _gap(each)]
+    header = [column for data in DATA_SETS for column in (f"ACC, {data}", "OSCR", "Gap")]
+    return _table(("Method", "Score", *header), sorted(rows.values(), key=lambda row: str(row[3]), reverse=True))
 
 
-def tested_frozen(data: str) -> str:
-    rows = [[_title(run["method"]), *cells] for run, cells in _test_figures(FROZEN, data)]
-    return _table(("Method", *_TEST_HEADER), sorted(rows, key=lambda row: str(row[4]), reverse=True))
-
-
-def tested_finetuned() -> str:
+def tested_finetuned(step: str) -> str:
+    """RCD beside the plain classifier, by the largest logit and by the score that validation chose for each."""
+    runs = grouped(stored(step, finetuned.COLUMNS), "data", "trial", "score")
+    (plain, plain_score), (rcd, rcd_score) = finetuned.chosen()
+    pairs = [("max_logit", "max_logit")] + [(plain_score, rcd_score)] * (step == finetuned.TEST)
     rows = []
-    for data in DATA_SETS:
-        for run, cells in _test_figures(FINETUNED, data):
-            name, _, rate = run["trial"].partition(trials.BEFORE_RATE)
-            rows.append([data, name + " †" * (run["method"] != testing.REFERENCE), rate, *cells])
-    return _table(("Data", "Method", "Rate", *_TEST_HEADER), rows)
-
-
-def validated(step: str) -> str:
-    """Each trial under the score that suits it best."""
-    rows = []
-    for (trial,), own in grouped(stored(step), "trial").items():
-        by_score = means(own, "score")
-        # A method's own score comes first, so in reverse a tie goes to a score that has a name.
-        (score,) = max(reversed(by_score), key=by_score.__getitem__)
-        chosen = [row for row in own if row["score"] == score]
-        by_data = means(chosen, "data")
-        name = "its own" if score == OWN_SCORE else score
-        rows.append([trial, name, _mean(chosen, "acc"), *(by_data[(data,)] for data in DATA_SETS), by_score[(score,)]])
-    return _table(("Trial", "Best score", "ACC", *(f"OSCR, {data}" for data in DATA_SETS), "OSCR, mean"), rows)
-
-
-def tuning() -> str:
-    best: dict[str, dict[str, float]] = defaultdict(dict)
-    for (trial, _), oscr in means(stored("tuning"), "trial", "score").items():
-        method, _, rate = trial.partition(trials.BEFORE_RATE)
-        best[method][rate] = max(oscr, best[method].get(rate, 0))
-    ranked = sorted(best, key=lambda method: -max(best[method].values()))
-    rows = [[_title(method), *(best[method].get(str(rate), "") for rate in trials.RATES)] for method in ranked]
-    return _table(("Method", *(f"Rate {rate}" for rate in trials.RATES)), rows)
+    for data in (data for data in DATA_SETS if (data, rcd.name, "max_logit") in runs):
+        for scores in pairs:
+            sides = runs[data, plain.name, scores[0]], runs[data, rcd.name, scores[1]]
+            gap = _mean(sides[1], "oscr/all") - _mean(sides[0], "oscr/all")
+            figures = [_mean(side, "acc") for side in sides] + [_with_spread(side, "oscr/all") for side in sides]
+            rows.append([data, " and ".join(dict.fromkeys(scores)), len(sides[1]), *figures, f"{gap:+.3f}"])
+    return _table(("Data", "Score", "Seeds", "ACC, plain", "ACC, RCD", "OSCR, plain", "OSCR, RCD", "Gap"), rows)
 
 
 def finetuned_tuning() -> str:
-    by_rate: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for (trial, score), oscr in means(stored(trials.FINETUNED_TUNING), "trial", "score").items():
-        name, _, rate = trial.partition(trials.BEFORE_RATE)
-        by_rate[name, score][rate] = oscr
-    rates = sorted({rate for own in by_rate.values() for rate in own}, key=float)
-    rows = [[*key, *(own.get(rate, "") for rate in rates)] for key, own in by_rate.items()]
-    return _table(("Method", "Score", *(f"Rate {rate}" for rate in rates)), rows)
+    figures = means(stored(finetuned.TUNING), "trial", "score")
+    names = sorted({trial for trial, _ in figures})
+    rows = [[name, *(figures.get((name, score), "") for score in finetuned.SCORES)] for name in names]
+    return _table(("Trial", *finetuned.SCORES), rows)
 
 
 def defaults() -> str:
-    """The best scores of each method, and the best score for each other length."""
+    """Each candidate under its best score."""
     rows, by_count = [], means(stored("defaults"), "trial", "score", "classes")
     for (trial,), own in grouped(stored("defaults"), "trial").items():
-        ranked = sorted(means(own, "score").items(), key=lambda pair: -pair[1])
-        for (score,), oscr in ranked[: 1 if "epochs" in trial else _SHOWN_SCORES]:
+        (score,), oscr = max(means(own, "score").items(), key=lambda pair: pair[1])
+        if "epochs" not in trial:
             rows.append([trial, score, *(by_count[trial, score, str(count)] for count in trials.CLASS_COUNTS), oscr])
     counts = (f"{count or 'All'} classes" for count in trials.CLASS_COUNTS)
     return _table(("Method", "Score", *counts, "Mean"), sorted(rows, key=lambda row: -row[-1]))
@@ -140,6 +112,6 @@ def promised() -> str:
 
 def render() -> str:
     text = Path(__file__).with_name("results.md.jinja").read_text(encoding="utf-8")
-    tables = tested_frozen, tested_finetuned, validated, tuning, finetuned_tuning, defaults, confounded, promised
+    tables = tested_frozen, tested_finetuned, finetuned_tuning, defaults, confounded, promised
     template = Template(text, undefined=StrictUndefined, keep_trailing_newline=True)
     return template.render({table.__name__: table for table in tables})

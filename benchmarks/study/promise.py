@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import rcd_mm
-from benchmarks.study.protocol import DATA_SETS, Row, StudyFolders, store
+from benchmarks.study.protocol import DATA_SETS, PER_IMAGE_RCD, Row, StudyFolders, store
 from benchmarks.study.testing import FIGURES
 from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
@@ -36,7 +36,8 @@ def promise(folders: StudyFolders) -> None:
     for data in DATA_SETS:
         root = folders.data / data
         for seed in SEEDS:
-            rcd_mm.fit(root, model, split=root / "split.json", method="rcd", resize="crop", seed=seed, overwrite=True)
+            options = {"method": "rcd", "resize": "crop", "cfg_options": PER_IMAGE_RCD}
+            rcd_mm.fit(root, model, split=root / "split.json", seed=seed, overwrite=True, **options)
             halves = _halves(root, seed, folders.work / "halves.csv")
             figures = {HELD_OUT: _metrics(model, root), OTHER_HALF_BEFORE: _metrics(model, halves)}
             rcd_mm.calibrate(model, halves)

@@ -11,7 +11,6 @@ from typing import Any
 
 from mmengine.config import Config
 
-from benchmarks.study import background_swap, variants  # noqa: F401  (registers them)
 from rcd_mm.apis import configs
 from rcd_mm.apis.network_fit import limit_batch_size
 from rcd_mm.bench import tuning
@@ -25,11 +24,13 @@ from rcd_runtime.utils.tabular import read_table, write_csv
 RESULTS = Path(__file__).parent / "results"
 DATA_SETS = ("birds", "grocery")
 FROZEN, FINETUNED = "frozen", "fine-tuned"
-FINETUNED_SIDE, FINETUNED_EPOCHS = 96, 6
+FINETUNED_SIDE, FINETUNED_EPOCHS = 64, 6
 SEEDS = FOLDS = (0, 1, 2)
 OWN_SCORE = "own"
 TUNED_SCORES = (OWN_SCORE, "max_logit", "msp")
 VALIDATION_COLUMNS = ("trial", "classes", "data", "fold", "score", "acc", "oscr")
+PER_IMAGE_RCD = {f"train_cfg.{key}": False for key in ("centre_logits", "constant_pool", "fit_head", "share_schedule")}
+"""How RCD trains on the frozen backbone and against the planted confounder."""
 
 Row = dict[str, Any]
 
@@ -77,12 +78,13 @@ def build(
         configs.set_image_size(cfg, FINETUNED_SIDE)
         cfg.train_cfg.epochs = FINETUNED_EPOCHS
         cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
+        cfg.optim_wrapper.optimizer.fused = True
     pipelines = cfg.to_dict()["train_dataloader"]["dataset"]["pipeline"], inference_pipeline(cfg)
     configs.set_method(cfg, trial.method)
     configs.set_pipelines(cfg, *pipelines)
     cfg.train_cfg.cached_views = int(setting == FROZEN)
-    if setting == FROZEN and trial.method == "camv":
-        cfg.model.backbone.type = "RememberingEncoder"
+    if setting == FROZEN and trial.method == "rcd":
+        configs.set_options(cfg, PER_IMAGE_RCD)
     if cfg.method.get("extra_data"):
         configs.set_background(cfg, background_for(folders, data))
     configs.set_data(cfg, labels or folders.data / data, None if labels else folders.data / data / "split.json")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.study.protocol import FINETUNED_EPOCHS, Trial, means, stored
+from benchmarks.study.protocol import Trial, means, stored
 
 RATE = "optim_wrapper.optimizer.lr"
 BEFORE_RATE = ", rate "
@@ -56,50 +56,6 @@ def tuned(method: str, changes: Mapping[str, Mapping[str, Any]]) -> list[Trial]:
     return [replace(trial, name=name, options={**trial.options, **change}) for name, change in changes.items()]
 
 
-_OURS = "Ours: a branch on the pooled vector"
-_SNAPSHOTS = "Snapshots of the network"
-_READINGS = {
-    _SNAPSHOTS: {"model.type": "SnapshotRCDClassifier"},
-    "Stage 1 classifies x_t alone": {"model.type": "NewestAloneRCD"},
-    "Stage 1 trains the backbone too": {"train_cfg.type": "BackboneTooLoop"},
-    "Pearson across the batch": {"model.loss_nc.type": "BatchCorrelationLoss"},
-}
-ATTENDING = Trial(
-    "Branches that attend to the map",
-    "rcd",
-    {"model.type": "AttendingRCD", "model.neck.source": {"type": "AttendingBranch"}},
-)
-
-
-def readings() -> list[Trial]:
-    return tuned("rcd", {_OURS: {}, **_READINGS})
-
-
-def finetuned_readings() -> list[Trial]:
-    """The readings of the paper that a frozen backbone would not do justice to, and their references."""
-    snapshots = Trial(_SNAPSHOTS, "rcd", _READINGS[_SNAPSHOTS])
-    return [Trial("Plain classifier", "plain"), Trial(_OURS, "rcd"), ATTENDING, snapshots]
-
-
-def swapping(kept: float) -> Trial:
-    options = {"model.type": "BackgroundSwapRCDClassifier", "model.kept": kept}
-    return Trial(f"RCD + swapped backgrounds, {kept} kept", "rcd", options)
-
-
-FINETUNED_METHODS = {
-    "plain": Trial("Plain classifier", "plain"),
-    "rcd": Trial("RCD", "rcd"),
-    "rcd_plain_stage": Trial("RCD + plain stage", "rcd", {"train_cfg.warmup_epochs": FINETUNED_EPOCHS // 3}),
-    "rcd_swap": replace(swapping(0.55), name="RCD + swapped backgrounds"),
-}
-FINETUNED_SCORES = ("max_logit", "msp", "kernel")
-FINETUNED_TUNING = "tuning_fine-tuned"
-
-
-def finetuned_rates_of(method: str) -> list[Trial]:
-    return [at_rate(FINETUNED_METHODS[method], rate) for rate in (*RATES, 1.0)]
-
-
 def ablations() -> list[Trial]:
     changes: dict[str, dict[str, Any]] = {"The paper's: T = 2, u = 1024, both weights 1": {}}
     changes |= {f"T = {steps}": {"model.neck.num_steps": steps} for steps in (1, 4)}
@@ -109,39 +65,12 @@ def ablations() -> list[Trial]:
     return tuned("rcd", changes | {"No label smoothing, as in the paper": {SMOOTHING: 0.0}})
 
 
-def _blends(weight: float, smoothing: float = 0.2) -> dict[str, Any]:
-    head = {"type": "BlendHead", "blend_weight": weight, "smoothing": smoothing, "num_reserved": 128}
-    return {"model.score": "head", **{f"model.head.{key}": value for key, value in head.items()}}
-
-
-_WHITENED = {"model.adapter.type": "WhiteningAdapter"}
 _DEEP = {"model.adapter.type": "DeepAdapter", RATE: 0.03}
-_NOISE = {"model.adapter.type": "NoisyAdapter"}
 
 
-def beyond() -> list[Trial]:
-    weak = {NC_WEIGHT: 0.1}
-    return tuned(
-        "rcd",
-        {
-            "RCD + blends 0.2": _blends(0.2) | weak,
-            "RCD + blends 1": _blends(1.0) | weak,
-            "RCD + blends 0.2, no smoothing": _blends(0.2, smoothing=0) | weak,
-            "RCD + whitening": _WHITENED | weak,
-            "RCD + whitening + blends 0.2": _WHITENED | _blends(0.2) | weak,
-            "RCD + feature dropout": _NOISE | weak,
-            "RCD + deep adapter": _DEEP,
-            "RCD + smoothing 0.5": {SMOOTHING: 0.5} | weak,
-            "RCD + blends 1, rate 0.1": _blends(1.0) | weak | {RATE: 0.1},
-            "RCD + no adapter MLP, rate 0.1": {"model.adapter.hidden_channels": 0, RATE: 0.1},
-        },
-    )
-
-
-def controls() -> list[Trial]:
-    """The same additions without RCD, which show whose gain it is."""
-    changes = {"blends 0.2": _blends(0.2), "whitening": _WHITENED, "feature dropout": _NOISE, "deep adapter": _DEEP}
-    return tuned("plain", {f"Plain + {name}": change for name, change in changes.items()})
+def deep_adapter() -> Trial:
+    (trial,) = tuned("rcd", {"RCD + deep adapter": _DEEP})
+    return trial
 
 
 def default_candidates() -> list[Trial]:
