@@ -99,6 +99,9 @@ def fit(
             method = method or "rcd"
         keeps_better = finetune and not method
         names_score = score is not None or any(key.startswith("model.score") for key in cfg_options or ())
+        # That score learns from the photos of no class, which `reject` needs unseen.
+        if keeps_better and not names_score and reject is None:
+            score = FINETUNED_SCORE
         options = FitOptions(
             method=method or (FINETUNED_METHOD if finetune else DEFAULT_METHOD),
             backbone=backbone,
@@ -107,7 +110,7 @@ def fit(
             image_size=image_size,
             resize=resize or ("crop" if is_format_1 else "whole"),
             epochs=epochs,
-            score=FINETUNED_SCORE if keeps_better and not names_score else score,
+            score=score,
             seed=seed,
             cfg_options=cfg_options or {},
             accept=accept,

@@ -64,6 +64,14 @@ def test_a_better_network_is_kept_and_its_guarantee_is_approximate_until_new_pho
     assert "an exact guarantee" in rcd("calibrate", tmp_path, photos / "test").said
 
 
+def test_a_share_to_reject_sets_the_threshold_of_the_kept_network(colours, tmp_path):
+    options = ("--finetune", "--background", colours / "new", "--reject", 0.9, "--epochs", 2, *NO_WORKERS)
+    with mock.patch("rcd_mm.apis.fit.frozen_accuracy", return_value=0):
+        rcd("fit", colours / "old", "--out", tmp_path, *TINY, *options)
+    assert method_of(tmp_path) == "plain"
+    assert np.mean([not each.known for each in rcd_mm.load(tmp_path).predict(colours / "new")]) >= 0.9
+
+
 def test_a_named_method_is_kept_and_told_that_the_frozen_head_is_better(colours, tmp_path):
     said = rcd("fit", colours / "old", "--out", tmp_path, *QUICK, "--finetune", *UNTRAINED).said
     assert "frozen backbone for 100.0%. `rcd fit` without --method gives that head." in said
