@@ -157,13 +157,18 @@ def features_by_step(embeddings: Mapping[str, np.ndarray]) -> tuple[list[np.ndar
 
 
 def features_plot(predictions: Predictions, embeddings: Mapping[str, np.ndarray]) -> Figure | None:
-    """The paper's Fig. 3 on one t-SNE map: each step's features, with the counterfactuals that come from them."""
+    """The paper's Fig. 3 on one t-SNE map: each step's features, with the counterfactuals that come from them.
+
+    A counterfactual that all images share is one point, since t-SNE would spread its copies into a cloud.
+    """
     if not embeddings.keys() - {"rows"}:
         return None
     causal, pool = features_by_step(embeddings)
     limit = min(TSNE_IMAGES, TSNE_POINTS // len(causal + pool))
     sample = np.random.default_rng(0).permutation(len(embeddings["rows"]))[:limit]
-    features = np.concatenate([each[sample] for each in causal + pool])
+    groups = [each[sample] for each in causal]
+    groups += [each[:1] if (each == each[:1]).all() else each[sample] for each in pool]
+    features = np.concatenate(groups)
     if len(sample) < FEWEST_TSNE_IMAGES or not np.isfinite(features).all() or (features == features[0]).all():
         return None
 
@@ -171,7 +176,7 @@ def features_plot(predictions: Predictions, embeddings: Mapping[str, np.ndarray]
 
     init = "pca" if features.shape[1] > 1 else "random"
     tsne = TSNE(perplexity=min(30, len(sample) / 3), init=init, max_iter=400, random_state=0)
-    places = np.split(tsne.fit_transform(features), len(causal + pool))
+    places = np.split(tsne.fit_transform(features), np.cumsum([len(each) for each in groups[:-1]]))
     is_known = np.isin(embeddings["rows"][sample], predictions.known_rows())
     figure, panels = _panels(len(causal), height=3.0, columns=3, extra_height=0.3)
     handles = {}
@@ -181,6 +186,9 @@ def features_plot(predictions: Predictions, embeddings: Mapping[str, np.ndarray]
             layers.append(("counterfactual", places[len(causal) + step], GREEN, RED))
             title += f", and step {step + 1}'s counterfactuals"
         for kind, points, *colours in layers:
+            if len(points) == 1:
+                (handles[f"constant {kind}"],) = axes.plot(*points.T, "*", color=INK, ms=9, mew=0)
+                continue
             for side, mask, colour in zip(("known", "unknown"), (is_known, ~is_known), colours, strict=True):
                 if mask.any():
                     label = f"{side}, {kind}" if pool else side

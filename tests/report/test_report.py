@@ -221,3 +221,13 @@ def test_fig_3_shows_each_step_with_the_counterfactuals_that_come_from_it():
         "t = 2",
     ]
     assert [[len(line.get_xdata()) for line in axes.lines] for axes in figure.axes] == [[7, 5, 7, 5]] * 2 + [[7, 5]]
+
+
+def test_fig_3_shows_a_constant_counterfactual_as_one_point():
+    causal, first, second = np.random.default_rng(0).normal(size=(3, 12, 4)).astype(np.float32)
+    embeddings = {"rows": np.arange(12), "causal": causal}
+    embeddings |= {"counterfactual_1": np.tile(first[0], (12, 1)), "counterfactual_2": second}
+    figure = plots.features_plot(SimpleNamespace(known_rows=lambda: np.arange(7)), embeddings)
+    points = [[len(line.get_xdata()) for line in axes.lines] for axes in figure.axes]
+    assert points == [[7, 5, 1], [7, 5, 7, 5], [7, 5]]
+    assert "constant counterfactual" in [text.get_text() for text in figure.legends[0].texts]
