@@ -115,9 +115,8 @@ class RCDTrainLoop(StagedTrainLoop):
 
     def finish_stage(self, stage: Stage) -> None:
         super().finish_stage(stage)
-        networks: list[Any] = [bare_model(self.runner), *averaged_models(self.runner)]
-        # With one known class, its centred logit would be 0 for every image.
-        if self.centre_logits and stage is self.stages[-1] and networks[0].head.num_classes > 1:
+        if self.centre_logits and stage is self.stages[-1]:
+            networks: list[Any] = [bare_model(self.runner), *averaged_models(self.runner)]
             for network in networks:
                 network.head.centre()
 

@@ -170,7 +170,7 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         sharing = [each for each in self.stages if each.shares_schedule] if stage.shares_schedule else [stage]
         lengths, steps = [each.epochs for each in sharing], len(self.dataloader)
         configs = deepcopy(self._scheduler_cfgs if stage.param_scheduler is None else stage.param_scheduler)
-        for config in configs:
+        for config in [configs] if isinstance(configs, dict) else configs:
             config.setdefault("end", sum(lengths) * (1 if config.get("by_epoch", True) else steps))
         schedulers = self.runner.build_param_scheduler(configs)
         # Most of MMEngine's schedulers derive each value from the last, so they cannot jump.
@@ -189,7 +189,6 @@ class StagedTrainLoop(EpochBasedTrainLoop):
             model.begin_stage(stage, self._training_features)
         if stage.fits_head:
             model.head.fit(*head_inputs(), stage.fit_penalty)
-            broadcast(model.head.fc.weight.data)
 
     def run_epoch(self) -> None:
         runner = self.runner
@@ -204,6 +203,9 @@ class StagedTrainLoop(EpochBasedTrainLoop):
             restart_averages(runner)
             with torch.no_grad():
                 self.begin_stage(stage, cache(self._head_inputs))
+            # The ranks share only gradients from here on, so weights that differed now would never agree again.
+            for weight in model.parameters():
+                broadcast(weight.data)
 
         runner.model.train()
         for name, module in model.named_modules():

@@ -19,6 +19,7 @@ from rcd_mm.apis.runs import train
 from rcd_mm.engine import processes
 from rcd_mm.engine.run_state import bare_model
 from rcd_mm.evaluation.predictions import read_predictions
+from rcd_mm.models.necks.pool import CounterfactualBranch
 from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_runtime.utils.errors import RCDError
 from tests.engine import forked
@@ -86,6 +87,27 @@ def trained_by_two(photos, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_all_ranks_hold_the_same_weights_means_score_and_threshold(case, trained_by_two):
     first, second = (torch.load(trained_by_two / case / f"rank{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+def train_from_other_axes_in_each_rank(photos, folder):
+    """Another machine's linear algebra may give a principal axis the other sign."""
+    imitate = CounterfactualBranch.imitate
+
+    def with_own_signs(branch, features):
+        imitate(branch, features)
+        for layer in (branch[0], branch[-1]):
+            layer.weight *= (-1) ** get_rank()
+
+    CounterfactualBranch.imitate = with_own_signs
+    cfg = tiny_config(photos, folder, frozen=True, options={"launcher": "pytorch"})
+    cfg.custom_hooks = [*cfg.custom_hooks, dict(type="RankHook")]
+    train(cfg, quiet=True)
+
+
+def test_ranks_that_begin_a_stage_differently_train_the_same_weights(photos, tmp_path):
+    forked.run(tmp_path / "log", train_from_other_axes_in_each_rank, photos, tmp_path / "run", ranks=2)
+    first, second = (torch.load(tmp_path / "run" / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 

@@ -101,6 +101,13 @@ def test_the_backbone_has_the_rates_of_the_plain_classifier(schedule, photos, tm
     assert backbone_rates("rcd", **{"train_cfg.warmup_epochs": 1}) == pytest.approx(plain)
 
 
+def test_one_scheduler_needs_no_list(photos, tmp_path, monkeypatch):
+    cfg = tiny_config(photos, tmp_path, frozen=True)
+    cfg.param_scheduler = dict(type="MultiStepLR", milestones=[1], gamma=0.5)
+    _, epochs = watch_training(cfg, monkeypatch)
+    assert [epoch.rates[0] for epoch in epochs] == pytest.approx([0.01, 0.01, 0.01, 0.005])
+
+
 def test_a_schedule_that_is_not_shared_starts_afresh_in_each_stage(photos, tmp_path, monkeypatch):
     options = {"train_cfg.deconfound_epochs": 2, "param_scheduler.0.warmup": 0.5, "train_cfg.share_schedule": False}
     _, epochs = watch_training(tiny_config(photos, tmp_path, options=options), monkeypatch)
