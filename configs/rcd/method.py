@@ -9,7 +9,7 @@ method = dict(
     approximations=["the counterfactual branches are our reconstruction"],
     variants=dict(
         paper={"train_cfg.counterfactual_epochs": 2},
-        # The plain stage and the two steps each take one of that recipe's three cycles.
+        # The plain stage and the two steps each take about one of that recipe's three cycles.
         authors={"train_cfg.warmup_epochs": 200},
         # These values are not the paper's; they did best on validation (docs/results.md).
         fit={"model.score": "msp"},
