@@ -3,20 +3,23 @@
     python -m benchmarks.kernel.coverage VECTORS [--data DATA] [--validate]
 
 VECTORS holds a NAME.npz for each set, with the features `train_x` and `test_x` and the class names `train_y` and
-`test_y`. `--data` first writes one for each folder in DATA that has `train/`, `test/` and `split.json`. With
-`--validate`, no test photo is used: the last third of each class's training photos stands in for them.
+`test_y`. `--data` first writes one for each folder in DATA that has `train/`, `test/` and `split.json`, and one for
+drawn parts. With `--validate`, no test photo is used: the last third of each class's training photos stands in.
 """
 
 import argparse
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 
+from benchmarks import review_photos as drawing
 from benchmarks.kernel.features import known_samples, selection_of
 from rcd_mm import KernelClassifier
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FitOptions
@@ -68,6 +71,20 @@ class Fit:
     def rejection(self, photos: Photos) -> tuple[float, ...]:
         """The low end, the test figure and the high end."""
         return self.stated.rejection_low or 0, 1 - self.accepted(photos), self.stated.rejection_high or 1
+
+
+def draw_parts(root: Path) -> Path:
+    """Write a set of independently drawn parts, all of one metal and on one bench, as a fixed camera sees them."""
+    rng, known, new = np.random.default_rng(0), ("gear", "hex nut", "screw", "washer"), ("button", "key", "spring")
+    counts = {"train": dict.fromkeys(known, 20), "test": dict.fromkeys(known, 25) | dict.fromkeys(new, 15)}
+    with mock.patch.multiple(drawing, BENCHES=drawing.BENCHES[:1], METALS=drawing.METALS[:1], SIDE=128):
+        for part, kinds in counts.items():
+            for kind, count in kinds.items():
+                (root / part / kind).mkdir(parents=True, exist_ok=True)
+                for number in range(count):
+                    drawing.drawn(kind, rng).save(root / part / kind / f"{number}.png")
+    (root / "split.json").write_text(json.dumps({"known": known, "unknown": {"new": new}}))
+    return root
 
 
 def write_vectors(root: Path, path: Path) -> None:
@@ -125,9 +142,9 @@ def main() -> None:
     parser.add_argument("--validate", action="store_true")
     args = parser.parse_args()
     logging.getLogger("rcd").setLevel(logging.ERROR)
-    for split in args.data.glob("*/split.json") if args.data else ():
-        args.vectors.mkdir(parents=True, exist_ok=True)
-        write_vectors(split.parent, args.vectors / f"{split.parent.name}.npz")
+    if args.data:
+        for root in (*(split.parent for split in args.data.glob("*/split.json")), draw_parts(args.vectors / "parts")):
+            write_vectors(root, args.vectors / f"{root.name}.npz")
     sets = {path.stem: read(path, args.validate) for path in sorted(args.vectors.glob("*.npz"))}
     if len(sets) < 2:
         parser.error(f"{args.vectors} needs two sets or more, since each gives another its far unknowns.")
