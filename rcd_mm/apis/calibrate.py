@@ -144,7 +144,7 @@ def _new_unknowns(
     """The given photos of no class that the model has not learnt from."""
     given = [*(photos.of_no_class() if photos else ()), *(unknown_samples(background) if background else ())]
     given = list({each.key(): each for each in readable(negatives_by_folder(given), model.pipeline)}.values())
-    learnt = model.provenance.training_images, model.provenance.negative_images, stored and stored.table.keys
+    learnt = model.provenance.training_images, model.provenance.negative_images, stored.table.keys if stored else None
     if seen := {sample for keys in learnt for sample in among(keys, given)}:
         log.info(f"The model has learnt from {len(seen):,} of the photos of no class, so they do not count as new.")
     return [sample for sample in given if sample not in seen]
@@ -216,5 +216,6 @@ def _standing(decision: Decision, photos: CalibrationScores) -> Standing:
     if scores is not None and len(photos):
         verdicts = decision.apply(scores, scores[:, None] if logits is None else logits)
         shares = [float(flags.double().mean()) for flags in (verdicts.accepted, verdicts.answered)]
-    level, cap = decision.threshold and decision.threshold.level, decision.error_cap and decision.error_cap.max_error
+    level = decision.threshold.level if decision.threshold else None
+    cap = decision.error_cap.max_error if decision.error_cap else None
     return Standing(decision.score.name, level, decision.threshold_value, cap, len(photos), *shares)

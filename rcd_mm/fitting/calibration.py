@@ -42,10 +42,10 @@ def calibrate_model(
     scores = fit_scores(predictor, [model.build_score(model.decision.score.spec())], training, seed)
     if left_out_in_turn is None:
         left_out_in_turn = partition.training if head and not partition.held_out else []
-    class_left_out = head.class_left_out() if head else (None, None)
+    absent_scores, absent_labels = head.class_left_out() if head else (None, None)
     negatives = keys_of(partition.background) if partition.background else None
     model.provenance = Provenance(
-        keys_of(partition.training), model.provenance.stray_images, *class_left_out, negatives
+        keys_of(partition.training), model.provenance.stray_images, absent_scores, absent_labels, negatives
     )
     if not (partition.held_out or head):
         model.decision = Decision(scores[0], targets=replace(targets, strict=False))
