@@ -122,9 +122,10 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 def print_decision(model: Model) -> None:
     """Say what the model's threshold and any cap on errors guarantee."""
     decision = model.classifier.decision
-    photos = describe_images(model.classifier.decision.calibration.held_out_images)
+    photos = describe_images(decision.calibration.held_out_images)
     chose_model = model.description.record.get("choice", {}).get("photos") == photos
-    print_wrapped(_cost(decision) if decision.targets.reject else describe_threshold(model.threshold, chose_model))
+    is_set_to_reject = decision.threshold and decision.targets.reject
+    print_wrapped(_cost(decision) if is_set_to_reject else describe_threshold(model.threshold, chose_model))
     if cap := model.error_cap:
         approximate = " It is approximate, since the same photos also shaped the model or its confidence."
         note = "" if cap.exact and not chose_model else approximate

@@ -171,8 +171,14 @@ def refit(
     head = fit_head(predictor, merged.photos, keep_all, range(len(merged.photos) - merged.added), blanks)
     partition, covered = replace(head.partition, held_out=list(held_out)), {sample.label for sample in held_out}
     in_turn = [photo for photo in partition.training if photo.label not in covered and photo.key() not in set_aside]
-    if unknowns and not set(unknowns.keys.tolist()).intersection(head.table.keys.tolist()):
+    measuring = set(unknowns.keys.tolist() if unknowns else ())
+    if not (learnt := measuring.intersection(head.table.keys.tolist())):
         head.features = replace(head.features, unknowns=unknowns)
+    elif learnt != measuring:
+        log.warning(
+            f"The model now learns from {len(learnt):,} of the {len(measuring):,} photos of no class that measured its "
+            "rejection, so the others no longer measure it. `rcd calibrate --background` does so on new ones."
+        )
     try:
         calibrate_model(
             predictor, partition, targets, seed, head, in_turn, head.features.samples(head.features.unknowns)

@@ -28,14 +28,14 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def junk(tmp_path_factory):
-    return write_colours(tmp_path_factory.mktemp("junk"), 60, {"pale": PALE_RED}, seed=1)
+def negatives(tmp_path_factory):
+    return write_colours(tmp_path_factory.mktemp("negatives"), 60, {"pale": PALE_RED}, seed=1)
 
 
 @pytest.fixture(scope="module")
-def rejecting(data, junk, tmp_path_factory):
+def rejecting(data, negatives, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rejecting")
-    return folder, fit(data, folder, "--background", junk, "--reject", 0.9).said
+    return folder, fit(data, folder, "--background", negatives, "--reject", 0.9).said
 
 
 def rejected(model, images):
@@ -70,22 +70,22 @@ def test_an_update_keeps_the_share_until_a_level_replaces_it(rejecting, tmp_path
 def test_a_folder_of_no_class_is_scored_as_by_a_model_that_never_saw_it(data, tmp_path, monkeypatch):
     # Each fit would choose by itself whether to learn the blank images.
     monkeypatch.setattr(rcd_mm.KernelClassifier, "_rejecting", lambda self, blanks, plain: plain)
-    junk = write_colours(tmp_path / "junk", 10, {"pale": PALE_RED, "yellow": (200, 200, 60)}, seed=1)
-    fit(data, tmp_path / "both", "--background", junk)
-    fit(data, tmp_path / "one", "--background", junk / "yellow")
+    negatives = write_colours(tmp_path / "negatives", 10, {"pale": PALE_RED, "yellow": (200, 200, 60)}, seed=1)
+    fit(data, tmp_path / "both", "--background", negatives)
+    fit(data, tmp_path / "one", "--background", negatives / "yellow")
     stated = rcd_mm.load(tmp_path / "both").classifier.decision.calibration.unknown_scores[:10]
-    unseen = [each.score for each in rcd_mm.load(tmp_path / "one").predict(junk.glob("pale/*"))]
+    unseen = [each.score for each in rcd_mm.load(tmp_path / "one").predict(negatives.glob("pale/*"))]
     assert sorted(stated.tolist()) == pytest.approx(sorted(unseen), abs=1e-3)
 
-    taught = rcd_mm.update(tmp_path / "one", background=junk, out=tmp_path / "taught").model
+    taught = rcd_mm.update(tmp_path / "one", background=negatives, out=tmp_path / "taught").model
     assert taught.classes == list(KNOWN)
     assert len(taught.classifier.decision.calibration.unknown_groups.unique()) == 2
 
 
-def test_calibrate_measures_on_new_photos_and_an_update_keeps_them(data, junk, tmp_path):
+def test_calibrate_measures_on_new_photos_and_an_update_keeps_them(data, negatives, tmp_path):
     fit(data, tmp_path / "model")
     assert "needs at least 4 photos of no class" in refusal("calibrate", tmp_path / "model", "--reject", 0.8)
-    assert "That costs" in rcd("calibrate", tmp_path / "model", "--background", junk, "--reject", 0.8).said
+    assert "That costs" in rcd("calibrate", tmp_path / "model", "--background", negatives, "--reject", 0.8).said
     site = write_colours(tmp_path / "site", 20, seed=3)
     for model in (
         rcd_mm.load(tmp_path / "model"),
@@ -93,7 +93,7 @@ def test_calibrate_measures_on_new_photos_and_an_update_keeps_them(data, junk, t
         rcd_mm.update(tmp_path / "model", remove="blue", out=tmp_path / "updated").model,
     ):
         assert model.assessment.unknown_photos == 60
-        assert model.assessment.unknown_photos_rejected == pytest.approx(rejected(model, junk.glob("*/*")))
+        assert model.assessment.unknown_photos_rejected == pytest.approx(rejected(model, negatives.glob("*/*")))
         assert model.assessment.unknown_photos_rejected >= 0.8
     assert rcd_mm.calibrate(tmp_path / "model", undo=True).assessment.unknown_photos == 0
 
@@ -101,15 +101,31 @@ def test_calibrate_measures_on_new_photos_and_an_update_keeps_them(data, junk, t
     assert rcd_mm.calibrate(tmp_path / "model", site).assessment.unknown_photos == 5
 
 
-def test_photos_that_the_model_learnt_do_not_count_as_new(rejecting, junk, tmp_path):
-    again = rcd_mm.calibrate(rejecting[0], background=junk, reject=0.9, out=tmp_path)
+def test_an_update_says_when_it_drops_the_photos_that_measured_the_rejection(data, tmp_path):
+    fit(data, tmp_path / "model")
+    measuring = write_colours(tmp_path / "measuring", 10, {"pale": PALE_RED}, seed=1)
+    rcd_mm.calibrate(tmp_path / "model", background=measuring)
+    for path in sorted(measuring.glob("*/*"))[2:]:
+        path.unlink()
+    result = rcd_mm.update(tmp_path / "model", background=measuring, out=tmp_path / "taught")
+    assert (result.before.unknown_photos, result.after.unknown_photos) == (10, 2)
+    assert any("2 of the 10 photos of no class" in note for note in result.notes)
+
+
+def test_a_model_without_a_threshold_says_so_though_it_has_a_share_to_reject(negatives, tmp_path):
+    one_a_class = write_colours(tmp_path / "data", 1)
+    assert "has no threshold" in fit(one_a_class, tmp_path / "model", "--background", negatives, "--reject", 0.8).said
+
+
+def test_photos_that_the_model_learnt_do_not_count_as_new(rejecting, negatives, tmp_path):
+    again = rcd_mm.calibrate(rejecting[0], background=negatives, reject=0.9, out=tmp_path)
     assert again.threshold == rcd_mm.load(rejecting[0]).threshold
 
 
-def test_a_network_is_measured_on_photos_that_it_cannot_learn_from(data, junk, tmp_path):
-    rcd("fit", data, "--out", tmp_path, *QUICK, "--background", junk, "--reject", 0.7)
+def test_a_network_is_measured_on_photos_that_it_cannot_learn_from(data, negatives, tmp_path):
+    rcd("fit", data, "--out", tmp_path, *QUICK, "--background", negatives, "--reject", 0.7)
     model = rcd_mm.load(tmp_path)
-    assert model.assessment.unknown_photos_rejected == pytest.approx(rejected(model, junk.glob("*/*")))
+    assert model.assessment.unknown_photos_rejected == pytest.approx(rejected(model, negatives.glob("*/*")))
     assert model.assessment.unknown_photos_rejected >= 0.7
 
 
