@@ -23,8 +23,8 @@ WEAK_ACCURACY = 0.8
 SELDOM_ACCEPTED = 0.8
 LEAST_ACCEPTED = 0.7
 """A good model accepts this share of each class, with 90% confidence."""
-LOOK_ALIKE_LOSS = 0.6
-"""How much less often than a left-out class a look-alike is rejected. benchmarks/kernel/coverage.py checks it."""
+NEAR_UNKNOWN_LOSS = 0.6
+"""How much less often than a left-out class a near unknown is rejected. benchmarks/kernel/coverage.py checks it."""
 OFTEN_CONFUSED = 0.2
 OFTEN_WRONG = 0.05
 NAMED_CLASSES = 3
@@ -198,7 +198,7 @@ def _with_rejection(assessment: Assessment, decision: Decision) -> Assessment:
         if assessment.unknown_rejected is None:
             return assessment
         # Even a model that cannot tell a left-out class from its own rejects nearly all unrelated photos.
-        low = max(assessment.unknown_rejected - LOOK_ALIKE_LOSS, 0.0)
+        low = max(assessment.unknown_rejected - NEAR_UNKNOWN_LOSS, 0.0)
         return replace(assessment, rejection_low=low, rejection_high=1.0)
     groups, rejected = groups.unique(return_inverse=True)[1], [~decision.accepts(each) for each in (scores, alone)]
     ends = [end for each in rejected for end in _interval(_share(each), _effective_photos(each, groups))]

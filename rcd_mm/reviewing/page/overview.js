@@ -32,7 +32,7 @@ function drawVerdict() {
       figure(percent(accuracy), "Right class", accuracy !== null && `95% interval ${percent(low)} to ${percent(high)}`),
       figure(percent(level.answered ?? level.accepted), level.answered == null ? "Known photos accepted" : "Known photos answered"),
       figure(percent(level.wrong_among_accepted), "Wrong among those", "not counting unknown photos"),
-      figure(rejection(level), "Unknown photos rejected", level.rejection_low == null ? "not measured" : unknowns ? `from ${counted(unknowns, "photo")} of no class` : "an estimate, least for look-alikes"),
+      figure(rejection(level), "Unknown photos rejected", level.rejection_low == null ? "not measured" : unknowns ? `from ${counted(unknowns, "photo")} of no class` : "an estimate, lowest for photos like your classes"),
     ),
   );
 }
