@@ -295,7 +295,7 @@ def _rejection(assessment: Assessment) -> str:
         return (
             f"It rejects {_percent(assessment.rejection)} of your {assessment.unknown_photos:,} photos of no class, "
             f"each as if it had not seen that photo's group. Expect {expected} for new ones of the same kinds. Other "
-            "look-alikes of your classes may be rejected far less often."
+            "things that resemble your classes may be rejected far less often."
         )
     return (
         f"Expect it to reject {expected} of unknown photos, and the fewest of those that look like your classes. That "
