@@ -162,8 +162,8 @@ def _use_negatives(cfg: Config, options: FitOptions, sources: list) -> None:
         configs.set_background(cfg, *sources)
     else:
         log.warning(
-            f"The method {cfg.method.get('name')} with the score {score.name} cannot use photos of no class to "
-            "learn, so they only measure its rejection. The default method can, and so can --score kernel."
+            f"The method {cfg.method.get('name')} with the score {score.name} cannot learn from photos of no "
+            "class, so they only measure its rejection. The default method can, and so can --score kernel."
         )
 
 

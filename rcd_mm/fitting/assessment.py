@@ -23,6 +23,9 @@ WEAK_ACCURACY = 0.8
 SELDOM_ACCEPTED = 0.8
 LEAST_ACCEPTED = 0.7
 """A good model accepts this share of each class, with 90% confidence."""
+POOR_ACCEPTANCE = 0.5
+LEAST_UNKNOWN_PHOTOS = 10
+"""Fewer photos of no class are reported, and do not decide the verdict."""
 NEAR_UNKNOWN_LOSS = 0.6
 """How much less often than a left-out class a near unknown is rejected. benchmarks/kernel/coverage.py checks it."""
 OFTEN_CONFUSED = 0.2
@@ -83,7 +86,7 @@ class Assessment:
 
     @property
     def rejection(self) -> float | None:
-        """The share that the verdict looks at: the measured one, or else the estimate."""
+        """The measured share of unknown photos that is rejected, or else the estimate."""
         return self.unknown_photos_rejected if self.unknown_photos else self.unknown_rejected
 
 
@@ -240,10 +243,12 @@ def _class_figures(
 def _verdict(assessment: Assessment) -> str:
     if _faults(assessment):
         return POOR
+    is_measured = assessment.unknown_photos >= LEAST_UNKNOWN_PHOTOS
+    rejection = assessment.rejection if is_measured else assessment.unknown_rejected
     is_good = (
         (assessment.accuracy or 0) >= GOOD_ACCURACY
         and min(assessment.accuracy_low or 0, assessment.mean_class_accuracy or 0) >= WEAK_ACCURACY
-        and (assessment.rejection or 0) >= GOOD_REJECTION
+        and (rejection or 0) >= GOOD_REJECTION
         and not (assessment.not_measured or assessment.seldom_accepted or assessment.acceptance_in_doubt)
     )
     return GOOD if is_good else FAIR
@@ -255,8 +260,11 @@ def _faults(assessment: Assessment) -> list[str]:
     accuracy = min(assessment.accuracy or 0, assessment.mean_class_accuracy or 0)
     halfway_from_guessing = (1 + 1 / _class_count(assessment)) / 2
     faults = ["it often names the wrong class"] if accuracy < max(POOR_ACCURACY, halfway_from_guessing) else []
-    rejects_little = assessment.unknown_photos and (assessment.rejection or 0) < POOR_REJECTION
-    return [*faults, "it rejects hardly any of your photos of no class"] if rejects_little else faults
+    if (assessment.accepted or 0) < POOR_ACCEPTANCE:
+        faults.append("it rejects most photos of your classes")
+    if assessment.unknown_photos >= LEAST_UNKNOWN_PHOTOS and (assessment.rejection or 0) < POOR_REJECTION:
+        faults.append("it rejects hardly any of your photos of no class")
+    return faults
 
 
 def _class_count(assessment: Assessment) -> int:

@@ -222,7 +222,7 @@ def test_photos_of_no_class_teach_what_to_reject(place, default, colours, tmp_pa
 
 
 def test_a_method_that_cannot_use_photos_of_no_class_says_so(photos, tmp_path):
-    assert "cannot use photos of no class" in fit(photos, tmp_path, *QUICK).said
+    assert "cannot learn from photos of no class" in fit(photos, tmp_path, *QUICK).said
 
 
 def test_blank_and_noise_images_are_rejected(default):

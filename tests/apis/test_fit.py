@@ -8,8 +8,9 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load, load_file, save_file
 from scipy.stats import beta
+from torch.testing import assert_close
 
 import rcd_mm
 from rcd_mm.apis.configs import load_config, set_method
@@ -141,10 +142,11 @@ def test_a_finished_model_is_replaced_only_when_asked(own_model, photos):
 def test_its_config_trains_the_same_model_again(fitted, tmp_path):
     description, weights = model_bytes(fitted)
     rcd("train", fitted / "fit_config.py", "--work-dir", tmp_path)
-    assert (tmp_path / "model.safetensors").read_bytes() == weights
-    # Only `fit` keeps the training features.
-    again = json.loads((tmp_path / "model.json").read_text())
-    assert again | {"features_crc32": 0} == json.loads(description) | {"features_crc32": 0}
+    # Only `fit` keeps the training features, and measures the rejection on photos of no class.
+    then = {name: value for name, value in load(weights).items() if not name.startswith("evidence.unknown_")}
+    assert_close(load_file(tmp_path / "model.safetensors"), then, atol=0, rtol=0)
+    digests = dict.fromkeys(("features_crc32", "weights_crc32", "id"))
+    assert json.loads((tmp_path / "model.json").read_text()) | digests == json.loads(description) | digests
 
 
 def test_a_second_fit_does_not_run_the_backbone_on_the_photos(photos, tmp_path, monkeypatch):

@@ -164,6 +164,17 @@ def test_an_accurate_model_that_rejects_nothing_is_poor():
     assert "--reject" in text_of(result)
 
 
+@pytest.mark.parametrize(("rejected", "left_out_score", "verdict"), [(0, -1.0, "good"), (1, 1.0, "fair")])
+def test_one_photo_of_no_class_does_not_decide_the_verdict(rejected, left_out_score, verdict):
+    unknowns = {"class_left_out": torch.full((150,), left_out_score), "unknown": unknown_photos(rejected, 1)}
+    assert assessed([[50], [0, 50], [0, 0, 50]], **unknowns).verdict == verdict
+
+
+def test_a_model_that_rejects_most_known_photos_is_poor():
+    result = assessed([[50], [0, 50], [0, 0, 50]], scores=[1.0, -1, -1] * 50)
+    assert "poor: it rejects most photos of your classes" in text_of(result)
+
+
 def test_a_poor_model_gets_advice_within_twelve_lines():
     names = ["it's\nodd", *NAMES[1:], *(f"rare {index}" for index in range(50))]
     result = assessed([[40, 37, 23], [30, 47, 23], [23, 23, 54]], names, class_left_out=torch.ones(300))

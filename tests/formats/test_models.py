@@ -29,7 +29,7 @@ def test_another_level_comes_from_the_stored_evidence_and_keeps_the_cap(name):
 
 
 @only_format_2
-def test_calibrating_on_other_photos_gives_the_model_that_it_gave_then():
+def test_calibrating_on_other_photos_gives_the_model_that_it_gave_then(released_fitting):
     rcd("calibrate", "kernel", "site", "--accept", 0.8, "--max-error", 0.3, "--out", "again")
     assert_answers_as("again", "calibrated", without=["model_id"])
 
@@ -40,21 +40,15 @@ def test_the_assessment_is_read(name):
     assert rcd_mm.load(name).assessment.accuracy == read_json(name, "assessment.json")["accuracy"]
 
 
-@pytest.fixture
-def without_gains(monkeypatch):
-    """The stored answers are those of a head that lifted no rare class."""
-    monkeypatch.setattr("rcd_mm.osr.kernel._class_gains", lambda *arguments: 1.0)
-
-
 @only_format_2
-def test_a_file_of_decisions_updates_the_stored_features(without_gains):
+def test_a_file_of_decisions_updates_the_stored_features(released_fitting):
     """It adds a class and a negative, and relabels a training photo."""
     rcd("update", "kernel", "decisions.csv", *UPDATE)
     assert_answers_as("updated", "updated_by_decisions", without=["model_id"])
 
 
 @only_format_2
-def test_a_file_of_groups_updates_them_once_labels_are_typed_in(workspace, without_gains):
+def test_a_file_of_groups_updates_them_once_labels_are_typed_in(workspace, released_fitting):
     rows = Path("groups.csv").read_text().replace("/tmp/rcd_release", str(workspace)).splitlines()
     Path("groups.csv").write_text("".join(f"{row}red\n" if "/test/red/" in row else f"{row}\n" for row in rows))
     rcd("update", "kernel", "groups.csv", *UPDATE)

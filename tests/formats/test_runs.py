@@ -102,7 +102,7 @@ def test_the_config_of_a_fit_trains_its_model_again():
 
 
 @only_format_2
-def test_the_config_of_a_kernel_fit_gives_its_scores_again():
+def test_the_config_of_a_kernel_fit_gives_its_scores_again(released_fitting):
     rcd("train", "kernel/fit_config.py", "--data-root", "photos", "--work-dir", "again")
     rows = csv_rows("expected/kernel.csv")
     scores = [answer.score for answer in rcd_mm.load("again").predict(row["path"] for row in rows)]
