@@ -130,7 +130,8 @@ def test_overwrite_replaces_no_photo(old_model, colours, new_red, tmp_path):
 
 
 def test_a_score_that_needs_the_pixels_is_answered_as_predict_does(trained_network, colours, tmp_path):
-    write_class(tmp_path / "site/red", OLD["red"], 20, np.random.default_rng(7))
+    for name, colour in OLD.items():
+        write_class(tmp_path / "site" / name, colour, 7, np.random.default_rng(7))
     model = rcd_mm.calibrate(trained_network, tmp_path / "site", score="odin", out=tmp_path / "odin")
     files = sorted((colours / "new/cyan").iterdir())
     answers, expected = [each.prediction for each in ModelInspector(model).embed(files)], model.predict(files)
