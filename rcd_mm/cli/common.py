@@ -15,8 +15,9 @@ from rcd_mm.apis import configs
 from rcd_mm.apis.model import Model
 from rcd_mm.evaluation.summary import metrics_table
 from rcd_mm.fitting.origin import describe_images
-from rcd_mm.osr.decision import Decision
-from rcd_mm.osr.thresholds import Threshold, accept_range, fit_threshold
+from rcd_mm.osr.calibration import retarget
+from rcd_mm.osr.decision import CalibrationTargets, Decision
+from rcd_mm.osr.thresholds import Threshold, accept_range
 from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
 
 MODEL_HELP = "the folder that `fit` or `train` wrote"
@@ -142,7 +143,7 @@ def _cost(decision: Decision) -> str:
     assert known is not None
     assert unknown is not None
     usual = replace(decision.targets, reject=None).level(len(known))
-    other = replace(decision, threshold=fit_threshold(known.numpy(), usual))
+    other = retarget(decision, CalibrationTargets(usual))
     ours, theirs, rejected = (
         1 - float(each.accepts(scores).double().mean())
         for each, scores in ((decision, known), (other, known), (other, unknown))
