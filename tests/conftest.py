@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.tiny import write_photos
+from tests.tiny import without_near_duplicates, write_photos
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -22,6 +22,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs CUDA")
     if item.get_closest_marker("onnx") and torch.__version__ < "2.8":
         pytest.skip("exporting needs torch 2.8")
+
+
+@pytest.fixture(scope="module")
+def only_copies_grouped():
+    with without_near_duplicates():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -6,15 +6,11 @@ import pytest
 import rcd_mm
 from tests.apis.commands import TINY, model_bytes, rcd, refusal
 from tests.apis.test_default_fit import write_colours
-from tests.tiny import KNOWN, SIDE, photo, without_near_duplicates
+from tests.tiny import KNOWN, SIDE, photo
 
 OVERLAPPING = {"blue": KNOWN["blue"], "red": KNOWN["red"], "rust": (200, 70, 40)}
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_near_duplicates():
-    with without_near_duplicates():
-        yield
+pytestmark = pytest.mark.usefixtures("only_copies_grouped")
 
 
 @pytest.fixture(scope="module")

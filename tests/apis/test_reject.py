@@ -11,15 +11,11 @@ from rcd_mm.osr.scores.logits import HeadScore
 from rcd_runtime.utils.errors import RCDError
 from tests.apis.commands import QUICK, TINY, rcd, refusal
 from tests.apis.test_default_fit import fit, write_colours
-from tests.tiny import KNOWN, photo, without_near_duplicates
+from tests.tiny import KNOWN, photo
 
 PALE_RED = (205, 65, 55)
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _no_near_duplicates():
-    with without_near_duplicates():
-        yield
+pytestmark = pytest.mark.usefixtures("only_copies_grouped")
 
 
 @pytest.fixture(scope="module")
