@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rcd_runtime.data.names import match_names, portable
+from rcd_runtime.data.tally import Tally
 from rcd_runtime.images.decoding import Box, Crop, ImageSource
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
@@ -49,6 +50,7 @@ class Catalogue:
         has_label_file: Whether the labels come from a file, and not from the names of folders.
         columns: The `--columns` with which it was read.
         in_class_order: Order the entries as class folders of the same images would be, so that both train one model.
+        tallies: What became of the files, rows and annotations. `account_for` adds one.
     """
 
     source: str
@@ -60,6 +62,7 @@ class Catalogue:
     has_label_file: bool = False
     columns: str | None = None
     in_class_order: bool = False
+    tallies: list[Tally] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         def as_in_class_folders(entry: Entry) -> tuple[str, str]:
@@ -97,6 +100,12 @@ class Catalogue:
         catalogue = cls(IN_MEMORY, entries, has_parts=list(parts) != [TRAIN], images=by_id)
         catalogue.unify_spelling()
         return catalogue
+
+    def account_for(self, tally: Tally) -> None:
+        """Keep a finished tally, and say what it holds wherever this catalogue is described."""
+        self.tallies.append(tally)
+        self.understood += tally.summary()
+        self.notes += tally.warnings()
 
     def image(self, entry: Entry) -> ImageSource:
         if entry.id in self.images:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import encodable
@@ -79,8 +79,11 @@ def quoted(names: Iterable[str], limit: int = 5) -> str:
     >>> quoted("abcd", limit=2)
     "'a', 'b' and 2 more"
     """
-    names = list(names)
-    return ", ".join(map(repr, names[:limit])) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+    return first_few(list(map(repr, names)), limit)
+
+
+def first_few(texts: Sequence[str], limit: int = 5) -> str:
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
 
 
 def spelling_key(name: str) -> str:
