@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ def fit(
     *,
     split: str | Path | None = None,
     method: str | Path | None = None,
-    backbone: str = DEFAULT_BACKBONE,
+    backbone: str | Sequence[str] = DEFAULT_BACKBONE,
     weights: str | Path | None = None,
     finetune: bool = False,
     image_size: int | None = None,
@@ -63,7 +63,7 @@ def fit(
         out: The folder to write.
         split: A split file or a published split's name, which says which classes are known.
         method: A method's name or file. By default it is "kernel", or "plain" with `finetune`.
-        backbone: A model of timm or transformers.
+        backbone: A model of timm or transformers, or several, which the kernel method joins.
         weights: A file with the backbone's weights, or "none" for random ones. By default they are downloaded.
         finetune: Whether to train the backbone too. Without a `method`, the default model is saved instead unless the
             network is right on more of the held-out photos.

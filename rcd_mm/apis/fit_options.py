@@ -1,6 +1,6 @@
 """The options that `fit` and `compare` share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from mmpretrain.registry import MODELS
 
 from rcd_mm.apis import configs
 from rcd_mm.models.backbones.choice import BackboneChoice, choose_backbone
+from rcd_mm.models.backbones.joined import member_configs
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.osr.scores import build_score
@@ -31,7 +32,7 @@ class FitOptions:
     """The arguments of `fit` that shape the model."""
 
     method: str | Path
-    backbone: str
+    backbone: str | Sequence[str]
     weights: str | Path | None = None
     finetune: bool = False
     image_size: int | None = None
@@ -67,7 +68,10 @@ class FitOptions:
     @cached_property
     def chosen_backbone(self) -> BackboneChoice:
         """The backbone's config, with the images that it expects."""
-        return choose_backbone(self.backbone, self.weights, self.image_size)
+        choice = choose_backbone(self.backbone, self.weights, self.image_size)
+        if self.trains_network and len(member_configs(choice.config)) > 1:
+            raise RCDError("Only the kernel method joins several backbones. Name one, or drop --method and --finetune.")
+        return choice
 
     def shape_model(self, cfg: Config) -> None:
         """Apply the score and `cfg_options`, which come after all else."""

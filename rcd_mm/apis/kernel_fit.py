@@ -14,6 +14,7 @@ from rcd_mm.fitting.calibration import calibrate_model
 from rcd_mm.fitting.head import fit_head
 from rcd_mm.fitting.origin import describe_images, model_recipe, model_record
 from rcd_mm.fitting.training_data import TrainingData, usable_negatives
+from rcd_mm.models.backbones.joined import JoinedBackbone
 from rcd_mm.store.description import Origin
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import data_name
@@ -43,7 +44,10 @@ def kernel_model(options: FitOptions, data: TrainingData, device: torch.device) 
         {"type": "CenterCrop", "crop_size": backbone.image_size},
         {"type": "PackOpenSetInputs"},
     ]
-    return Predictor(options.untrained_model(method["model"], pipeline, data.selection().classes).to(device)), method
+    predictor = Predictor(options.untrained_model(method["model"], pipeline, data.selection().classes).to(device))
+    if isinstance(predictor.model.backbone, JoinedBackbone):
+        predictor.model.backbone.balance(predictor.vectors(data.partition().training, cached=True))
+    return predictor, method
 
 
 class KernelFit:

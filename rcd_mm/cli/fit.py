@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"with --finetune, {FINETUNED_METHOD})",
     )
     add("--score", metavar="NAME", help="how to tell known from unknown (default: the method's)")
-    backbone = "the pretrained network, by its name in timm or transformers (default: %(default)s)"
-    add("--backbone", default=DEFAULT_BACKBONE, metavar="NAME", help=backbone)
+    backbone = "the pretrained network, by its name in timm or transformers, or several to join (default: %(default)s)"
+    add("--backbone", nargs="+", default=DEFAULT_BACKBONE, metavar="NAME", help=backbone)
     add("--weights", metavar="FILE|none", help="the backbone's weights from a local file, or random ones")
     mode = parser.add_mutually_exclusive_group()
     finetune = "train the backbone too; without --method, keep the frozen model unless the trained one is better"

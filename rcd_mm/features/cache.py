@@ -8,7 +8,6 @@ import random
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,8 @@ import torch
 from torch import Tensor
 
 from rcd_mm.features.batches import Preprocessing, stack_pixels
+from rcd_mm.models.backbones.joined import JoinedBackbone, Member
+from rcd_mm.models.backbones.pooling import encode
 from rcd_mm.models.backbones.transformers_encoder import TransformersEncoder
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.samples import Sample
@@ -82,16 +83,36 @@ def cached_digests() -> set[str]:
 
 
 class FeatureCache:
-    """The cached vectors of one model. It hashes the backbone on first use, so make another after changing that."""
+    """The cached vectors of one model. It hashes the backbone on first use, so make another after changing that.
+
+    Each member of a joined backbone has the table that it would have alone.
+    """
 
     def __init__(self, model: OpenSetClassifier) -> None:
         self.model = model
         self._tables: dict[str, _Table] = {}
+        self._digests: dict[Member | None, str] = {}
 
     def vectors(self, samples: Sequence[Sample], pipeline: Sequence[dict[str, Any]], views: int = 1) -> Tensor:
         """N x views x d, on the CPU. More than one view is for a pipeline that draws random numbers."""
         wanted = [(_key(sample, view, pipeline), sample, view) for sample in samples for view in range(views)]
-        table = self._table(pipeline)
+        backbone, parts = self.model.backbone, [self._read(wanted, pipeline, views, each) for each in self._members()]
+        vectors = backbone.join(parts) if isinstance(backbone, JoinedBackbone) else parts[0]
+        return vectors.view(len(samples), views, -1)
+
+    def _members(self) -> Sequence[Member | None]:
+        """None stands for a backbone that is not joined."""
+        return self.model.backbone.members if isinstance(self.model.backbone, JoinedBackbone) else [None]
+
+    def _read(
+        self,
+        wanted: list[tuple[str, Sample, int]],
+        pipeline: Sequence[dict[str, Any]],
+        views: int,
+        member: Member | None,
+    ) -> Tensor:
+        """A row for each key, sample and view. Those that the table lacks are computed."""
+        table = self._table(pipeline, member)
         found = table.read(key for key, _, _ in wanted)
         missing = {key: (sample, view) for key, sample, view in wanted if key not in found}
         # Only the model's own pipeline is sure to draw no random numbers.
@@ -111,14 +132,15 @@ class FeatureCache:
         batches = read_in_batches(prepare, missing, in_threads=not is_random)
         for batch in track(batches, "Computing features", math.ceil(len(missing) / BATCH_SIZE)):
             with torch.no_grad():
-                vectors, _ = self.model.encode(self.model.data_preprocessor.normalise(stack_pixels(batch.whole())))
+                inputs = self.model.data_preprocessor.normalise(stack_pixels(batch.whole()))
+                vectors, _ = encode(member, inputs, with_map=False) if member else self.model.encode(inputs)
             computed = {key: vector.tobytes() for key, vector in zip(batch.items, vectors.cpu().numpy(), strict=True)}
             table.write({key_as_read[key]: vector for key, vector in computed.items()})
             found |= computed
         if changed := [missing[key][0].path for key in missing if key_as_read[key] != key]:
             log.warning(f"Images changed while they were being read ({len(changed)}), such as {changed[0]}.")
         flat = bytearray().join(found[key] for key, _, _ in wanted)
-        return torch.frombuffer(flat, dtype=torch.float32).view(len(samples), views, -1)
+        return torch.frombuffer(flat, dtype=torch.float32).view(len(wanted), -1)
 
     def holds(self, samples: Sequence[Sample], pipeline: Sequence[dict[str, Any]]) -> list[bool]:
         """For each sample, whether its vector is stored already. That of an unreadable file never is."""
@@ -129,29 +151,30 @@ class FeatureCache:
             except RCDError:
                 return ""
 
-        keys, table = list(map(key, samples)), self._table(pipeline)
-        stored = {key for some in batched(keys, 1024) for key in table.read(some)}
+        keys = list(map(key, samples))
+        stored = set(keys)
+        for table in (self._table(pipeline, member) for member in self._members()):
+            stored = {key for some in batched(stored, 1024) for key in table.read(some)} & stored
         return [key in stored for key in keys]
 
-    def _table(self, pipeline: Sequence[dict[str, Any]]) -> _Table:
+    def _table(self, pipeline: Sequence[dict[str, Any]], member: Member | None = None) -> _Table:
         model, preprocessor = self.model, self.model.data_preprocessor
+        owner, normaliser = member or model, member or preprocessor
+        if member not in self._digests:
+            self._digests[member] = weights_digest(owner.backbone)
         recipe = [
             _RECIPE_VERSION,
-            self._weights_digest,
-            {key: value for key, value in model.backbone_config.items() if key not in _SOURCES_OF_WEIGHTS},
+            self._digests[member],
+            {key: value for key, value in owner.backbone_config.items() if key not in _SOURCES_OF_WEIGHTS},
             # The revision of the decoding rule changes few images, and is part of their keys.
             [{key: value for key, value in step.items() if key != "decoding"} for step in pipeline],
-            [preprocessor.mean.tolist(), preprocessor.std.tolist(), preprocessor.to_rgb, preprocessor.pad_size_divisor],
+            [normaliser.mean.tolist(), normaliser.std.tolist(), preprocessor.to_rgb, preprocessor.pad_size_divisor],
             [model.head.needs_map, preprocessor.mean.device.type, version("pillow"), version("timm")],
         ]
-        if isinstance(model.backbone, TransformersEncoder):
+        if isinstance(owner.backbone, TransformersEncoder):
             recipe.append(version("transformers"))
         name = hashlib.sha256(json.dumps(recipe, sort_keys=True, default=repr).encode()).hexdigest()[:32]
         return self._tables.setdefault(name, _Table(cache_folder() / f"{name}.sqlite"))
-
-    @cached_property
-    def _weights_digest(self) -> str:
-        return weights_digest(self.model.backbone)
 
 
 def weights_digest(network: torch.nn.Module) -> str:

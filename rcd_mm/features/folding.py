@@ -92,20 +92,27 @@ class _LeanBlock(nn.Module):
 
 @torch.no_grad()
 def lean_transformer(backbone: nn.Module, probe: Tensor) -> nn.Module:
-    """A copy of a timm ViT that exports to a quicker graph, or the backbone itself if the copy answers differently.
+    """A copy whose timm ViTs export to a quicker graph, or the backbone itself if the copy answers differently.
 
     Where the vector is the class token, the last block works on no other.
     """
-    network = getattr(backbone, "network", None)
-    if type(network) is not VisionTransformer or not all(
-        type(block) is Block and type(block.attn) is Attention and hasattr(block.mlp, "fc2") for block in network.blocks
-    ):
+    if not _plain_transformers(backbone):
         return backbone
-    lean: Any = deepcopy(backbone)
-    blocks = lean.network.blocks
-    for depth, block in enumerate(list(blocks)):
-        blocks[depth] = _LeanBlock(block, 1 if depth == len(blocks) - 1 and network.global_pool == "token" else None)
+    lean = deepcopy(backbone)
+    for network in _plain_transformers(lean):
+        blocks, kept = network.blocks, 1 if network.global_pool == "token" else None
+        for depth, block in enumerate(list(blocks)):
+            blocks[depth] = _LeanBlock(block, kept if depth == len(blocks) - 1 else None)
     return lean if _gives(lean, probe, encode(backbone, probe, with_map=False)[0]) else backbone
+
+
+def _plain_transformers(backbone: nn.Module) -> list[Any]:
+    """The ViTs of timm in a backbone whose blocks `_LeanBlock` can stand in for."""
+
+    def is_plain(block: Any) -> bool:
+        return type(block) is Block and type(block.attn) is Attention and hasattr(block.mlp, "fc2")
+
+    return [each for each in backbone.modules() if type(each) is VisionTransformer and all(map(is_plain, each.blocks))]
 
 
 def _gives(backbone: nn.Module, probe: Tensor, expected: Tensor) -> bool:

@@ -16,6 +16,7 @@ import torch
 from mmengine.utils import to_2tuple
 
 from rcd_mm.features.predictor import keys_of
+from rcd_mm.models.backbones.joined import member_configs
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.store.checkpoints import named_checkpoints
@@ -39,10 +40,11 @@ def model_record(
 ) -> dict[str, Any]:
     """What results and reports say of any model. Training a network adds to it."""
     libraries = (torch, timm, mmengine, mmpretrain)
+    uses_transformers = any(each["type"] == "TransformersEncoder" for each in member_configs(backbone))
     return {
         "method": {field: method[field] for field in _METHOD_FIELDS if field in method},
         "data": data,
-        "backbone": _backbone_name(backbone),
+        "backbone": " + ".join(map(_backbone_name, member_configs(backbone))),
         "pretraining": pretraining_of(backbone),
         "frozen": model.frozen_backbone,
         "image_size": image_size(model.pipeline),
@@ -54,7 +56,7 @@ def model_record(
             "python": platform.python_version(),
             "rcd_mm": __version__,
             **{library.__name__: str(library.__version__) for library in libraries},
-            **({"transformers": version("transformers")} if backbone["type"] == "TransformersEncoder" else {}),
+            **({"transformers": version("transformers")} if uses_transformers else {}),
         },
         "paper_protocol": False,
     }
@@ -113,6 +115,10 @@ def refuse_another_fit(
 
 def pretraining_of(backbone: Mapping[str, Any]) -> str:
     """Where a backbone's first weights come from."""
+    return " + ".join(dict.fromkeys(map(_source_of_weights, member_configs(backbone))))
+
+
+def _source_of_weights(backbone: Mapping[str, Any]) -> str:
     if backbone.get("pretrained", "model_name" in backbone or "hub_name" in backbone) is True:
         return _backbone_name(backbone)
     return "a checkpoint" if backbone.get("pretrained") or any(named_checkpoints(backbone)) else "none"

@@ -2,20 +2,23 @@
 
 Each place gets the sum over channels of its activation times the gradient of that class's logit. This is done at the
 last layer that still has places, and whose places reach the logit: a CNN's last map, or what the last attention of a
-transformer reads. It is a first-order approximation.
+transformer reads. It is a first-order approximation. The members of a joined backbone count alike.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from rcd_mm.models.backbones.joined import member_networks
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 
 _VEIL, _THICKEST = (40, 70, 130), 0.8
@@ -40,21 +43,30 @@ class Regions:
 
 def region_weights(model: OpenSetClassifier, image: Tensor) -> np.ndarray:
     """`Regions.weights` for one normalised image, 1 x 3 x H x W. No other thread may run the model meanwhile."""
-    outputs: list[Tensor] = []
+    layers: dict[torch.nn.Module, list[Tensor]] = {network: [] for network in member_networks(model.backbone)}
 
-    def keep(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+    def keep(outputs: list[Tensor], module: torch.nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.requires_grad and len(output) == 1 and output.ndim in (3, 4):
             outputs.append(output)
 
     with ExitStack() as hooks, torch.enable_grad():
-        for module in model.backbone.modules():
-            hooks.callback(module.register_forward_hook(keep).remove)
+        for network, outputs in layers.items():
+            for module in network.modules():
+                hooks.callback(module.register_forward_hook(partial(keep, outputs)).remove)
         logit = model.infer(image.clone().requires_grad_()).logits.max()
-    for shares in _shares_by_layer(logit, outputs, image.shape[2:]):
+    maps = [_last_map(logit, outputs, image.shape[2:]) for outputs in layers.values()]
+    finest = max(each.shape for each in maps)
+    total = torch.cat([F.interpolate(each[None, None], finest, mode="bilinear")[0] for each in maps]).sum(0)
+    return (total / (total.max() or 1)).numpy()
+
+
+def _last_map(logit: Tensor, outputs: list[Tensor], size: torch.Size) -> Tensor:
+    """The weights of the places of one network, from 0 to 1."""
+    for shares in _shares_by_layer(logit, outputs, size):
         if shares.count_nonzero() > 1:
-            gains = shares.clamp(min=0).float().cpu().numpy()
-            return (gains / (np.quantile(gains, _FULL_WEIGHT) or gains.max() or 1)).clip(max=1).astype(np.float32)
-    return np.zeros((1, 1), np.float32)
+            gains = shares.clamp(min=0).float().cpu()
+            return (gains / (gains.quantile(_FULL_WEIGHT) or gains.max() or 1)).clamp(max=1)
+    return torch.zeros(1, 1)
 
 
 def _shares_by_layer(logit: Tensor, outputs: list[Tensor], size: torch.Size) -> Iterator[Tensor]:

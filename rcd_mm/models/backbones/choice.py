@@ -1,5 +1,6 @@
 """From a backbone's usual name to its config, its normalisation and its image size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import nn
 from rcd_mm.models.backbones.timm_encoder import timm_name, timm_settings
 from rcd_mm.models.backbones.transformers_encoder import read_model
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES
+from rcd_runtime.utils.errors import RCDError
 
 __all__ = ["BackboneChoice", "choose_backbone"]
 
@@ -46,11 +48,14 @@ class BackboneChoice:
         return any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
 
 
-def choose_backbone(name: str, weights: str | Path | None = None, image_size: int | None = None) -> BackboneChoice:
+def choose_backbone(
+    name: str | Sequence[str], weights: str | Path | None = None, image_size: int | None = None
+) -> BackboneChoice:
     """Look a backbone up. Only a model of `transformers` needs the network, the first time, for two small files.
 
     Args:
         name: A model of timm, bare or after `timm/` or `hf-hub:timm/`; or one of `transformers`, or its folder.
+            Several are joined into one backbone.
         weights: A file, "none" for random weights, or None for the published ones.
         image_size: Defaults to the model's own where it fixes one, and otherwise to 224.
 
@@ -61,11 +66,27 @@ def choose_backbone(name: str, weights: str | Path | None = None, image_size: in
     pretrained: bool | str = weights is None
     if weights is not None and str(weights).lower() != "none":
         pretrained = str(Path(weights).expanduser().absolute())
-    name = timm_name(str(name))
+    names = list(dict.fromkeys(timm_name(str(each)) for each in ([name] if isinstance(name, str | Path) else name)))
+    if not names:
+        raise RCDError("The list of backbones is empty. Name at least one.")
+    if len(names) > 1 and isinstance(pretrained, str):
+        raise RCDError("A file of weights fits one backbone. To join several from files, give each one's folder.")
+    choices = [_single(each, pretrained, image_size) for each in names]
+    return choices[0] if len(choices) == 1 else _joined(choices)
+
+
+def _single(name: str, pretrained: bool | str, image_size: int | None) -> BackboneChoice:
     is_timms = name in DINOV2_ARCHITECTURES or not {"/", "\\"} & set(name)
     own = _from_timm(name) if is_timms else _from_transformers(name)
     side = own.image_size if image_size is None else image_size
     return BackboneChoice({**own.config, "pretrained": pretrained, "img_size": side}, own.mean, own.std, side)
+
+
+def _joined(choices: list[BackboneChoice]) -> BackboneChoice:
+    """It takes pixels as they are, at the largest of the members' sizes."""
+    members = [{"backbone": each.config, **each.preprocessor, "img_size": each.image_size} for each in choices]
+    side = max(each.image_size for each in choices)
+    return BackboneChoice({"type": "JoinedBackbone", "members": members}, [0.0] * 3, [1.0] * 3, side)
 
 
 def fixes_size(timm_model: str) -> bool:

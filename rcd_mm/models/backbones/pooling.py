@@ -49,9 +49,9 @@ def vector_and_map(output: Any, with_map: bool) -> tuple[Tensor, Tensor | None]:
 
 
 def feature_channels(backbone: nn.Module, with_map: bool) -> int:
-    """The length of the backbone's vector. Only timm's state it, so the others are run once on a blank image."""
-    if isinstance(backbone, TimmEncoder):
-        return backbone.map_channels if with_map else backbone.vector_channels
+    """The length of the backbone's vector. One that does not state it is run once on a blank image."""
+    if stated := getattr(backbone, "map_channels" if with_map else "vector_channels", None):
+        return stated
     height, width = _image_size(backbone)
     backbone.eval()
     try:
