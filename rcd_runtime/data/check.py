@@ -191,14 +191,15 @@ def _report_copies(report: CheckReport, digests: dict[Entry, str]) -> None:
         if fitted and tested:
             leaked.append([fitted[0], tested[0]])
 
-    for finding, cases in (
-        ("Images that lie in two classes are left out", in_two_classes),
-        ("Images with exact copies are used once", repeated),
-        ("Test images that are also in train or val will flatter the results", leaked),
+    in_two, extra = sum(map(len, in_two_classes)), sum(map(len, repeated)) - len(repeated)
+    for finding, cases, count in (
+        ("Images that lie in two classes are left out", in_two_classes, in_two),
+        ("Exact copies are left out, so that each image is used once", repeated, extra),
+        ("Test images that are also in train or val will flatter the results", leaked, len(leaked)),
     ):
         if cases:
             examples = "; ".join(" = ".join(entry.id for entry in case[:_EXAMPLES]) for case in cases[:_EXAMPLES])
-            report.warnings.append(f"{finding} ({len(cases)}): {examples}{'; ...' if cases[_EXAMPLES:] else '.'}")
+            report.warnings.append(f"{finding} ({count}): {examples}{'; ...' if cases[_EXAMPLES:] else '.'}")
 
 
 def _class_warnings(selection: Selection) -> Iterator[str]:

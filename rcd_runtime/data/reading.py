@@ -10,14 +10,16 @@ from pathlib import Path
 
 from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
 from rcd_runtime.data.class_folders import LAYOUT, list_data_folder, read_class_folders
-from rcd_runtime.data.labels.assembly import Located, assemble, locate
+from rcd_runtime.data.labels.assembly import Located, assemble, locate, refuse_idle_columns
 from rcd_runtime.data.labels.columns import Columns, columns_text, parse_columns, wants_class_folders
-from rcd_runtime.data.labels.formats import NAME_FILES, read_labels
+from rcd_runtime.data.labels.formats import read_labels
 from rcd_runtime.data.labels.label_file import SUFFIXES, LabelFile, NoImagesError, NoLabelsError, Trust
+from rcd_runtime.data.labels.lists import NAME_FILES
 from rcd_runtime.data.labels.locating import Locator
 from rcd_runtime.data.meanings import doubts_about, only_holds_files, part_within
-from rcd_runtime.data.names import is_one_to_one, loose_key, quoted
+from rcd_runtime.data.names import is_one_to_one, loose_key
 from rcd_runtime.data.published import FINE_GRAINED, find_fine_grained
+from rcd_runtime.data.tally import Tally
 from rcd_runtime.scan import IMAGE_SUFFIXES, Listing
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
@@ -82,8 +84,12 @@ def _read_file(file: LabelFile) -> Catalogue:
         )
     locator = Locator(file.path.parent)
     found = locate(file, labels, locator)
+    refuse_idle_columns(file.columns, [found])
     has_numbers = not labels.is_literal and any(entry.label.isdigit() for entry in found.entries)
-    return assemble(file.path, [found], _training_entries(file, locator) if has_numbers else ())
+    catalogue = assemble(file.path, [found], _training_entries(file, locator) if has_numbers else ())
+    if found.images:
+        catalogue.account_for(found.images)
+    return catalogue
 
 
 def _training_entries(file: LabelFile, locator: Locator) -> list[Entry]:
@@ -135,7 +141,8 @@ def _read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
     """List a folder in the one way that suits it, or stop if two differ. With any `columns`, a label file is read."""
     listing = list_data_folder(root)
     published, published_root = (not columns and find_fine_grained(root, listing.images)) or (None, root)
-    label_files = [path for path in listing.other_files if not (published and published.is_own_file(path))]
+    own_files = {path for path in listing.other_files if published and published.is_own_file(path)}
+    label_files = [path for path in listing.other_files if path not in own_files]
     exports, failures = _read_exports(root, listing, _candidates(label_files, listing.images), columns)
     try:
         folders = read_class_folders(root, listing)
@@ -152,7 +159,7 @@ def _read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
     if published and not exports and not (folders and folders.has_parts and _are_classes(folders)):
         catalogue = published.read(published_root)
         catalogue.notes += [f"Not read: {failure}" for failure in filter(_deserves_a_warning, failures)]
-        return _noting_unused(catalogue, root, listing)
+        return _with_files_counted(catalogue, root, listing, (root / path for path in own_files))
     if not exports:
         if failures and (columns or not folders or not _are_classes(folders)):
             raise max(failures, key=_deserves_a_warning)
@@ -171,13 +178,21 @@ def _read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
         is_warning = _deserves_a_warning(failure) or TRAIN not in export.parts
         (catalogue.notes if is_warning else catalogue.understood).append(f"Not read: {failure}")
     catalogue.notes += [f"Not read: {other}. To use such a file, give it as DATA." for other in others]
-    return _noting_unused(catalogue, root, listing)
+    read = (path for file in export.files for path in (file.path, *file.labels.files))
+    return _with_files_counted(catalogue, root, listing, read)
 
 
-def _noting_unused(catalogue: Catalogue, root: Path, listing: Listing) -> Catalogue:
-    used = {os.path.normpath(entry.path) for entry in catalogue.entries}
-    if unused := [image for image in listing.images if os.path.normpath(os.path.join(root, image)) not in used]:
-        catalogue.understood.append(f"Ignored the other images ({len(unused)}): {quoted(unused, 3)}.")
+def _with_files_counted(catalogue: Catalogue, root: Path, listing: Listing, label_files: Iterable[Path]) -> Catalogue:
+    used = {*map(os.path.abspath, label_files), *(os.path.abspath(entry.path) for entry in catalogue.entries)}
+    tally, whole_root = Tally(str(root), "files", len(listing.images) + len(listing.other_files)), os.path.abspath(root)
+    for cause, paths in (
+        ("images without a label that is used", listing.images),
+        ("files that are neither images nor the labels that were read", listing.other_files),
+    ):
+        unused = [path for path in paths if os.path.normpath(os.path.join(whole_root, path)) not in used]
+        tally.used += len(paths) - len(unused)
+        tally.leave_out(cause, map(repr, unused), is_expected=True)
+    catalogue.account_for(tally)
     return catalogue
 
 
@@ -227,8 +242,14 @@ def _read_exports(
     incomplete = {family for family, errors in failed.items() if not all(isinstance(e, NoLabelsError) for e in errors)}
     for family in incomplete & {family for family, _, _ in located}:
         raise next(error for error in failed[family] if not isinstance(error, NoLabelsError))
-    exports = [_Export(root, _with_the_same_labels(files)) for files in located.values()]
-    return exports, [error for errors in failed.values() for error in errors]
+    exports, failures = [], [error for errors in failed.values() for error in errors]
+    for files in map(_with_the_same_labels, located.values()):
+        try:
+            refuse_idle_columns(columns, files)
+            exports.append(_Export(root, files))
+        except RCDError as error:
+            failures.insert(0, error)
+    return exports, failures
 
 
 def _mentions_images(file: LabelFile) -> bool:

@@ -176,6 +176,13 @@ def header_of(source: ImageSource) -> Header:
     return _file_header(source) if isinstance(source, str | Path) else _header(source)
 
 
+def size_and_orientation(path: str) -> tuple[tuple[int, int], int]:
+    """The size of an image file as it is stored, and the EXIF orientation if that can be told without decoding."""
+    with reading(path), ExitStack() as held:
+        image = _opened(path, held)
+        return image.size, _orientation(image) if "exif" in image.info else 1
+
+
 def stored_values(source: ImageSource) -> np.ndarray:
     """The values of a deep image as its file has them, without any alpha channel."""
     source = source.image if isinstance(source, Crop) else source

@@ -3,20 +3,26 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from rcd_runtime.data.catalogue import PARTS, TEST, TRAIN, Catalogue, Entry, class_name, portable_ids
-from rcd_runtime.data.labels.label_file import LabelFile, Labels, NoLabelsError, Row
+from rcd_runtime.data.labels.boxes import fit_to_images
+from rcd_runtime.data.labels.columns import NONE
+from rcd_runtime.data.labels.label_file import Cause, LabelFile, Labels, NoLabelsError, Row
 from rcd_runtime.data.labels.locating import Locator
 from rcd_runtime.data.meanings import means_not_labelled, only_holds_files, part_named, part_of_path
 from rcd_runtime.data.names import is_one_to_one, portable, quoted
+from rcd_runtime.data.tally import Tally
 from rcd_runtime.utils.constants import CANDIDATE_PREFIX, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
-_NAMED_ROWS, _NUMBERED_ROWS = 3, 30
+_WITHOUT_LABEL = Cause("without a label")
+_WITH_SEVERAL = Cause("with several labels")
+_WITHOUT_AREA = Cause("whose box has no area")
+_REPEAT = "that repeat an earlier one"
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f]")
 # pandas writes a column of class numbers with decimals as soon as one of its cells is empty.
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)([.,]0)?$")
@@ -30,15 +36,17 @@ class Located:
     path: Path
     labels: Labels
     entries: list[Entry]
-    notes: list[str]
+    tally: Tally
     left_out: int
-    """How many rows have no label, or several."""
+    """How many images have only rows that cannot be used."""
+    images: Tally | None
+    """The images that the file lists apart from their annotations."""
     part: str | None = None
     """The part that the file's name or folder gives it."""
 
 
 def locate(file: LabelFile, labels: Labels, locator: Locator) -> Located:
-    """Make an entry of each row that has one label, and name the other rows."""
+    """Make an entry of each row that has one label, and count each other row under its cause."""
     written = {name for row in labels.rows for name in row.names}
     are_numbers = not labels.is_literal and all(map(_WHOLE_NUMBER.match, written))
 
@@ -49,23 +57,24 @@ def locate(file: LabelFile, labels: Labels, locator: Locator) -> Located:
         tidy = (_WHOLE_NUMBER.sub(r"\1", name) if are_numbers else name for name in tidy)
         return tuple(dict.fromkeys(name for name in tidy if name and not means_not_labelled(name)))
 
-    rows: list[Row] = []
-    without_label: list[Row] = []
-    with_several: list[Row] = []
-    for row in labels.rows:
-        _refuse_unprintable(row, f"{file.path}, {labels.unit}")
-        count = len(classes(row.names))
-        (rows if count == 1 else with_several if count else without_label).append(row)
-    if not rows:
-        problem = "each row has several labels or none" if with_several else "every label is empty"
-        hint = " ".join(labels.notes)
-        raise NoLabelsError(
-            f"{file.path} has no row with one label: {problem}. Give each image one class. {hint}".strip()
-        )
-
     root = os.path.join(os.path.abspath(locator.root), "")
+    if "box" in file.columns and any(row.box for row in labels.rows):
+        labels.rows = [row._replace(box=None) for row in labels.rows]
+        labels.obeyed.add("box")
+    rows: list[Row] = []
+    unused: dict[Cause, list[Row]] = defaultdict(list)
+    for row in labels.rows:
+        if not row.cause:
+            _refuse_unprintable(row, f"{file.path}, {labels.unit}")
+        cause = row.cause or _cause_to_leave_out(row, classes(row.names))
+        (unused[cause] if cause else rows).append(row)
+    if not rows:
+        causes = " ".join(_tally(file, labels, 0, unused, root).warnings())
+        why = "every label is empty. Give each image one class." if list(unused) == [_WITHOUT_LABEL] else causes
+        raise NoLabelsError(" ".join([f"{file.path} has no row with one label: {why}", *labels.notes]))
+
     entries: dict[tuple, tuple[Row, Entry]] = {}
-    repeats, disputed = [], set()
+    repeats, disputed = defaultdict(list), set()
     for row, path in zip(rows, locator.paths(file, labels, rows), strict=True):
         whole = os.path.abspath(path)
         relative = (whole[len(root) :] if whole.startswith(root) else os.path.relpath(whole, root)).replace(os.sep, "/")
@@ -78,20 +87,45 @@ def locate(file: LabelFile, labels: Labels, locator: Locator) -> Located:
                 f"{file.path}, {labels.unit} {row.line}: {row.path} is labelled {entry.label!r}, but {first.label!r} "
                 f"on {labels.unit} {first_row.line}. Keep one of the rows."
             )
-        elif first is not entry and not labels.holds_votes:
-            repeats.append(row)
-    with_several += [entries.pop(key)[0] for key in disputed]
+        if first is not entry:
+            repeats[key].append(row)
+    for key, later in repeats.items():
+        if key in disputed:
+            unused[_WITH_SEVERAL] += [entries.pop(key)[0], *later]
+        else:
+            unused[Cause(_REPEAT, is_expected=labels.holds_votes)] += later
 
-    notes = [f"{file.path.name}: {note}" for note in labels.notes]
-    for what, found in (
-        ("Left out rows without a label", without_label),
-        ("Left out rows with several labels", sorted(with_several, key=lambda row: row.line)),
-        ("Skipped rows that repeat an earlier one", repeats),
-    ):
-        if found:
-            notes.append(f"{what} in {file.path} ({len(found)}): {_listed(found, labels.unit)}")
-    labels.rows = []
-    return Located(file.path, labels, [e for _, e in entries.values()], notes, len(without_label) + len(with_several))
+    labels.rows, used = [], {row.path for row, _ in entries.values()}
+    lost = {row.path for cause in unused if not cause.is_expected for row in unused[cause]} - used
+    fitted = fit_to_images(file.path, labels, [entry for _, entry in entries.values()])
+    tally, images = _tally(file, labels, len(fitted), unused, root), None
+    if listed := dict.fromkeys(labels.images):
+        images = Tally(str(file.path), "images", len(listed), len(used & listed.keys()))
+        bare = (repr(path) for path in listed if path not in used)
+        images.leave_out("images without an annotation that is used", bare, is_expected=True)
+    return Located(file.path, labels, fitted, tally, len(lost), images)
+
+
+def _cause_to_leave_out(row: Row, classes: tuple[str, ...]) -> Cause | None:
+    if len(classes) != 1:
+        return _WITH_SEVERAL if classes else _WITHOUT_LABEL
+    return _WITHOUT_AREA if row.box and (row.box.left == row.box.right or row.box.top == row.box.bottom) else None
+
+
+def _tally(file: LabelFile, labels: Labels, used: int, unused: Mapping[Cause, list[Row]], root: str) -> Tally:
+    tally = Tally(str(file.path), "annotations" if labels.holds_votes else "rows", labels.found, used)
+    for cause, rows in unused.items():
+        names = (f"{row.path.removeprefix(root)!r} ({labels.unit} {row.line})" for row in rows)
+        tally.leave_out(f"{tally.unit} {cause.text} in {file.path}", names, cause.is_expected)
+    return tally
+
+
+def refuse_idle_columns(columns: Mapping[str, str], files: Sequence[Located]) -> None:
+    """Stop if a part of `--columns` changes nothing in any of these files, since its user believes that it does."""
+    # The `Locator` takes `images` for every format.
+    obeyed = {"images", *(key for file in files for key in file.labels.obeyed)}
+    if idle := [f"{key}={name or NONE}" for key, name in columns.items() if key not in obeyed]:
+        raise RCDError(f"--columns {','.join(idle)} has no effect, so leave it out. {' '.join(_described(files))}")
 
 
 def assemble(source: Path, files: Sequence[Located], training: Sequence[Entry] = ()) -> Catalogue:
@@ -101,7 +135,8 @@ def assemble(source: Path, files: Sequence[Located], training: Sequence[Entry] =
     """
     is_literal = all(file.labels.is_literal for file in files)
     entries = [e if e.part or not file.part else e._replace(part=file.part) for file in files for e in file.entries]
-    notes, understood = [note for file in files for note in file.notes], list(_described(files))
+    notes = [f"{file.path.name}: {note}" for file in files for note in file.labels.notes]
+    understood = list(_described(files))
     if not any(entry.part for entry in entries):
         parts = _parts_by_folder(entries)
         if parts and not is_literal:
@@ -130,7 +165,7 @@ def assemble(source: Path, files: Sequence[Located], training: Sequence[Entry] =
     ]
     found = [part for part in PARTS if any(entry.part == part for entry in entries)]
     understood.append(f"Its parts are {', '.join(found)}." if has_parts else "It has no parts.")
-    return Catalogue(
+    catalogue = Catalogue(
         str(source),
         entries,
         has_parts,
@@ -139,12 +174,9 @@ def assemble(source: Path, files: Sequence[Located], training: Sequence[Entry] =
         has_label_file=True,
         in_class_order=not is_literal,
     )
-
-
-def _listed(rows: list[Row], unit: str) -> str:
-    examples = ", ".join(f"{row.path!r} ({unit} {row.line})" for row in rows[:_NAMED_ROWS])
-    numbers = ", ".join(str(row.line) for row in rows[_NAMED_ROWS:_NUMBERED_ROWS])
-    return f"{examples}{numbers and f', and {unit}s {numbers}'}{', ...' if rows[_NUMBERED_ROWS:] else '.'}"
+    for file in files:
+        catalogue.account_for(file.tally)
+    return catalogue
 
 
 def _refuse_unprintable(row: Row, where: str) -> None:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rcd_runtime.data.names import alphanumeric_key, quoted
 from rcd_runtime.images.decoding import Box
 from rcd_runtime.scan import has_image_suffix
-from rcd_runtime.utils.errors import RCDError, suggest
+from rcd_runtime.utils.errors import RCDError, cause_of, suggest
 from rcd_runtime.utils.tabular import Table, parse_json, possible_headers, read_limited, text_lines
 
 FILE_COLUMNS = re.compile(r"(image|img|photo|picture|file|rel|relative|full|f)(file)?(path|name|id|url)?s?|path|url")
@@ -23,6 +23,8 @@ LABEL_COLUMNS = re.compile(
     r"(gt|true|image)?(label|class|classe|category|categorie|target|tag|choice)s?(name|id|idx|index)?"
     r"|species|breed|diagnosis|dx"
 )
+BURST = "seq_id"
+"""What camera traps call the photos of one trigger, which form a group."""
 _SAMPLE_ROWS = 200
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", *JSON_LINES_SUFFIXES)
@@ -113,6 +115,18 @@ def records_sheet(path: Path, records: Any) -> Sheet | None:
     return Sheet(path, names, rows, "record")
 
 
+def field_names(records: Iterable[Mapping[str, Any]]) -> set[str]:
+    """The keys of all these records, so that a reader can name those that it does not know."""
+    return set(chain.from_iterable(records))
+
+
+def damage(error: Exception) -> str:
+    """What an error means that was raised on reading a value out of JSON."""
+    if isinstance(error, KeyError):
+        return f"the field {error} is missing"
+    return f"a field holds a wrong kind of value ({cause_of(error)})"
+
+
 class NoLabelsError(RCDError):
     """A file lists no labelled image that is here. In a folder, that does not spoil the other label files."""
 
@@ -121,8 +135,21 @@ class NoImagesError(NoLabelsError):
     """A file is meant to hold labels, but is empty or none of its images is here."""
 
 
+class Cause(NamedTuple):
+    """Why a row is not used."""
+
+    text: str
+    """Words that follow "rows" or "annotations", such as "that mark a crowd"."""
+    is_expected: bool = False
+    """Whether this is usual, and so no reason for a warning."""
+
+
+def unread_kind(kind: str) -> Cause:
+    return Cause(f"of the unread kind {kind!r}")
+
+
 class Row(NamedTuple):
-    """One image, or one box in it, as the file has it."""
+    """One image, or one annotation of it, as the file has it."""
 
     line: int
     path: str
@@ -131,6 +158,8 @@ class Row(NamedTuple):
     part: str = ""
     group: str = ""
     box: Box | None = None
+    cause: Cause | None = None
+    """Why the reader cannot use it."""
 
 
 class Trust(IntEnum):
@@ -150,6 +179,8 @@ class Labels:
     format: str
     """For messages, such as "COCO's JSON"."""
     rows: list[Row]
+    found: int
+    """How many rows or annotations the file holds. Any that the reader makes no `Row` of show as the difference."""
     taken: list[str] = field(default_factory=list)
     """Where each thing came from, such as "labels from 'breed'"."""
     ignored: list[str] = field(default_factory=list)
@@ -162,6 +193,14 @@ class Labels:
     """Whether this is our own `path,label` file, in which nothing is inferred from the images' folders."""
     holds_votes: bool = False
     """Whether rows that disagree on an image are normal, and leave the image out rather than stop the reading."""
+    obeyed: set[str] = field(default_factory=set)
+    """The keys of `--columns` that had their effect. Any other is an error."""
+    assumed_sizes: str = ""
+    """The field of boxes, if only the format says that it holds a corner and a size."""
+    images: list[str] = field(default_factory=list)
+    """The images, if the file lists them apart from their annotations."""
+    files: list[Path] = field(default_factory=list)
+    """Other files that were read, such as one of class names."""
 
 
 @dataclass

@@ -92,13 +92,15 @@ class Locator:
     def _search(self, folder: str, file: LabelFile, rows: Sequence[Row], names: list[str]) -> list[str | None]:
         """For each name, the image under the folder whose path ends in it."""
         keys = list(map(_key, names))
-        wanted, images_by_key = set(keys), defaultdict(list)
+        # In an address, a plus sign stands for itself or for a space.
+        spaced = {key: _key(name.replace("+", " ")) for key, name in zip(keys, names, strict=True) if "+" in name}
+        wanted, images_by_key = {*keys, *spaced.values()}, defaultdict(list)
         for image, key in self._images(folder).items():
             for ending in _endings(key):
                 if ending in wanted:
                     images_by_key[ending].append(image)
         file_part = part_within(os.path.relpath(file.path, self.root))[0]
-        candidates = [images_by_key.get(key, ()) for key in keys]
+        candidates = [images_by_key.get(key) or images_by_key.get(spaced.get(key, key), ()) for key in keys]
         if all(len(images) < 2 for images in candidates):
             return [next(iter(_with_suffix_of(n, images)), None) for n, images in zip(names, candidates, strict=True)]
         return _disambiguate(file, rows, names, candidates, file_part)
@@ -146,7 +148,8 @@ def _disambiguate(
 
 
 def _as_path(written: str) -> str:
-    if "/data/local-files/?" in written and (local := parse_qs(written.partition("?")[2]).get("d")):
+    query = written.partition("/data/local-files/?")[2]
+    if query and (local := parse_qs(query.replace("+", "%2B")).get("d")):
         written = "/" + local[0].lstrip("/")  # Label Studio's address for a file in local storage.
     elif written.startswith("/data/upload/"):
         written = unquote(written)

@@ -2,7 +2,6 @@
 
 import ast
 import json
-import math
 import re
 import shlex
 from collections import Counter
@@ -11,11 +10,14 @@ from functools import cache
 from typing import NamedTuple
 
 from rcd_runtime.data.catalogue import PART_BY_NAME, TEST, TRAIN, VAL
+from rcd_runtime.data.labels.boxes import LARGEST_SHARE, MEANINGS, in_their_units, make_box
 from rcd_runtime.data.labels.columns import BOX_LAYOUTS
 from rcd_runtime.data.labels.label_file import (
+    BURST,
     FILE_COLUMNS,
     ID_COLUMNS,
     LABEL_COLUMNS,
+    Cause,
     LabelFile,
     Labels,
     NoLabelsError,
@@ -25,8 +27,8 @@ from rcd_runtime.data.labels.label_file import (
     names_images,
 )
 from rcd_runtime.data.meanings import part_named
-from rcd_runtime.data.names import is_one_to_one, quoted
-from rcd_runtime.images.decoding import SHARES, Box
+from rcd_runtime.data.names import alphanumeric_key, is_one_to_one, quoted
+from rcd_runtime.images.decoding import Box
 from rcd_runtime.utils.errors import RCDError, suggest
 from rcd_runtime.utils.tabular import read_numbers
 
@@ -51,13 +53,8 @@ _NAMES_BY_LAYOUT = (
     ("xywh", (_LEFT, _TOP, *_SIZE)),
 )
 _PREFIX = "(bbox|box|bb|roi)"
-_MEANINGS = {
-    "xyxy": "left, top, right and bottom",
-    "xywh": "left, top, width and height",
-    "cxcywh": "the centre, width and height",
-}
-# Rounding can take a share of the image a little past 1.
-_LARGEST_SHARE = 1.05
+_SURE_PART_COLUMNS = "split|subset|partition"
+_NO_BOX = Cause("without a box")
 
 
 def read_sheet(
@@ -78,10 +75,7 @@ def read_sheet(
     path = path_column(file, sheet, bookkeeping)
     boxes = None if one_hot else find_box_columns(sheet, chosen)
     part, part_of = part_column(file, sheet)
-    if "group" in chosen:
-        group = sheet.named(chosen["group"]) if chosen["group"] else None
-    else:
-        group = sheet.named("group") if "group" in sheet.keys else None
+    group = _group_column(sheet, chosen)
     used = {path, part, group, *one_hot, *(boxes.columns + boxes.frame if boxes else ())}
     label = None
     if not one_hot:
@@ -89,8 +83,9 @@ def read_sheet(
         trust = Trust.GUESSED if is_guess else trust
         group = None if group == label else group
 
-    rows, without_box = [], []
+    rows, found = [], 0
     for line, cells in sheet.rows():
+        found += 1
         try:
             box = boxes.box(cells) if boxes else None
             if label is None:
@@ -100,13 +95,14 @@ def read_sheet(
             row_part = part_of(cells[part]) if part is not None and (names or cells[part]) else ""
         except ValueError as error:
             raise RCDError(f"{sheet.path}, {sheet.unit} {line}: {str(error).removesuffix('.')}.") from error
-        if boxes and names and not box:
-            without_box.append(line)
-        else:
-            rows.append(Row(line, cells[path], names, row_part, "" if group is None else cells[group], box))
+        cause = _NO_BOX if boxes and names and not box else None
+        rows.append(Row(line, cells[path], names, row_part, "" if group is None else cells[group], box, cause))
     names_in.cache_clear()
 
-    labels = Labels(title, rows, trust=trust, unit=sheet.unit)
+    labels = Labels(title, rows, found, trust=trust, unit=sheet.unit)
+    named = {"path": path, "label": label, "part": part, "group": group, boxes.layout if boxes else "": boxes}
+    labels.obeyed = {key for key, at in named.items() if at is not None}
+    labels.obeyed |= {key for key, name in chosen.items() if not name and _has_columns_for(key, file, sheet)}
     columns = {"images": path, "labels": label, "parts": part, "groups": group}
     labels.taken = [f"{what} from {sheet.names[at]!r}" for what, at in columns.items() if at is not None]
     if one_hot:
@@ -119,14 +115,12 @@ def read_sheet(
             f"No column has a usual name for labels, so {sheet.names[label]!r} is taken, as the only one left. "
             f"To confirm it, pass --columns {shlex.quote(f'label={sheet.names[label]}')}."
         )
-    if without_box:
-        labels.notes.append(f"Left out rows without a box ({len(without_box)}), from {sheet.unit} {without_box[0]} on.")
     labels.ignored = [name for at, name in enumerate(sheet.names) if name and at not in {*used, label}]
     labels.is_literal = label is not None and (sheet.keys[path], sheet.keys[label]) == ("path", "label") and not boxes
     if (
         part is None
         and "part" not in chosen
-        and (unread := [at for at in sheet.matching("split|subset|partition") if at != label])
+        and (unread := [at for at in sheet.matching(_SURE_PART_COLUMNS) if at != label])
     ):
         labels.notes.append(
             f"The column {sheet.names[unread[0]]!r} is not read as the parts, since it holds "
@@ -135,6 +129,23 @@ def read_sheet(
     if label is not None and "label" not in chosen:
         _divide_joined_labels(labels, sheet.names[label])
     return labels
+
+
+def _group_column(sheet: Sheet, chosen: Mapping[str, str]) -> int | None:
+    if "group" in chosen:
+        return sheet.named(chosen["group"]) if chosen["group"] else None
+    return next((sheet.named(name) for name in ("group", BURST) if alphanumeric_key(name) in sheet.keys), None)
+
+
+def _has_columns_for(key: str, file: LabelFile, sheet: Sheet) -> bool:
+    """Whether `part=none`, `group=none` or `box=none` has anything to ignore."""
+    try:
+        if key == "part":
+            unaided = LabelFile(file.path, {other: name for other, name in file.columns.items() if other != key})
+            return part_column(unaided, sheet)[0] is not None or bool(sheet.matching(_SURE_PART_COLUMNS))
+        return (_group_column if key == "group" else find_box_columns)(sheet, {}) is not None
+    except RCDError:
+        return True
 
 
 @cache
@@ -309,7 +320,7 @@ class BoxColumns(NamedTuple):
     """The columns of the image's width and height, if there are any."""
 
     def described(self, sheet: Sheet) -> str:
-        return f"boxes from {quoted(sheet.names[column] for column in self.columns)} as {_MEANINGS[self.layout]}"
+        return f"boxes from {quoted(sheet.names[column] for column in self.columns)} as {MEANINGS[self.layout]}"
 
     def box(self, cells: Sequence[str]) -> Box | None:
         """The row's box, or None if its cells are empty."""
@@ -319,27 +330,6 @@ class BoxColumns(NamedTuple):
         parts = re.split(r"[\s,;]+", texts[0].strip("[]() ")) if len(texts) == 1 else _numbers(texts, "in the box")
         frame = [cells[column] for column in self.frame]
         return make_box(self.layout, parts, _numbers(frame, "in the image's size") if all(frame) else ())
-
-
-def make_box(layout: str, numbers: Sequence[str | float], frame: Sequence[str | float] = ()) -> Box:
-    """A box from its four numbers. It raises `ValueError` with the cause if they make none.
-
-    >>> make_box("cxcywh", ["5", "5", "4", "2"])
-    Box(left=3.0, top=4.0, right=7.0, bottom=6.0, frame=())
-    """
-    try:
-        x, y, third, fourth = values = list(map(float, numbers))
-        size = tuple(map(float, frame))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"a box needs four numbers; got {quoted(map(str, numbers))}") from error
-    if not all(map(math.isfinite, [*values, *size])):
-        raise ValueError(f"a box needs four finite numbers; got {quoted(map(str, numbers))}")
-    if layout == "cxcywh":
-        x, y = x - third / 2, y - fourth / 2
-    right, bottom = (third, fourth) if layout == "xyxy" else (x + third, y + fourth)
-    if right < x or bottom < y:
-        raise ValueError(f"read as {_MEANINGS[layout]}, the box {', '.join(map(str, numbers))} ends before it starts")
-    return Box(x, y, right, bottom, size if all(side > 0 for side in size) else ())
 
 
 def find_box_columns(sheet: Sheet, chosen: Mapping[str, str]) -> BoxColumns | None:
@@ -362,17 +352,10 @@ def find_box_columns(sheet: Sheet, chosen: Mapping[str, str]) -> BoxColumns | No
     if whole := [at for at in named if any(len(re.findall(r"\d+", cell)) >= 4 for cell in sheet.sample(at))]:
         name = sheet.names[whole[0]]
         raise RCDError(
-            f"{sheet.path}: the column {name!r} may hold {_MEANINGS['xyxy']}, or {_MEANINGS['xywh']}. Pass --columns "
+            f"{sheet.path}: the column {name!r} may hold {MEANINGS['xyxy']}, or {MEANINGS['xywh']}. Pass --columns "
             f"xyxy={name} or --columns xywh={name}, or --columns box=none for whole images."
         )
     return None
-
-
-def in_their_units(rows: list[Row]) -> tuple[list[Row], str]:
-    """The rows with their boxes as shares of the image if no number is larger than that, and the unit in words."""
-    if max((max(row.box[:4]) for row in rows if row.box), default=math.inf) > _LARGEST_SHARE:
-        return rows, "in pixels"
-    return [row._replace(box=row.box and row.box._replace(frame=SHARES)) for row in rows], "in shares of the image"
 
 
 def _frame(sheet: Sheet, layout: str, box_columns: list[int]) -> list[int]:
@@ -392,7 +375,7 @@ def _bound_the_boxes(sheet: Sheet, layout: str, box_columns: list[int], size_col
         boxes = [make_box(layout, row[:4], row[4:]) for row in rows]
     except ValueError:
         return False
-    return all(box.frame and box.right <= box.frame[0] * _LARGEST_SHARE for box in boxes)
+    return all(box.frame and box.right <= box.frame[0] * LARGEST_SHARE for box in boxes)
 
 
 def _numbers(cells: Sequence[str], place: str) -> list[str | float]:

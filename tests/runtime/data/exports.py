@@ -35,6 +35,27 @@ def write_rows(path, header, rows, **dialect):
     return path
 
 
+def boxes(catalogue):
+    """The name of each entry's image, its label, and its corners in whole pixels."""
+    found = []
+    for entry in catalogue.entries:
+        with Image.open(entry.path) as image:
+            scale = [side / unit for side, unit in zip(image.size, entry.box.frame or image.size, strict=True)]
+        corners = (round(corner * factor) for corner, factor in zip(entry.box, scale * 2, strict=False))
+        found.append((Path(entry.path).name, entry.label, *corners))
+    return sorted(found)
+
+
+def causes(catalogue):
+    """How many annotations of the first label file are left out for each cause. Every sum must add up."""
+    assert [tally.unexplained for tally in catalogue.tallies] == [0] * len(catalogue.tallies)
+    tally = catalogue.tallies[0]
+    return {
+        cause.removeprefix(f"{tally.unit} ").removesuffix(f" in {tally.source}"): len(names)
+        for cause, names in tally.left_out.items()
+    }
+
+
 def place(photo, folder, name=None):
     folder.mkdir(parents=True, exist_ok=True)
     return Path(shutil.copy(photo.path, folder / (name or photo.path.name)))

@@ -25,7 +25,7 @@ def test_clean_data_gets_counts_and_nothing_else(data):
 @pytest.mark.parametrize(
     ("copy", "left_out", "warning"),
     [
-        ("train/dog/x.png", ["train/cat/0.png", "train/dog/x.png"], "two classes"),
+        ("train/dog/x.png", ["train/cat/0.png", "train/dog/x.png"], "two classes are left out (2)"),
         ("train/cat/x.png", ["train/cat/x.png"], "used once"),
         ("val/cat/x.png", ["val/cat/x.png"], "used once"),
         ("test/cat/x.png", [], "also in train"),

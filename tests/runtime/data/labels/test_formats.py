@@ -11,7 +11,7 @@ from rcd_runtime.data.reading import read_data
 from rcd_runtime.images.decoding import load_image
 from rcd_runtime.utils.errors import RCDError
 from tests.apis.commands import QUICK, TINY, rcd
-from tests.runtime.data.exports import WRITERS, Photo, write_text
+from tests.runtime.data.exports import WRITERS, Photo, causes, write_text
 from tests.runtime.data.layouts import write_folders
 from tests.tiny import KNOWN, photo
 
@@ -121,7 +121,7 @@ def test_a_coco_category_without_a_name_is_no_class(tmp_path):
     }
     catalogue = read_data(write_text(tmp_path / "coco.json", json.dumps(content)))
     assert catalogue.class_names() == ["cat"]
-    assert "without a label" in catalogue.notes[0]
+    assert causes(catalogue) == {"without a label": 1}
 
 
 @pytest.mark.parametrize(
