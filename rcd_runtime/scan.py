@@ -6,16 +6,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rcd_runtime.images.files import starts_like_an_image
+from rcd_runtime.data.names import quoted
+from rcd_runtime.images.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, starts_like_an_image, suffix_of
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
-IMAGE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".webp", ".gif", ".bmp"),
-    *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm"),
-}
 # A camera's raw file starts like a TIFF, but Pillow would read only its thumbnail.
-_RAW_SUFFIXES = {".dng", ".cr2", ".nef", ".nrw", ".arw", ".sr2", ".pef", ".srw", ".3fr", ".erf", ".iiq"}
-_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+_RAW_SUFFIXES = {
+    *(".dng", ".cr2", ".cr3", ".nef", ".nrw", ".arw", ".sr2", ".pef"),
+    *(".srw", ".3fr", ".erf", ".iiq", ".raf", ".orf", ".rw2"),
+}
+_SYSTEM_NAMES = {
+    *("__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "lost+found"),
+    *("@eadir", "@__thumb", "@recycle", "#recycle", "#snapshot", "__pycache__"),
+}
+_CAUSE_BY_SUFFIX = {
+    **dict.fromkeys(VIDEO_SUFFIXES, "videos, which are not read"),
+    **dict.fromkeys(_RAW_SUFFIXES, "a camera's raw files, which are not read"),
+}
 
 
 @dataclass
@@ -27,6 +35,8 @@ class Listing:
     folders: list[str] = field(default_factory=list)
     repeats: list[str] = field(default_factory=list)
     """Links that were not followed, since they lead to a folder that is listed already or lies above the root."""
+    hidden: list[str] = field(default_factory=list)
+    """Hidden files and folders, and those that operating systems leave behind. No such folder is entered."""
 
 
 def list_folder(root: str | Path, stands_alone: Callable[[str], bool] = lambda name: False) -> Listing:
@@ -55,8 +65,10 @@ def list_folder(root: str | Path, stands_alone: Callable[[str], bool] = lambda n
         listing.folders += [folder] if folder else []
         for child in _children(os.path.join(root, folder) if folder else os.fspath(root)):
             path = f"{folder}/{child.name}" if folder else child.name
+            if child.name.startswith(".") or child.name.lower() in _SYSTEM_NAMES:
+                listing.hidden.append(path)
             # DirEntry.is_dir saves a system call, but raises on a link that points at itself.
-            if child.is_symlink() and os.path.isdir(child):
+            elif child.is_symlink() and os.path.isdir(child):
                 waiting.append(path)  # Links wait until all real folders are listed.
             elif not child.is_symlink() and child.is_dir():
                 waiting.appendleft(path)
@@ -70,10 +82,24 @@ def list_folder(root: str | Path, stands_alone: Callable[[str], bool] = lambda n
 def _children(folder: str) -> list[os.DirEntry]:
     try:
         with os.scandir(folder) as found:
-            children = sorted(found, key=lambda child: child.name)
+            return sorted(found, key=lambda child: child.name)
     except OSError as error:
         raise RCDError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    return [child for child in children if not child.name.startswith(".") and child.name.lower() not in _SYSTEM_NAMES]
+
+
+def unread_media(listing: Listing) -> dict[str, str]:
+    """The files that show pictures and are not read, each with words that say so and follow "Left out"."""
+    return {path: cause for path in listing.other_files if (cause := _CAUSE_BY_SUFFIX.get(suffix_of(path)))}
+
+
+def images_under(folder: str | Path) -> list[str]:
+    """The images of `list_folder`, with a warning of any videos and raw files."""
+    listing = list_folder(folder)
+    unread = unread_media(listing)
+    for cause in dict.fromkeys(unread.values()):
+        paths = [path for path in unread if unread[path] == cause]
+        log.warning(f"Left out {cause} ({len(paths):,}), in {folder}: {quoted(paths)}.")
+    return listing.images
 
 
 def has_image_suffix(name: str) -> bool:
@@ -82,7 +108,7 @@ def has_image_suffix(name: str) -> bool:
 
 def is_image(path: str | Path) -> bool:
     """Tell an image by its extension, so that a damaged image is reported, and failing that by its content."""
-    suffix = os.path.splitext(path)[1].lower()
+    suffix = suffix_of(path)
     return suffix in IMAGE_SUFFIXES or (suffix not in _RAW_SUFFIXES and starts_like_an_image(path))
 
 
@@ -95,7 +121,7 @@ def find_images(paths: Iterable[str | Path]) -> list[str]:
     found = []
     for path in map(str, paths):
         if os.path.isdir(path):
-            found += [os.path.join(path, image) for image in list_folder(path).images]
+            found += [os.path.join(path, image) for image in images_under(path)]
         elif os.path.lexists(path):
             found.append(path)
         else:

@@ -32,7 +32,8 @@ class LoadPhoto(BaseTransform):
         whole: Squeeze the picture to a square of `short_side` instead.
         **rule: The other arguments of `PhotoRule`, which `rcd fit` chooses from the images: `levels` (the values at
             which images of more than 8 bits are black, and just past white), `backdrop` (the grey level on which
-            transparent images are laid) and `decoding` (2 reduces every large image before the resize, 1 only JPEGs).
+            transparent images are laid, or None to ignore their alpha channel) and `decoding` (2 reduces every large
+            image before the resize, 1 only JPEGs).
     """
 
     def __init__(self, short_side: int | None = None, whole: bool = False, **rule: Any) -> None:

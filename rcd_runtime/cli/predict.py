@@ -21,7 +21,7 @@ from rcd_runtime.predict.loading import load
 from rcd_runtime.predict.resuming import Earlier, earlier_answers, journalled
 from rcd_runtime.predict.sorting import place
 from rcd_runtime.prediction import Prediction
-from rcd_runtime.scan import list_folder
+from rcd_runtime.scan import images_under
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import is_stream
 from rcd_runtime.utils.outputs import check_output, writing_output
@@ -143,7 +143,7 @@ def _paths(args: argparse.Namespace, index: int, shards: int) -> list[str]:
             continue
         # What an earlier run sorted into a folder below this one is no new photo.
         sorted_under = args.sort_into and os.path.relpath(os.path.realpath(args.sort_into), os.path.realpath(given))
-        for name in list_folder(given).images:
+        for name in images_under(given):
             if not (sorted_under and name.startswith(f"{Path(sorted_under).as_posix()}/")):
                 named.append((os.path.join(given, name), name))
     if not named:

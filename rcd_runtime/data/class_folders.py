@@ -1,14 +1,24 @@
 """Reading a folder of class folders, or `train/`, `val/` and `test/` of them."""
 
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from rcd_runtime.data.catalogue import PART_BY_NAME, PARTS, TRAIN, Catalogue, Entry, class_name, portable_ids
-from rcd_runtime.data.meanings import means_not_labelled, only_holds_files, part_named, part_within
+from rcd_runtime.data.helper_folders import derived_images, helper_folders
+from rcd_runtime.data.meanings import (
+    is_never_a_class,
+    may_hold_derived_images,
+    means_not_labelled,
+    only_holds_files,
+    part_named,
+    part_of_path,
+    part_within,
+)
 from rcd_runtime.data.names import quoted
-from rcd_runtime.scan import Listing, list_folder
+from rcd_runtime.data.tally import Tally
+from rcd_runtime.scan import Listing, list_folder, unread_media
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
@@ -43,11 +53,19 @@ def read_class_folders(root: Path, listing: Listing | None = None) -> Catalogue:
         else:
             placed.append((image, *place))
     labels = _label_folders(root, {folder for _, _, folder, _ in placed})
-    unlabelled = [folder for folder, label in labels.items() if means_not_labelled(label)]
-    placed = [place for place in placed if place[2] not in unlabelled]
+    causes = _without_a_class([(image, folder) for image, _, folder, _ in placed])
+    causes |= dict.fromkeys(outside, "images that lie outside the class folders")
+    # Files beside the class folders, such as a licence or a split file, were never meant as images.
+    strays = [path for path in listing.other_files if (place := locate(path)) and place[1] != path]
+    causes |= dict.fromkeys(strays, "files that are not images in a supported format")
+    placed = [place for place in placed if place[0] not in causes]
+    tally = tally_files(root, listing, {image for image, *_ in placed}, causes)
     if not placed:
         found = f"images outside class folders, such as {outside[0]!r}" if outside else "no labelled images"
-        raise RCDError(f"{root} has {found}. {LAYOUT}, or a label file such as a CSV with the columns path and label.")
+        expected = f"{LAYOUT}, or a label file such as a CSV with the columns path and label."
+        lie_deeper = any(image.count("/") > 1 and not part_of_path(image) for image in listing.images)
+        advice = ["If the classes lie in a folder below, give that as DATA."] if lie_deeper else []
+        raise RCDError(" ".join([f"{root} has {found}.", *tally.warnings(), expected, *advice]))
 
     ids = portable_ids([f"{part}/{inner}" if part_by_folder else inner for _, part, _, inner in placed])
     entries = [
@@ -55,24 +73,54 @@ def read_class_folders(root: Path, listing: Listing | None = None) -> Catalogue:
         for sample_id, (image, part, folder, _) in zip(ids, placed, strict=True)
     ]
     empty = [path for path in listing.folders if (place := locate(path)) and place[1] == path and path not in labels]
-    # Files beside the class folders, such as a licence or a split file, were never meant as images.
-    skipped = [path for path in listing.other_files if (place := locate(path)) and place[1] != path]
-    notes = [
-        f"{what} ({len(paths)}): {quoted(paths)}."
-        for what, paths in (
-            ("Skipped folders of images that are not labelled", unlabelled),
-            ("Skipped images that lie outside the class folders", outside),
-            ("Skipped files that are not images in a supported format", skipped),
-            ("Skipped class folders that hold no images", empty),
-            ("Skipped links to folders that are listed already", listing.repeats),
-        )
-        if paths
-    ]
+    notes = [f"Skipped class folders that hold no images ({len(empty)}): {quoted(empty)}."] if empty else []
     notes += _doubts(root, [(image, folder) for image, _, folder, _ in placed], labels)
     parts = [f"{part} from {folder!r}" for part in PARTS for folder in part_by_folder if part_by_folder[folder] == part]
     how = "parts from the folders within each class" if parts_within else ", ".join(parts) or "no parts"
     understood = [f"Read {root} as class folders, with {how}."]
-    return Catalogue(str(root), entries, bool(part_by_folder) or parts_within, notes, understood=understood)
+    catalogue = Catalogue(str(root), entries, bool(part_by_folder) or parts_within, notes, understood=understood)
+    catalogue.account_for(tally)
+    return catalogue
+
+
+def tally_files(root: Path, listing: Listing, used: Collection[str], causes: Mapping[str, str]) -> Tally:
+    """The account of all that lies under a data folder, where a hidden folder or a link to one counts as one file.
+
+    Args:
+        root: The folder.
+        listing: Its contents.
+        used: The paths of the files that were read.
+        causes: Why others were not, by their paths. Files that are no images need none.
+    """
+    unread = [*listing.other_files, *listing.hidden, *listing.repeats]
+    tally = Tally(str(root), "files", len(listing.images) + len(unread), len(used))
+    causes = {**causes, **{path: cause for path, cause in unread_media(listing).items() if path not in used}}
+    causes |= dict.fromkeys(listing.repeats, "links to folders that are listed already")
+    for path, cause in causes.items():
+        tally.leave_out(cause, [repr(path)])
+    others = [path for path in listing.other_files if path not in causes and path not in used]
+    tally.leave_out("files that are neither images nor the labels that were read", map(repr, others), is_expected=True)
+    tally.leave_out("hidden files and folders", map(repr, listing.hidden), is_expected=True)
+    return tally
+
+
+def _without_a_class(placed: list[tuple[str, str]]) -> dict[str, str]:
+    """Of these images, each given with its class folder, those that are no examples of a class, each with the cause."""
+    siblings: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for image, folder in placed:
+        parent, slash, name = folder.rpartition("/")
+        siblings[parent + slash][name].append(image[len(folder) + 1 :])
+    causes: dict[str, str] = {}
+    for parent, images in siblings.items():
+        no_class = dict.fromkeys(filter(means_not_labelled, images), "images in folders that are not labelled")
+        named = {name: paths for name, paths in images.items() if name not in no_class}
+        # Images of no known class may be sorted into folders of any name.
+        no_class |= {name: cause for name, cause in helper_folders(named).items() if class_name(name) != UNKNOWN_NAME}
+        for name, paths in images.items():
+            cause = no_class.get(name, "masks and small copies of the images beside them")
+            left_out = paths if name in no_class else derived_images(paths)
+            causes |= {f"{parent}{name}/{path}": cause for path in left_out}
+    return causes
 
 
 def _doubts(root: Path, placed: list[tuple[str, str]], labels: dict[str, str]) -> Iterator[str]:
@@ -87,11 +135,8 @@ def _doubts(root: Path, placed: list[tuple[str, str]], labels: dict[str, str]) -
             f"Read {classes[0]!r} as one class. If the folders in it are the classes ({quoted(sorted(inner), 3)}), "
             f"give {root / placed[0][1]} as DATA."
         )
-    elif (names := list(filter(only_holds_files, classes))) and (names == classes or "images" in map(str.lower, names)):
-        yield (
-            f"Read as a class, though it may only hold files: {quoted(names)}. Labels in the formats of YOLO and "
-            "Pascal VOC, and CVAT's XML, are not read; export them as COCO or CSV."
-        )
+    elif names := classes if all(map(only_holds_files, classes)) else list(filter(may_hold_derived_images, classes)):
+        yield f"Read as a class, though it may only hold files: {quoted(names)}. If it is no class, move it away."
 
 
 def _without_wrappers(folder: str, images: list[str]) -> str:
@@ -131,6 +176,7 @@ def _find_parts(root: Path, within: str, images: list[str]) -> dict[str, str]:
         if not (
             folder in parts or part_named(folder) or means_not_labelled(folder) or class_name(folder) == UNKNOWN_NAME
         )
+        and not is_never_a_class(folder)
     ]
     if others and len(set(parts.values())) < 2 and not any(nested[folder] > direct[folder] for folder in parts):
         return {}

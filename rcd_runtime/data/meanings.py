@@ -24,6 +24,13 @@ _PERHAPS_NOT_LABELLED = re.compile(
 _CONTAINER = re.compile(
     rf"(?:{_FILLER}|jpe?g|png|raw|all|masks|labels|annotations)+\d*|.*(?:images|imgs|photos)(?:part|batch)?\d+"
 )
+_NEVER_A_CLASS = re.compile(
+    r"(?:jpe?g|png|raw|all)?(?:images|imgs)|img|imagesets|annotations|segmentation(?:class|object)(?:aug|png|raw)?|"
+    r"thumbnails|obj(?:train|valid|test)data|nodemodules|venv|wandb|mlruns|lightninglogs|workdirs"
+)
+_DERIVED = re.compile(
+    r"(?:masks|labels|thumbs|previews|segmentations?|trimaps|gt|groundtruth|annotations|thumbnails|visuali[sz]ations)\d*"
+)
 
 
 @lru_cache(maxsize=4096)
@@ -71,6 +78,20 @@ def only_holds_files(folder: str) -> bool:
     [True, True, True, False, False]
     """
     return bool(_CONTAINER.fullmatch(alphanumeric_key(folder)))
+
+
+def is_never_a_class(folder: str) -> bool:
+    """Whether a folder's name alone shows that a format or a tool made it.
+
+    >>> [is_never_a_class(name) for name in ("JPEGImages", "images", "lightning_logs", "masks", "photos")]
+    [True, True, True, False, False]
+    """
+    return bool(_NEVER_A_CLASS.fullmatch(alphanumeric_key(folder)))
+
+
+def may_hold_derived_images(folder: str) -> bool:
+    """Whether a folder is named as those are that hold a mask or a small copy of each image."""
+    return bool(_DERIVED.fullmatch(alphanumeric_key(folder)))
 
 
 def doubts_about(classes: Iterable[str]) -> Iterator[str]:

@@ -5,7 +5,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rcd_runtime.images.decoding import SIXTEEN_BITS, WHITE, Header, ImageSource, header_of, load_image, stored_values
+from rcd_runtime.images.decoding import (
+    SIXTEEN_BITS,
+    WHITE,
+    Header,
+    ImageSource,
+    alpha_histogram,
+    header_of,
+    load_image,
+    stored_values,
+)
 from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.threads import prefetched
 
@@ -18,6 +27,8 @@ LEAST_CONTRAST = 16
 RULE_KEYS = ("decoding", "levels", "backdrop")
 _BACKDROPS = {WHITE: "white", 0: "black", 128: "grey"}
 _HOT_PIXELS = 1e-4
+_SATURATED = 20
+"""A fourth band has at least this many other pixels for each one at its highest value."""
 _SIDE = 64
 
 
@@ -39,7 +50,13 @@ def choose_rule(images: Sequence[ImageSource]) -> ChosenRule:
                 f"Images of more than 8 bits ({len(deep)}) are stretched so that {low:g} is black and {high:g} is "
                 "white, which is the range that they use. The model stores this rule."
             )
-    if contrasts := _measured(_contrasts, transparent):
+    if _alpha_is_a_band([image for image, header in headers if header.is_transparent], rule.arguments):
+        rule.arguments["backdrop"] = None
+        rule.remarks.append(
+            "The images' alpha channel is hardly ever opaque, so it is taken for a fourth band, such as infrared, and "
+            "ignored. The model stores this rule."
+        )
+    elif contrasts := _measured(_contrasts, transparent):
         backdrop = list(_BACKDROPS)[(np.array(contrasts) <= LEAST_CONTRAST).sum(axis=0).argmin()]
         if backdrop != WHITE:
             rule.arguments["backdrop"] = backdrop
@@ -61,7 +78,19 @@ def is_blank(image: ImageSource, rule: Mapping[str, Any]) -> bool:
     return int(np.ptp(np.asarray(load_image(image, _SIDE, **rule)), axis=(0, 1)).max()) <= LEAST_CONTRAST
 
 
-def _measured(measure: Callable[[ImageSource], list[float]], images: Sequence[ImageSource]) -> list[list[float]]:
+def _alpha_is_a_band(images: Sequence[ImageSource], rule: Mapping[str, Any]) -> bool:
+    """Whether the alpha channel holds a measurement, and the picture lies in the colours alone."""
+    if not (histograms := _measured(alpha_histogram, images)):
+        return False
+    clear, *between, opaque = np.sum(histograms, axis=0)
+    # A sensor's band may saturate here and there, whereas a cut-out is opaque in most of what it shows.
+    if opaque and sum(between) < max(clear, _SATURATED * opaque):
+        return False
+    blank = _measured(lambda image: [is_blank(image, {**rule, "backdrop": None})], images)
+    return bool(blank and np.mean(blank) < 0.5)
+
+
+def _measured(measure: Callable[[ImageSource], list[Item]], images: Sequence[ImageSource]) -> list[list[Item]]:
     """The measures of some of the images. Those that cannot be read are named elsewhere."""
     results = prefetched(lambda image: attempt(measure, image), _some_of(images))
     return [result for result in results if result and not isinstance(result, RCDError)]

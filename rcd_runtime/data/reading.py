@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
-from rcd_runtime.data.class_folders import LAYOUT, list_data_folder, read_class_folders
+from rcd_runtime.data.class_folders import LAYOUT, list_data_folder, read_class_folders, tally_files
 from rcd_runtime.data.labels.assembly import Located, assemble, locate, refuse_idle_columns
 from rcd_runtime.data.labels.columns import Columns, columns_text, parse_columns, wants_class_folders
 from rcd_runtime.data.labels.formats import read_labels
@@ -19,8 +19,8 @@ from rcd_runtime.data.labels.locating import Locator
 from rcd_runtime.data.meanings import doubts_about, only_holds_files, part_within
 from rcd_runtime.data.names import is_one_to_one, loose_key
 from rcd_runtime.data.published import FINE_GRAINED, find_fine_grained
-from rcd_runtime.data.tally import Tally
-from rcd_runtime.scan import IMAGE_SUFFIXES, Listing
+from rcd_runtime.images.files import A_VIDEO, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from rcd_runtime.scan import Listing
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
@@ -29,6 +29,7 @@ Data = str | Path | Catalogue
 _REMEDY_BY_SUFFIX = {
     **dict.fromkeys((".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"), "an archive. Unpack it, and give the folder"),
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), 'a workbook. Save its sheet as "CSV UTF-8"'),
+    **dict.fromkeys(VIDEO_SUFFIXES, A_VIDEO),
     ".parquet": "a Parquet file. Save its images as files, and its labels as CSV",
     ".xml": "XML, which is not read. Export the labels as COCO, ImageNet or CSV",
 }
@@ -183,15 +184,11 @@ def _read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
 
 
 def _with_files_counted(catalogue: Catalogue, root: Path, listing: Listing, label_files: Iterable[Path]) -> Catalogue:
-    used = {*map(os.path.abspath, label_files), *(os.path.abspath(entry.path) for entry in catalogue.entries)}
-    tally, whole_root = Tally(str(root), "files", len(listing.images) + len(listing.other_files)), os.path.abspath(root)
-    for cause, paths in (
-        ("images without a label that is used", listing.images),
-        ("files that are neither images nor the labels that were read", listing.other_files),
-    ):
-        unused = [path for path in paths if os.path.normpath(os.path.join(whole_root, path)) not in used]
-        tally.used += len(paths) - len(unused)
-        tally.leave_out(cause, map(repr, unused), is_expected=True)
+    read = {*map(os.path.abspath, label_files), *(os.path.abspath(entry.path) for entry in catalogue.entries)}
+    whole_root, files = os.path.abspath(root), (*listing.images, *listing.other_files)
+    used = {path for path in files if os.path.normpath(os.path.join(whole_root, path)) in read}
+    tally, unused = tally_files(root, listing, used, {}), (repr(path) for path in listing.images if path not in used)
+    tally.leave_out("images without a label that is used", unused, is_expected=True)
     catalogue.account_for(tally)
     return catalogue
 

@@ -13,7 +13,7 @@ from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry, porta
 from rcd_runtime.data.names import group_by_loose_key, loose_key, match_names, portable, quoted
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.splits import Split
-from rcd_runtime.scan import list_folder
+from rcd_runtime.scan import images_under
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
 
@@ -131,7 +131,7 @@ def unknown_samples(folder: str | Path, id_prefix: str = f"background:{TRAIN}", 
     folder = os.path.expanduser(folder)
     if not os.path.isdir(folder):
         raise RCDError(f"There is no folder {folder}. Give a folder of images of no known class.")
-    images = list_folder(folder).images
+    images = images_under(folder)
     if not images:
         raise RCDError(f"{folder} holds no images. Give a folder of images of no known class.")
     names = [portable(image.partition("/")[0]) if "/" in image else UNKNOWN_NAME for image in images]

@@ -76,22 +76,22 @@ class PhotoRule:
         decoding: In revision 1, only JPEG files are reduced by 2, 4 or 8 before the resize. In 2 every image is, so
             that a photo gives the same pixels in any form, and a deep TIFF in which zero is white is turned around.
         levels: The values at which images of more than 8 bits are black, and just past white. The default is 16 bits.
-        backdrop: The grey level on which transparent images are laid.
+        backdrop: The grey level on which transparent images are laid. With None, their alpha channel is ignored.
     """
 
     short_side: int | None = None
     whole: bool = False
     decoding: int = 1
     levels: Sequence[float] | None = None
-    backdrop: int = WHITE
+    backdrop: int | None = WHITE
 
     def __post_init__(self) -> None:
         if self.short_side is not None and self.short_side < 1:
             raise RCDError(f"short_side must be at least 1; got {self.short_side}.")
         if self.decoding not in range(1, DECODING + 1):
             raise RCDError(f"decoding must be from 1 to {DECODING}; got {self.decoding!r}. Upgrade rcd_mm.")
-        if self.backdrop not in range(WHITE + 1):
-            raise RCDError(f"backdrop must be a grey level from 0 to {WHITE}; got {self.backdrop!r}.")
+        if self.backdrop is not None and self.backdrop not in range(WHITE + 1):
+            raise RCDError(f"backdrop must be a grey level from 0 to {WHITE}, or None; got {self.backdrop!r}.")
         match self.levels:
             case None:
                 pass
@@ -191,6 +191,15 @@ def stored_values(source: ImageSource) -> np.ndarray:
         held.enter_context(_budget.reserve(image))
         twin = _reopened(image) if _is_deep_colour(image) else None
         return _deep_colours(image, twin)[..., :3] if twin else np.asarray(image)
+
+
+def alpha_histogram(source: ImageSource) -> list[int]:
+    """How many pixels of the whole image have each of the 256 levels of opacity."""
+    source = source.image if isinstance(source, Crop) else source
+    with reading(_name(source)), ExitStack() as held:
+        image = _opened(detached(source), held)
+        held.enter_context(_budget.reserve(image))
+        return (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A").histogram()
 
 
 def _header(source: ImageSource) -> Header:
@@ -402,7 +411,7 @@ def to_eight_bits(values: np.ndarray, levels: Sequence[float]) -> np.ndarray:
 
 
 def to_rgb(
-    image: Image.Image, levels: Sequence[float] | None = None, backdrop: int = WHITE, negative: bool = False
+    image: Image.Image, levels: Sequence[float] | None = None, backdrop: int | None = WHITE, negative: bool = False
 ) -> Image.Image:
     """Convert strip by strip, which needs no full-size copy besides the result."""
     if image.mode == "RGB" and not image.has_transparency_data:
@@ -415,7 +424,9 @@ def to_rgb(
             grey = _grey_levels(np.asarray(strip), levels)
             strip = Image.fromarray(WHITE - grey if negative else grey)
         if strip.has_transparency_data:
-            strip = Image.alpha_composite(Image.new("RGBA", strip.size, (backdrop,) * 3), strip.convert("RGBA"))
+            strip = strip.convert("RGBA")
+            if backdrop is not None:
+                strip = Image.alpha_composite(Image.new("RGBA", strip.size, (backdrop,) * 3), strip)
         converted.paste(strip.convert("RGB"), (0, top))
     return converted
 

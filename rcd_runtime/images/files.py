@@ -23,6 +23,17 @@ Fact = TypeVar("Fact")
 
 # Not all that Pillow opens: for some formats, such as EPS, it runs another program on the file.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF", "BMP", "GIF", "PPM", "JPEG2000")
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".webp", ".gif", ".bmp"),
+    *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".ppm", ".pgm", ".pbm"),
+}
+VIDEO_SUFFIXES = {
+    *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".asf"),
+    *(".mpg", ".mpeg", ".mts", ".m2ts", ".3gp", ".flv", ".ogv", ".h264"),
+}
+A_VIDEO = "a video, and videos are not read; save its frames as images"
+# MP4 and QuickTime, AVI, and Matroska or WebM.
+_VIDEO_START = re.compile(rb"(?s).{4}ftyp(iso|mp4|avc|qt|M4V|3g)|RIFF.{4}AVI |\x1a\x45\xdf\xa3")
 _SECONDS_TO_SETTLE = 3
 
 register_heif_opener()
@@ -32,6 +43,10 @@ _JPEG_END = b"\xff\xd9"
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _BETWEEN_SCANS = (b"\xff\xc4", b"\xff\xda", b"\xff\xdd")
 _FILLERS = (b"", b"\x5a\xa5\x3c" * 32)
+
+
+def suffix_of(path: str | Path) -> str:
+    return os.path.splitext(path)[1].lower()
 
 
 def file_version(status: os.stat_result) -> tuple[int, ...]:
@@ -102,6 +117,8 @@ def reading(name: object) -> Iterator[None]:
 def open_file(path: str | Path) -> IO[bytes]:
     """Open a plain file, or a pipe from the shell. Any other pipe or device could keep us waiting for ever."""
     mode = os.stat(path).st_mode
+    if suffix_of(path) in VIDEO_SUFFIXES:
+        raise ValueError(f"it is {A_VIDEO}")
     if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
         return open(path, "rb")
     if is_descriptor(path):
@@ -126,7 +143,7 @@ def identify(file: IO[bytes]) -> Image.Image:
             file.seek(0)
             with suppress(SyntaxError, IndexError, TypeError, struct.error):
                 return opener(file, "")
-    raise UnidentifiedImageError
+    raise ValueError(f"it is {A_VIDEO}") if _VIDEO_START.match(start) else UnidentifiedImageError
 
 
 def _cause(error: Exception) -> str:

@@ -15,7 +15,7 @@ def test_folders_that_link_to_each_other_give_each_file_once_in_its_own_class(tm
     assert len(find_images([tmp_path / "a"])) == 7
     catalogue = read_data(tmp_path)
     assert [(entry.id, entry.label) for entry in catalogue.entries] == [(f"{name}/0.png", name) for name in names]
-    assert "Skipped links to folders that are listed already (42)" in catalogue.notes[0]
+    assert "Left out links to folders that are listed already (42)" in catalogue.notes[0]
 
 
 def test_a_part_that_is_a_link_to_another_part_is_listed(tmp_path):

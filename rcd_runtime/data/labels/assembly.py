@@ -231,7 +231,8 @@ def _names_by_folder(entries: list[Entry]) -> dict[str, str]:
     all_names = [names.get(number, number) for number in numbers]
     if any(map(only_holds_files, names.values())):
         return {}
-    return names if len(names) > 1 and len(set(all_names)) == len(numbers) and set(all_names) != numbers else {}
+    renames = any(number != name for number, name in names.items())
+    return names if len(names) > 1 and len(set(all_names)) == len(numbers) and renames else {}
 
 
 def _with_boxes(ids: list[str], entries: list[Entry]) -> tuple[list[str], list[Entry]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rcd_runtime.data.labels.label_file import Cause, LabelFile, Labels, Row, Trust, field_names
 from rcd_runtime.data.names import alphanumeric_key
-from rcd_runtime.scan import IMAGE_SUFFIXES
+from rcd_runtime.images.files import IMAGE_SUFFIXES
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 

@@ -55,7 +55,8 @@ def test_only_images_that_will_be_used_are_decoded(data):
 @pytest.mark.parametrize(
     ("change", "warning"),
     [
-        (lambda data: write_lines(data / "train/cat/a.mov", ["video"]), "supported format (1): 'train/cat/a.mov'"),
+        (lambda data: write_lines(data / "train/cat/a.pdf", ["text"]), "supported format (1): 'train/cat/a.pdf'"),
+        (lambda data: write_lines(data / "train/cat/a.mov", ["video"]), "which are not read (1): 'train/cat/a.mov'"),
         (lambda data: write_image(data / "train/stray.png"), "outside the class folders (1): 'train/stray.png'"),
         (lambda data: (data / "train/emu").mkdir(), "hold no images (1): 'train/emu'"),
         (lambda data: write_folders(data, {"train/emu": 1}), "single training image will often be rejected (1): 'emu'"),

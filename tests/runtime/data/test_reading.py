@@ -128,7 +128,7 @@ DOUBTFUL = {
     "folders that are not labelled": (
         images("{c}/{n}.jpg", "no_label/{n}.jpg", "_Unlabeled/{n}.jpg", "to be sorted/{n}.jpg"),
         PETS,
-        "not labelled (3)",
+        "not labelled (18)",
     ),
     "a folder that may be unlabelled": (images("{c}/{n}.jpg", "TODO/0.jpg"), PETS | {"train/TODO": 1}, "is missing"),
     "labels that are none": (with_labels("label", "cat", "", "Unlabeled"), {"train/cat": 1}, "without a label"),
@@ -164,7 +164,7 @@ DOUBTFUL = {
         NUMBERS,
         "Meta.csv",
     ),
-    "images and masks": (images("images/{n}.jpg", "masks/{n}.png"), {"train/images": 6, "train/masks": 6}, "only hold"),
+    "folders that may only hold files": (images("set{k}/{n}.jpg"), {"train/set0": 3, "train/set1": 3}, "only hold"),
     "doubled folders and an unusual label column": (
         {"train.csv": table("id,has_cactus", "a{n}.jpg,{k}"), **images("train/train/a{n}.jpg", "test/test/b{n}.jpg")},
         NUMBERS,
