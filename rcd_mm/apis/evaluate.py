@@ -156,7 +156,7 @@ def _describe(model: OpenSetClassifier, samples: list[Sample]) -> None:
             f"{quoted(sample.id for sample in both)}. Take them out of one of the two."
         )
     decision = model.decision
-    held_out = decision.calibration.held_out_images if decision.is_exact else None
+    held_out = decision.calibration.held_out_images if decision.is_held_out else None
     uses = {"the model was trained on": model.provenance.training_images, "set the model's threshold": held_out}
     for use, keys in uses.items():
         if seen := len(among(keys, samples)):

@@ -1,22 +1,17 @@
 """From a user's photos to a calibrated model that says how good it is."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, FINETUNED_SCORE, FitOptions
+from rcd_mm.apis.compared_fit import ComparedFit, Fit
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, FitOptions
 from rcd_mm.apis.kernel_fit import KernelFit
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
-from rcd_mm.features.predictor import keys_of
-from rcd_mm.fitting.assessment import assessment_of
-from rcd_mm.fitting.frozen_checks import frozen_accuracy
-from rcd_mm.fitting.origin import describe_images, refuse_another_fit
+from rcd_mm.fitting.origin import refuse_another_fit
 from rcd_mm.fitting.saving import save_fitted
 from rcd_mm.fitting.training_data import TrainingData
 from rcd_mm.store.model_files import holds_model, writing_model
@@ -26,8 +21,6 @@ from rcd_mm.store.unfinished_fit import UnfinishedFit
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.utils.progress import log
-
-_BACKBONE_KEYS = ("model.backbone.", "model.data_preprocessor.")
 
 
 def fit(
@@ -66,7 +59,7 @@ def fit(
         backbone: A model of timm or transformers, or several, which the kernel method joins.
         weights: A file with the backbone's weights, or "none" for random ones. By default they are downloaded.
         finetune: Whether to train the backbone too. Without a `method`, the default model is saved instead unless the
-            network is right on more of the held-out photos.
+            network is clearly better on the held-out photos.
         image_size: In pixels. By default it is the backbone's own, or 224.
         epochs: How long a network trains. The kernel method refuses it.
         score: How to tell known from unknown. By default it is the method's.
@@ -97,11 +90,6 @@ def fit(
         chose_rcd = finetune or cfg_options or epochs is not None or score is not None
         if is_format_1 or (resume and chose_rcd and unfinished.began_with("name='rcd'")):
             method = method or "rcd"
-        keeps_better = finetune and not method
-        names_score = score is not None or any(key.startswith("model.score") for key in cfg_options or ())
-        # That score learns from the photos of no class, which `reject` needs unseen.
-        if keeps_better and not names_score and reject is None:
-            score = FINETUNED_SCORE
         options = FitOptions(
             method=method or (FINETUNED_METHOD if finetune else DEFAULT_METHOD),
             backbone=backbone,
@@ -118,65 +106,27 @@ def fit(
             keep_all=keep_all,
             flip=flip,
             reject=reject,
+            keeps_better=finetune and not method,
         )
         photos = TrainingData.checked(catalogue if is_format_1 else catalogue.with_copies_grouped(), split, background)
 
-        job: KernelFit | NetworkFit
+        job: Fit
         if options.trains_network:
-            flipped_so_far = unfinished.began_with("Flip'") if resume else None
-            job = NetworkFit(options, photos, target, is_format_1, flipped_so_far=flipped_so_far)
+            job = NetworkFit(options, photos, target, is_format_1, resumed=unfinished if resume else None)
+            compared = ComparedFit(job, options, photos, target)
         else:
-            job = KernelFit(options, photos, target)
-        rival = KernelFit(_frozen(options), photos, target) if keeps_better else None
+            job, compared = KernelFit(options, photos, target), None
         if holds_model(out) and not overwrite and not unfinished.was_started(job.request):
-            record = load_model(out)[1].record
-            job = rival if rival and record["frozen"] and record.get("choice") == _choice(job) else job
+            job = compared.kept_in(load_model(out)[1].record) if compared else job
             refuse_another_fit(out, job.predictor.model, job.partition, options.targets, job.origin)
             log.info(f"{out} already holds the finished model.")
             return Model(out, device)
         if job.head:
             job.head.warn_of_findings()
         with unfinished.workplace(job.request, is_format_1) as work_dir:
-            kept, files, remarks = _finish_and_compare(job, rival, work_dir, resume)
-            origin = kept.origin
-            if rival:
-                origin = replace(origin, record=origin.record | {"choice": _choice(job)})
-            save_fitted(kept.predictor, kept.head, kept.partition.held_out, out, origin, files, closing=remarks)
+            if compared:
+                job, origin, files = compared.finish(work_dir, resume)
+            else:
+                files, origin = job.finish(work_dir, resume), job.origin
+            save_fitted(job.predictor, job.head, job.partition.held_out, out, origin, files)
         return Model(out, device)
-
-
-def _frozen(options: FitOptions) -> FitOptions:
-    """The options of the default model on the same backbone."""
-    shared = {key: value for key, value in options.cfg_options.items() if key.startswith(_BACKBONE_KEYS)}
-    return replace(options, method=DEFAULT_METHOD, finetune=False, epochs=None, score=None, cfg_options=shared)
-
-
-def _choice(network: KernelFit | NetworkFit) -> dict[str, str]:
-    """For the record: the network that was set against the default model, and the photos that chose."""
-    recipe = hashlib.sha256(json.dumps(network.origin.recipe, sort_keys=True).encode()).hexdigest()[:8]
-    return {"network": recipe, "photos": describe_images(keys_of(network.partition.held_out))}
-
-
-def _finish_and_compare(
-    job: KernelFit | NetworkFit, rival: KernelFit | None, work_dir: Path, resume: bool
-) -> tuple[KernelFit | NetworkFit, dict[str, bytes], list[str]]:
-    """The fit to save, its files, and how a network compares with the frozen head. A `rival` wins a tie."""
-    frozen, held_out = rival or job, job.partition.held_out
-    if rival and not held_out:
-        log.warning("The photos are too few to hold any out and test a network, so the backbone was not trained.")
-        return rival, rival.finish(work_dir, resume), []
-    if isinstance(job, KernelFit) or not (frozen.head and held_out):
-        return job, job.finish(work_dir, resume), []
-    before = frozen_accuracy(frozen.head, frozen.predictor, held_out)
-    files, assessment = job.finish(work_dir, resume), assessment_of(job.predictor.model)
-    after = (assessment and assessment.accuracy) or 0.0
-    figures = (
-        f"On the same {len(held_out):,} held-out photos, the trained network names the right class for {after:.1%}, "
-        f"and the kernel head on the frozen backbone for {before:.1%}."
-    )
-    if rival and after <= before:
-        log.warning("Fine-tuning did not beat the frozen backbone, so the default model is saved in its place.")
-        return rival, rival.finish(work_dir, resume), [f"{figures} So the kernel head was kept, and fitted as usual."]
-    if after < before:
-        figures += " `rcd fit` without --method gives that head."
-    return job, files, [f"{figures} So the network was kept." if rival else figures]

@@ -46,6 +46,8 @@ class FitOptions:
     keep_all: bool = False
     flip: bool = True
     reject: float | None = None
+    keeps_better: bool = False
+    """Whether no method was named for a network, so that the default model may be saved in its place."""
 
     def __post_init__(self) -> None:
         if self.resize not in RESIZES:
@@ -58,6 +60,10 @@ class FitOptions:
     @property
     def targets(self) -> CalibrationTargets:
         return CalibrationTargets().changed(self.accept, self.max_error, self.reject)
+
+    @property
+    def names_score(self) -> bool:
+        return self.score is not None or any(key.startswith("model.score") for key in self.cfg_options)
 
     @cached_property
     def trains_network(self) -> bool:

@@ -10,13 +10,14 @@ from mmengine.runner.checkpoint import load_state_dict
 from mmpretrain.registry import HOOKS
 
 from rcd_mm.apis import configs
-from rcd_mm.apis.fit_options import FitOptions
+from rcd_mm.apis.fit_options import FINETUNED_SCORE, FitOptions
 from rcd_mm.apis.runs import choose_checkpoint, prepared
 from rcd_mm.engine.hooks.calibration import CalibrationHook
 from rcd_mm.engine.run_state import RunData, RunState, check_mixing
 from rcd_mm.engine.runner import open_runner
 from rcd_mm.engine.settings import inference_pipeline, model_config, origin_of
 from rcd_mm.features.predictor import Predictor
+from rcd_mm.features.table import FeatureTable
 from rcd_mm.fitting.calibration import with_unknowns
 from rcd_mm.fitting.frozen_checks import why_not_flip
 from rcd_mm.fitting.head import FittedHead
@@ -27,24 +28,28 @@ from rcd_mm.osr.scores import build_score
 from rcd_mm.store.checkpoints import check_weights_fit, read_checkpoint
 from rcd_mm.store.description import Origin
 from rcd_mm.store.model_folder import FIT_CONFIG_FILE, FIT_LOG_FILE
-from rcd_runtime.data.samples import Partition
+from rcd_mm.store.unfinished_fit import UnfinishedFit
+from rcd_runtime.data.samples import Partition, Sample
 from rcd_runtime.data.selection import FIT_HOLDOUT, Selection
+from rcd_runtime.utils.levels import images_needed
 from rcd_runtime.utils.progress import log
 
 # At the rate that suits a ResNet, a network without BatchNorm forgets its pretraining.
 _BACKBONE_RATE_WITHOUT_BATCH_NORM = 0.003
+_STUDY_RATE, _STUDY_BATCH = 0.1, 32
 _LEAST_STEPS_AN_EPOCH = 8
 _LEAST_BATCH_FOR_BATCH_NORM = 4
 _LARGEST_GROUP_IN_HOLDOUTS = 1.75
 """A group of twice the hold-out's size is never drawn, so a class of such groups would have no held-out photo."""
 _LARGER_HOLDOUTS = (0.25, 0.3, 0.35, 0.4)
+_NEGATIVES_HELD_OUT = 1 / 3
 
 
 class NetworkFit:
     """Making it builds the config and the network and audits the photos. `finish` trains and calibrates.
 
     A run of format 1 goes on as it began, with no audit, photo rule or negatives from its own data.
-    `flipped_so_far` says whether the run that is being resumed mirrors its photos.
+    One that is `resumed` mirrors its photos, and holds out photos of no class, only if it began so.
     """
 
     def __init__(
@@ -54,8 +59,9 @@ class NetworkFit:
         device: torch.device,
         is_format_1: bool = False,
         audits: bool = True,
-        flipped_so_far: bool | None = None,
+        resumed: UnfinishedFit | None = None,
     ) -> None:
+        flipped_so_far = resumed.began_with("Flip'") if resumed else None
         data, given = replace(data, photo_rule={}) if is_format_1 else data, data.partition()
         self.cfg = cfg = _config(options, data, given, not is_format_1 and bool(data.selection().background()))
         self._device, dataset = device, cfg.train_dataloader.dataset
@@ -70,8 +76,18 @@ class NetworkFit:
         self.predictor = Predictor(model.to(device))
 
         # The data set's arguments name the photos and groups, so that the saved config trains the same model alone.
-        usable = set(usable_negatives(given, model.pipeline) if cfg.method.get("extra_data") else given.background)
-        left_out = [sample.id for sample in given.background if sample not in usable]
+        self.unknowns = usable_negatives(given, model.pipeline)
+        """The photos of no class that nothing learns from."""
+        left_out = []
+        if cfg.method.get("extra_data"):
+            usable = self.unknowns
+            self.unknowns = [] if is_format_1 else _negatives_to_hold_out(self.predictor, usable, options.reject)
+            if self.unknowns and resumed and resumed.began_with(repr(self.unknowns[0].id)) is False:
+                self.unknowns = []
+            learnt = set(usable).difference(self.unknowns)
+            left_out = [sample.id for sample in given.background if sample not in learnt]
+            if self.unknowns:
+                log.info(f"{len(self.unknowns):,} of the photos of no class are held out, to measure the rejection.")
         self.head: FittedHead | None = None
         if audits and not is_format_1:
             self.head = FittedHead(self.predictor, given.training, options.keep_all)
@@ -89,8 +105,7 @@ class NetworkFit:
         self._state = RunState(RunData(cfg, data.catalogue), saves_model=False, predictor=self.predictor)
         self.partition = self._state.data.partition
         self._is_in_memory, self._reject = bool(data.catalogue.images), options.reject
-        self._unknowns = [] if self.partition.background else usable_negatives(given, model.pipeline)
-        options.targets.check_unknowns(len(self._unknowns))
+        options.targets.check_unknowns(len(self.unknowns))
 
     @property
     def origin(self) -> Origin:
@@ -107,8 +122,8 @@ class NetworkFit:
             with open_runner(cfg, self._state, quiet=True) as runner:
                 runner.train()
         model = self.predictor.model
-        if self._unknowns and model.decision.threshold:
-            model.decision = with_unknowns(self.predictor, self._unknowns)
+        if self.unknowns and model.decision.threshold:
+            model.decision = with_unknowns(self.predictor, self.unknowns)
             if self._reject is not None:
                 model.decision = retarget(model.decision, model.decision.targets.changed(None, None, self._reject))
         files = {FIT_LOG_FILE: b"".join(path.read_bytes() for path in sorted(work_dir.glob("*/*.log")))}
@@ -142,10 +157,18 @@ def _config(options: FitOptions, data: TrainingData, given: Partition, has_own_n
     dataset = cfg.train_dataloader.dataset
     if data.left_out:
         dataset.exclude = list(data.left_out)
+    # That score learns from photos of no class, and `reject` is the surer for having all of them unseen.
+    if options.keeps_better and not options.names_score and options.reject is None:
+        cfg.model.score = FINETUNED_SCORE
     if sources := [source for source in (has_own_negatives, data.background) if source]:
         _use_negatives(cfg, options, sources)
     training, _ = data.selection().train_and_holdout(dataset.holdout, options.seed)
     limit_batch_size(cfg, len(training) + (len(given.background) if dataset.get("background") else 0))
+    if options.keeps_better and backbone.config["pretrained"] and backbone.has_batch_norm:
+        # The study in docs/results.md tried only a ResNet in full batches. Smaller ones keep the recipe's lower rate.
+        cfg.train_cfg.fit_head = True
+        if cfg.train_dataloader.batch_size >= _STUDY_BATCH:
+            cfg.optim_wrapper.optimizer.lr = _STUDY_RATE
     options.shape_model(cfg)
     # Last, since the options may have replaced the list of hooks.
     stated = {name: value for name in ("accept", "max_error") if (value := getattr(options, name)) is not None}
@@ -165,6 +188,21 @@ def _use_negatives(cfg: Config, options: FitOptions, sources: list) -> None:
             f"The method {cfg.method.get('name')} with the score {score.name} cannot learn from photos of no "
             "class, so they only measure its rejection. The default method can, and so can --score kernel."
         )
+
+
+def _negatives_to_hold_out(predictor: Predictor, negatives: list[Sample], reject: float | None) -> list[Sample]:
+    """Whole groups of the photos of no class: about a third, or as many as `reject` needs. One group always stays."""
+    if not negatives:
+        return []
+    members = defaultdict(list)
+    for sample, group in zip(negatives, FeatureTable.of(predictor, negatives).groups.tolist(), strict=True):
+        members[group].append(sample)
+    needed, held_out = images_needed(reject) if reject else 0, list[Sample]()
+    # Small groups come first, for the most kinds. A key is a digest, so among equals the draw is fair.
+    for photos in sorted(members.values(), key=lambda photos: (len(photos), min(map(Sample.key, photos))))[:-1]:
+        if len(held_out) < needed or len(held_out) + len(photos) / 2 < _NEGATIVES_HELD_OUT * len(negatives):
+            held_out += photos
+    return held_out
 
 
 def _calibration_hook(cfg: Config) -> dict:

@@ -135,7 +135,7 @@ def update(
         head.warn_of_findings(only=given)
         save_fitted(predictor, head, held_out, folder, updated_origin(description, head.partition))
 
-        needs_calibration = old.is_exact and not held_out
+        needs_calibration = old.is_held_out and not held_out
         if needs_calibration:
             log.warning(
                 "The old model was calibrated on photos that it had not trained on, and that does not carry over: the "

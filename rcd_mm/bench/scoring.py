@@ -158,6 +158,6 @@ class _Scorer:
             answers = Answers.from_logits(score(held_out), held_out.logits)
             return decide(score, CalibrationScores.from_answers(answers, rows, labels, rows), targets, exact=True)
         training = self.parts[TRAINING]
-        in_turn = [] if threshold.exact else [sample for sample in training if sample.label != UNKNOWN]
+        in_turn = [] if threshold.is_held_out else [sample for sample in training if sample.label != UNKNOWN]
         photos = self.parts[HELD_OUT], in_turn, training
         return calibrate_scores(self.predictor, [score], targets, *photos, seed=seed, skip_failures=True)[0]

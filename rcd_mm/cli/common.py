@@ -14,7 +14,6 @@ from mmengine.config import Config, DictAction
 from rcd_mm.apis import configs
 from rcd_mm.apis.model import Model
 from rcd_mm.evaluation.summary import metrics_table
-from rcd_mm.fitting.origin import describe_images
 from rcd_mm.osr.calibration import retarget
 from rcd_mm.osr.decision import CalibrationTargets, Decision
 from rcd_mm.osr.thresholds import Threshold, accept_range
@@ -123,13 +122,11 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 def print_decision(model: Model) -> None:
     """Say what the model's threshold and any cap on errors guarantee."""
     decision = model.classifier.decision
-    photos = describe_images(decision.calibration.held_out_images)
-    chose_model = model.description.record.get("choice", {}).get("photos") == photos
     is_set_to_reject = decision.threshold and decision.targets.reject
-    print_wrapped(_cost(decision) if is_set_to_reject else describe_threshold(model.threshold, chose_model))
+    print_wrapped(_cost(decision) if is_set_to_reject else describe_threshold(model.threshold))
     if cap := model.error_cap:
         approximate = " It is approximate, since the same photos also shaped the model or its confidence."
-        note = "" if cap.exact and not chose_model else approximate
+        note = "" if cap.exact else approximate
         print_wrapped(
             f"With 90% confidence, at most {cap.max_error * 100:g}% of the answers for photos of known classes are "
             f"wrong. That rests on {cap.groups:,} groups of photos, each counted once, and says nothing of unknown "
@@ -155,13 +152,13 @@ def _cost(decision: Decision) -> str:
     )
 
 
-def describe_threshold(threshold: Threshold | None, chose_model: bool = False) -> str:
-    """What the threshold promises. `chose_model` says that its photos also chose between two models."""
+def describe_threshold(threshold: Threshold | None) -> str:
+    """What the threshold promises."""
     if threshold is None:
         return (
             "No photo could set a threshold, so the model has no threshold and accepts everything. Run `rcd calibrate`."
         )
-    if not threshold.exact:
+    if not threshold.is_held_out:
         return (
             f"The threshold is set to accept {threshold.level * 100:g}% of future photos of the known classes, if they "
             f"resemble these {threshold.images:,}. Each was scored with its near-duplicates left out, so this is an "
@@ -169,8 +166,9 @@ def describe_threshold(threshold: Threshold | None, chose_model: bool = False) -
         )
     level, (low, high) = f"{threshold.level * 100:g}%", accept_range(threshold)
     kind = ": an exact guarantee" if threshold.rule == "conformal" else ""
-    if chose_model:
-        kind = ". They also chose this model from two, so that is approximate until `rcd calibrate` on new photos"
+    if threshold.also_chose:
+        kind = f". They also chose the {threshold.also_chose}, so that is approximate"
+        kind += " until `rcd calibrate` on new photos" if threshold.also_chose == "model" else ""
     if threshold.rule == "conformal":
         claim = f"On average, a threshold set this way accepts at least {level} of future photos of the known classes"
     else:

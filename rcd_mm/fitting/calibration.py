@@ -12,7 +12,7 @@ from rcd_mm.features.table import FeatureTable
 from rcd_mm.fitting.head import FittedHead, kernel_head_of
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.calibration import decide, fit_confidence
-from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision, Provenance
+from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision
 from rcd_mm.osr.outputs import LinearLayer, Outputs
 from rcd_mm.osr.scores import FitData, Score, build_score
 from rcd_runtime.data.samples import Partition, Sample
@@ -44,8 +44,12 @@ def calibrate_model(
         left_out_in_turn = partition.training if head and not partition.held_out else []
     absent_scores, absent_labels = head.class_left_out() if head else (None, None)
     negatives = keys_of(partition.background) if partition.background else None
-    model.provenance = Provenance(
-        keys_of(partition.training), model.provenance.stray_images, absent_scores, absent_labels, negatives
+    model.provenance = replace(
+        model.provenance,
+        training_images=keys_of(partition.training),
+        absent_scores=absent_scores,
+        absent_labels=absent_labels,
+        negative_images=negatives,
     )
     if not (partition.held_out or head):
         model.decision = Decision(scores[0], targets=replace(targets, strict=False))
@@ -85,42 +89,44 @@ def calibrate_scores(
             no head either, the model's own score keeps those that it has.
     """
     parts = [held_out_scores(predictor, scores, held_out)] if held_out else []
+    has_closed_form = head and all(score.needs_head_score for score in scores)
+    in_folds = partial(_scores_in_folds, predictor, scores, training, seed, skip_failures)
     if left_out_in_turn:
-        if head and all(score.needs_head_score for score in scores):
-            own = {score.name: head.calibration_scores() for score in scores}
-        else:
-            own = _scores_in_folds(predictor, scores, training, seed, skip_failures)
+        own = {score.name: head.calibration_scores() for score in scores} if head and has_closed_form else in_folds()
         parts.append({name: each.of_photos(keys_of(left_out_in_turn)) for name, each in own.items()})
+    negatives = {}
+    if unknowns:
+        negatives = held_out_scores(predictor, scores, unknowns)
+    elif (head or left_out_in_turn) and not has_closed_form and UNKNOWN in labels_of(training):
+        negatives = in_folds(of_negatives=True)
     present = predictor.model.decision
     parts += [{present.score.name: kept}] if kept else []
-    exact = not left_out_in_turn and (not kept or present.is_exact)
+    exact = not left_out_in_turn and (not kept or present.is_held_out)
     confidence = _from_other_photos(present, held_out, head) if exact and targets.max_error and not kept else None
 
-    def gathered(score: Score) -> CalibrationScores:
-        known = CalibrationScores.joined([part[score.name] for part in parts])
-        if unknowns:
-            return known.with_unknowns_of(_unknown_scores(predictor, score, unknowns))
-        if head and score.needs_head_score:
-            return known.with_unknowns_of(head.calibration_scores())
-        return known.with_unknowns_of(present.calibration) if score is present.score else known
+    def decided(score: Score) -> Decision:
+        rows = CalibrationScores.joined([part[score.name] for part in parts])
+        if score.name in negatives:
+            rows = rows.with_unknowns_of(_as_unknown(negatives[score.name]))
+        elif head and score.needs_head_score:
+            rows = rows.with_unknowns_of(head.calibration_scores())
+        elif score is present.score:
+            rows = rows.with_unknowns_of(present.calibration)
+        return decide(score, rows, targets, exact, confidence, predictor.model.provenance.was_chosen_by(rows))
 
-    return [
-        decide(score, gathered(score), targets, exact, confidence)
-        if all(score.name in part for part in parts)
-        else Decision(score)
-        for score in scores
-    ]
+    return [decided(score) if all(score.name in part for part in parts) else Decision(score) for score in scores]
 
 
 def with_unknowns(predictor: Predictor, unknowns: Sequence[Sample]) -> Decision:
     """The model's decision, measured on these photos of no class if there are any. They must have fitted nothing."""
     present = predictor.model.decision
-    measured = _unknown_scores(predictor, present.score, unknowns) if unknowns else present.calibration
-    return replace(present, calibration=present.calibration.with_unknowns_of(measured))
+    if not unknowns:
+        return present
+    (rows,) = held_out_scores(predictor, [present.score], unknowns).values()
+    return replace(present, calibration=present.calibration.with_unknowns_of(_as_unknown(rows)))
 
 
-def _unknown_scores(predictor: Predictor, score: Score, unknowns: Sequence[Sample]) -> CalibrationScores:
-    rows = held_out_scores(predictor, [score], unknowns)[score.name]
+def _as_unknown(rows: CalibrationScores) -> CalibrationScores:
     scores = rows.held_out_scores
     return CalibrationScores(unknown_scores=scores, unknown_scores_alone=scores, unknown_groups=rows.groups)
 
@@ -192,12 +198,25 @@ def held_out_scores(
     return {score.name: CalibrationScores.from_answers(each, *photos) for score, each in answers}
 
 
+def _folds_of_negatives(table: FeatureTable) -> list[Tensor]:
+    is_negative = table.labels == UNKNOWN
+    # The keys order the groups in the same way wherever the files lie.
+    groups = torch.tensor([*dict.fromkeys(table.groups[is_negative][table.keys[is_negative].argsort()].tolist())])
+    return [is_negative & torch.isin(table.groups, groups[fold::FOLDS]) for fold in range(min(FOLDS, len(groups)))]
+
+
 def _scores_in_folds(
-    predictor: Predictor, scores: Sequence[Score], training: Sequence[Sample], seed: int, skip_failures: bool
+    predictor: Predictor,
+    scores: Sequence[Score],
+    training: Sequence[Sample],
+    seed: int,
+    skip_failures: bool,
+    of_negatives: bool = False,
 ) -> dict[str, CalibrationScores]:
-    """The answers for a kernel head's own photos, each from a head and a copy of the score fitted without its fold."""
+    """The answers for a kernel head's photos or negatives, each from a head and a score fitted without its fold."""
     head, table = kernel_head_of(predictor.model), FeatureTable.of(predictor, training)
-    whole, folds, parts = head.solution(), table.folds(FOLDS), {score.name: list[Answers]() for score in scores}
+    whole, parts = head.solution(), {score.name: list[Answers]() for score in scores}
+    folds = _folds_of_negatives(table) if of_negatives else table.folds(FOLDS)
     try:
         for is_asked in track(folds, "Fitting in folds"):
             rest, asked = ([training[row] for row in rows.nonzero().flatten()] for rows in (~is_asked, is_asked))

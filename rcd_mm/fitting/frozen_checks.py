@@ -1,13 +1,11 @@
 """What the kernel head on the frozen backbone can tell a fit that trains a network."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 
-from rcd_mm.features.predictor import Predictor, keys_of, labels_of
-from rcd_mm.fitting.head import FittedHead, kernel_estimator
-from rcd_runtime.data.samples import Sample
+from rcd_mm.features.predictor import Predictor
+from rcd_mm.fitting.calibration import fit_scores
+from rcd_mm.fitting.head import FittedHead, kernel_estimator, kernel_head_of
+from rcd_runtime.data.samples import Partition
 
 _FOLDS = 4
 _MIRRORED_A_CLASS = 20
@@ -16,11 +14,11 @@ _MOST_TAKEN_FOR_ONE_CLASS = 0.4
 _LEAST_PHOTOS_TAKEN = 3
 
 
-def frozen_accuracy(head: FittedHead, predictor: Predictor, held_out: Sequence[Sample]) -> float:
-    """The head's accuracy on these photos, once it is fitted without them. The backbone must be untrained still."""
-    is_asked = torch.isin(head.table.keys, keys_of(held_out))
-    closest = _closest_without(head, is_asked, predictor.vectors(held_out, cached=True))
-    return int((closest == labels_of(held_out)).sum()) / len(held_out)
+def fit_for_comparison(predictor: Predictor, partition: Partition) -> None:
+    """Fit a kernel model and its score to just the photos that a network learns from."""
+    photos, head = [*partition.training, *partition.background], kernel_head_of(predictor.model)
+    head.adopt(FittedHead(predictor, photos, options=head.options).estimator.state_)
+    fit_scores(predictor, [predictor.model.decision.score], photos)
 
 
 def why_not_flip(head: FittedHead, predictor: Predictor) -> str | None:
@@ -38,7 +36,8 @@ def why_not_flip(head: FittedHead, predictor: Predictor) -> str | None:
         labels = table.labels[rows]
         rows = torch.cat([rows[labels == label][: _MIRRORED_A_CLASS // len(folds)] for label in labels.unique()])
         vectors = predictor.cache.vectors([head.kept[row] for row in rows], mirroring)[:, 0]
-        pairs.append(torch.stack([table.labels[rows], _closest_without(head, is_asked, vectors)], dim=1))
+        estimator = kernel_estimator({}).fit(table.vectors[~is_asked], table.labels[~is_asked])
+        pairs.append(torch.stack([table.labels[rows], torch.from_numpy(estimator.predict(vectors))], dim=1))
     asked = torch.cat(pairs)
     photos = asked[:, 0].bincount(minlength=count).tolist()
     mistakes, times = asked[asked[:, 0] != asked[:, 1]].unique(dim=0, return_counts=True)
@@ -47,9 +46,3 @@ def why_not_flip(head: FittedHead, predictor: Predictor) -> str | None:
             own, twin = head.classes[label], head.classes[other]
             return f"{taken} of {photos[label]} mirrored photos of {own!r} look like {twin!r}"
     return None
-
-
-def _closest_without(head: FittedHead, left_out: Tensor, vectors: Tensor) -> Tensor:
-    """The vectors' closest classes, by the same head without the rows `left_out`."""
-    estimator = kernel_estimator({}).fit(head.table.vectors[~left_out], head.table.labels[~left_out])
-    return torch.from_numpy(estimator.predict(vectors))

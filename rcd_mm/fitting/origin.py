@@ -80,6 +80,7 @@ def updated_origin(old: ModelDescription, partition: Partition) -> Origin:
     """The origin of a model that `update` has made."""
     method = old.record["method"] | ({"extra_data": True} if partition.background else {})
     record = old.record | {"method": method, "updated_from": old.id}
+    record.pop("comparison", None)  # It was of other photos and classes.
     return Origin(old.model, record, (old.recipe or {}) | _data_settings(partition))
 
 

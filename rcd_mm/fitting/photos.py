@@ -134,8 +134,8 @@ class KnownPhotos:
 
     def _of_the_threshold(self) -> CalibrationPhotos:
         samples = among(self._calibration_keys, self._parts[TRAIN] + self._parts[VAL])
-        is_exact = self._threshold is None or self._threshold.exact
-        trained_on = [] if is_exact else among(self.provenance.training_images, samples)
+        is_held_out = self._threshold is None or self._threshold.is_held_out
+        trained_on = [] if is_held_out else among(self.provenance.training_images, samples)
         own = set(trained_on)
         return [sample for sample in samples if sample not in own], trained_on
 
@@ -152,7 +152,7 @@ class KnownPhotos:
     def repeat_the_calibration(self) -> bool:
         """Whether these are the training photos that set the threshold, with too few new ones to set it instead."""
         trained_on, fresh = self._candidates
-        if self._threshold is None or self._threshold.exact or not trained_on:
+        if self._threshold is None or self._threshold.is_held_out or not trained_on:
             return False
         needed = images_needed(self._threshold.level)
         if 0 < len(fresh) < needed:

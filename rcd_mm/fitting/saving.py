@@ -19,16 +19,13 @@ from rcd_runtime.utils.constants import LINE_WIDTH
 
 
 def save_assessed(
-    model: OpenSetClassifier,
-    folder: str | Path,
-    origin: Origin,
-    beside: Mapping[str, bytes | None],
-    remarks: Sequence[str] = (),
+    model: OpenSetClassifier, folder: str | Path, origin: Origin, beside: Mapping[str, bytes | None]
 ) -> None:
-    """Write the model, the files `beside` it and its assessment, which ends with the `remarks`."""
+    """Write the model, the files `beside` it and its assessment, which ends with any comparison that its fit made."""
     contents: Sequence[bytes | None] = None, None
     if assessment := assessment_of(model):
-        text = "".join(f"{textwrap.fill(each, LINE_WIDTH)}\n" for each in (*describe(assessment), *remarks))
+        paragraphs = filter(None, (*describe(assessment), origin.record.get("comparison")))
+        text = "".join(f"{textwrap.fill(each, LINE_WIDTH)}\n" for each in paragraphs)
         contents = text.encode(), json.dumps(asdict(assessment), indent=1, allow_nan=False).encode()
     save_model(model, folder, origin, {**beside, **dict(zip(ASSESSMENT_FILES, contents, strict=True))})
 
@@ -40,12 +37,10 @@ def save_fitted(
     folder: Path,
     origin: Origin,
     beside: Mapping[str, bytes] | None = None,
-    closing: Sequence[str] = (),
 ) -> None:
     """Write a model that `fit` or `update` has made, with its audit and, if its backbone is frozen, its features.
 
     `head` is the model's own kernel head, or the one that audited its photos. What an earlier fit left there goes.
-    The assessment ends with the paragraphs in `closing`.
     """
     model = predictor.model
     files: dict[str, bytes | None] = {**dict.fromkeys(FIT_FILES), **(beside or {})}
@@ -57,4 +52,4 @@ def save_fitted(
         model.provenance = replace(model.provenance, stray_images=outliers if len(outliers) else None)
         if model.frozen_backbone:
             files[FEATURES_FILE] = head.features.holding_out(predictor, held_out).to_bytes()
-    save_assessed(model, folder, origin, files, closing)
+    save_assessed(model, folder, origin, files)

@@ -23,6 +23,7 @@ def decide(
     targets: CalibrationTargets,
     exact: bool,
     confidence: Confidence | None = None,
+    chose_model: bool = False,
 ) -> Decision:
     """The decision that meets the targets on these calibration scores. With none, it accepts everything.
 
@@ -32,6 +33,7 @@ def decide(
         targets: The level, the rule and any cap on errors. The decision keeps them for the model's successors.
         exact: Whether those photos fitted nothing of the model.
         confidence: One to keep. By default it is fitted to the calibration scores.
+        chose_model: Whether any of those photos chose the model from two.
     """
     targets.check(len(calibration))
     targets.check_unknowns(0 if calibration.unknown_scores is None else len(calibration.unknown_scores))
@@ -48,7 +50,9 @@ def decide(
             f"{targets.accept * 100:g}% needs {images_needed(targets.accept)}."
         )
     correct = None if labelled is None else (labelled[0].closest == labelled[1]).numpy()
-    threshold = replace(fit_threshold(calibration.held_out_scores.numpy(), level, targets.rule, correct), exact=exact)
+    threshold = fit_threshold(calibration.held_out_scores.numpy(), level, targets.rule, correct)
+    chosen = "model" if chose_model else "level" if targets.reject else None
+    threshold = replace(threshold, exact=exact and not chosen, also_chose=chosen if exact else None)
     decision = Decision(score, threshold, calibration, confidence or fit_confidence(calibration), targets=kept_targets)
     if targets.max_error is None:
         return decision
@@ -56,7 +60,7 @@ def decide(
         raise RCDError("This model kept no labels, so a cap on errors needs DATA: photos of its classes.")
     answers, _, groups = labelled
     verdicts = decision.apply(answers.scores, answers.best_logits)
-    is_exact = exact and not decision.confidence.from_evidence
+    is_exact = exact and not (chose_model or decision.confidence.from_evidence)
     confidences = np.asarray(verdicts.confidences)
     cap = fit_error_cap(confidences, np.asarray(correct), verdicts.accepted, groups, targets.max_error, is_exact)
     return replace(decision, error_cap=cap)
@@ -77,7 +81,8 @@ def _level_that_rejects(share: float, known: Tensor, unknown: Tensor | None) -> 
 
 def retarget(decision: Decision, targets: CalibrationTargets) -> Decision:
     """The decision that meets other targets on the same calibration scores."""
-    return decide(decision.score, decision.calibration, targets, decision.is_exact, decision.confidence)
+    chose_model = decision.threshold is not None and decision.threshold.also_chose == "model"
+    return decide(decision.score, decision.calibration, targets, decision.is_held_out, decision.confidence, chose_model)
 
 
 def decisions_by_level(decision: Decision, levels: Iterable[float]) -> dict[float, Decision]:

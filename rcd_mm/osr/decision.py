@@ -152,6 +152,12 @@ class Provenance:
     absent_labels: Tensor | None = None
     negative_images: Tensor | None = None
     """The keys of the photos of no class that it learnt from."""
+    choosing_images: Tensor | None = None
+    """The keys of the held-out photos that chose it from two models."""
+
+    def was_chosen_by(self, photos: CalibrationScores) -> bool:
+        chose, keys = self.choosing_images, photos.held_out_images
+        return chose is not None and keys is not None and bool(torch.isin(keys, chose).any())
 
     def class_left_out(self, score: Score) -> tuple[Tensor, Tensor] | None:
         """`absent_scores` and their labels, if they were measured with this score."""
@@ -188,9 +194,9 @@ class Decision:
         return self.threshold.value if self.threshold else None
 
     @property
-    def is_exact(self) -> bool:
+    def is_held_out(self) -> bool:
         """Whether it has a threshold, and the photos that set it fitted nothing of the model."""
-        return self.threshold is not None and self.threshold.exact
+        return self.threshold is not None and self.threshold.is_held_out
 
     def accepts(self, scores: Tensor) -> Tensor:
         """Which of these scores pass the threshold."""

@@ -26,7 +26,8 @@ class Threshold:
         rule: One of `RULES`, which `fit_threshold` explains.
         level: The share of known images to accept.
         images: How many held-out images set it.
-        exact: False if those images also trained the model, and were left out in turn: the level is then approximate.
+        exact: False if those images also trained the model or chose something: the level is then approximate.
+        also_chose: What held-out images chose besides: the "model", or the "level" that rejects a given share.
     """
 
     value: float
@@ -34,6 +35,12 @@ class Threshold:
     level: float
     images: int
     exact: bool = True
+    also_chose: str | None = None
+
+    @property
+    def is_held_out(self) -> bool:
+        """False if some of its images trained the model, and were left out in turn."""
+        return self.exact or self.also_chose is not None
 
 
 def fit_threshold(

@@ -184,16 +184,17 @@ def facts(row: Row) -> dict[str, str]:
 def _threshold_text(run: Run) -> str:
     if run.threshold is None:
         return "none was set"
-    if not run.threshold.exact:
+    if not run.threshold.is_held_out:
         images = counted(run.threshold.images, "training image")
         return f"{run.threshold.value:.4g}, at about {run.threshold.level:g}, from {images} that were left out in turn."
     low, high = accept_range(run.threshold)
+    chosen = run.threshold.also_chose
     outcome = "accepts and classifies correctly" if run.threshold.rule == "paper_correct" else "accepts"
     return (
         f"{run.threshold.value:.4g}, by the {run.threshold.rule} rule at {run.threshold.level:g} from "
         f"{counted(run.threshold.images, 'held-out image')}. Nine times in ten, such a threshold {outcome} "
         f"{low:.1%} to {high:.1%} of new known images like those."
-    )
+    ) + (f" That is approximate, since they also chose the {chosen}." if chosen else "")
 
 
 def picture(figure: Figure | None) -> str | None:

@@ -40,6 +40,7 @@ class StoredThreshold(BaseModel):
     level: float
     images: int
     exact: bool = True
+    also_chose: str | None = None
 
 
 class ModelDescription(BaseModel):

@@ -142,11 +142,12 @@ def test_a_finished_model_is_replaced_only_when_asked(own_model, photos):
 def test_its_config_trains_the_same_model_again(fitted, tmp_path):
     description, weights = model_bytes(fitted)
     rcd("train", fitted / "fit_config.py", "--work-dir", tmp_path)
-    # Only `fit` keeps the training features, and measures the rejection on photos of no class.
+    # Only `fit` keeps the training features, measures the rejection on photos of no class, and compares the network.
     then = {name: value for name, value in load(weights).items() if not name.startswith("evidence.unknown_")}
     assert_close(load_file(tmp_path / "model.safetensors"), then, atol=0, rtol=0)
-    digests = dict.fromkeys(("features_crc32", "weights_crc32", "id"))
-    assert json.loads((tmp_path / "model.json").read_text()) | digests == json.loads(description) | digests
+    digests, fits = dict.fromkeys(("features_crc32", "weights_crc32", "settings_crc32", "id")), json.loads(description)
+    del fits["record"]["comparison"]
+    assert json.loads((tmp_path / "model.json").read_text()) | digests == fits | digests
 
 
 def test_a_second_fit_does_not_run_the_backbone_on_the_photos(photos, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rcd_mm
-from rcd_mm.osr.calibration import decide
+from rcd_mm.osr.calibration import decide, retarget
 from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets
 from rcd_mm.osr.scores.logits import HeadScore
 from rcd_runtime.utils.errors import RCDError
@@ -46,6 +46,22 @@ def test_the_threshold_is_the_first_known_score_above_the_unknown_quantile():
     assert (threshold.value, threshold.level) == (8, 0.6)
     with pytest.raises(RCDError, match="every known photo"):
         decide(HeadScore(), CalibrationScores(known, unknown_scores=unknown + 20), targets, True)
+
+
+def test_photos_that_chose_the_level_give_no_exact_guarantee_for_it():
+    scores = CalibrationScores(torch.arange(1.0, 20), unknown_scores=torch.arange(9) + 0.5)
+    decision = decide(HeadScore(), scores, CalibrationTargets(reject=0.8), exact=True)
+    assert (decision.threshold.exact, decision.threshold.also_chose) == (False, "level")
+    assert retarget(decision, CalibrationTargets(0.9)).threshold.exact
+
+
+def test_another_score_is_measured_on_the_negatives_in_folds(data, negatives, tmp_path):
+    """The score knn does not read negatives, so leaving them out changes none of its values."""
+    fit(data, tmp_path, "--background", negatives, "--score", "knn", "--reject", 0.8)
+    model = rcd_mm.load(tmp_path)
+    assert model.assessment.unknown_photos == 60
+    assert model.assessment.unknown_photos_rejected == pytest.approx(rejected(model, negatives.glob("*/*")))
+    assert model.assessment.unknown_photos_rejected >= 0.8
 
 
 def test_fit_rejects_the_share_of_new_photos_and_says_the_cost(rejecting):

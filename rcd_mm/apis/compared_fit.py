@@ -1,0 +1,101 @@
+"""A network's fit, set against the default model on the same held-out photos."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rcd_mm.apis.fit_options import DEFAULT_METHOD, FitOptions
+from rcd_mm.apis.kernel_fit import KernelFit, kernel_model
+from rcd_mm.apis.network_fit import NetworkFit
+from rcd_mm.features.predictor import keys_of
+from rcd_mm.fitting.choice import PairedFigures, PairedTest
+from rcd_mm.fitting.frozen_checks import fit_for_comparison
+from rcd_mm.fitting.training_data import TrainingData
+from rcd_mm.store.description import Origin
+from rcd_runtime.utils.progress import log
+
+Fit = KernelFit | NetworkFit
+_BACKBONE_KEYS = ("model.backbone.", "model.data_preprocessor.")
+
+
+class ComparedFit:
+    """Trains the network and compares it. If the options ask for the better model, the default one may be kept."""
+
+    def __init__(self, network: NetworkFit, options: FitOptions, data: TrainingData, device: torch.device) -> None:
+        self._network, self._data, self._device, self._keeps_better = network, data, device, options.keeps_better
+        shared = {key: value for key, value in options.cfg_options.items() if key.startswith(_BACKBONE_KEYS)}
+        self._score, self._lost_score = network.predictor.model.decision.score, False
+        if options.keeps_better and options.names_score:
+            self._lost_score = self._score.needs_last_layer
+            shared |= {} if self._lost_score else {"model.score": self._score.spec()}
+        self._frozen = replace(
+            options, method=DEFAULT_METHOD, finetune=False, epochs=None, score=None, cfg_options=shared
+        )
+
+    def kept_in(self, record: Mapping[str, Any]) -> Fit:
+        """The fit that a finished model with this record must match, if it is the outcome of this one."""
+        gave_way = self._keeps_better and record["frozen"] and record.get("choice") == self._recipe_digest()
+        return self._default_fit() if gave_way else self._network
+
+    def finish(self, work_dir: Path, resume: bool) -> tuple[Fit, Origin, dict[str, bytes]]:
+        """The finished fit to save, its origin with the comparison, and its files."""
+        network, held_out = self._network, self._network.partition.held_out
+        record = {"choice": self._recipe_digest()} if self._keeps_better else {}
+        if held_out and network.head:
+            frozen, _ = kernel_model(self._frozen, self._data, self._device)
+            if not self._keeps_better:  # Nothing will be saved of it, so the network's untrained backbone serves.
+                frozen.cache = network.predictor.cache
+            fit_for_comparison(frozen, network.partition)
+            test = PairedTest(frozen, held_out, network.unknowns)
+            del frozen  # Training needs its memory.
+            files = self._finished(network, work_dir, resume)
+            figures = test.against(network.predictor)
+            record["comparison"] = self._paragraph(figures)
+            gives_way = self._keeps_better and not figures.is_clear_gain
+            reason = "Fine-tuning did not clearly beat the frozen backbone, so the default model is saved in its place."
+        else:
+            gives_way = self._keeps_better
+            files = {} if gives_way else network.finish(work_dir, resume)
+            reason = "The photos are too few to hold any out and test a network, so the backbone was not trained."
+        kept: Fit = network
+        if gives_way:
+            log.warning(reason)
+            if self._lost_score:
+                log.warning(f"The score {self._score.name} needs a linear layer, so the kernel head keeps its own.")
+            files = self._finished(kept := self._default_fit(), work_dir, resume)
+        return kept, replace(kept.origin, record=kept.origin.record | record), files
+
+    def _finished(self, fit: Fit, work_dir: Path, resume: bool) -> dict[str, bytes]:
+        if self._keeps_better and fit.partition.held_out:
+            model = fit.predictor.model
+            model.provenance = replace(model.provenance, choosing_images=keys_of(fit.partition.held_out))
+        return fit.finish(work_dir, resume)
+
+    def _default_fit(self) -> KernelFit:
+        return KernelFit(self._frozen, self._data, self._device)
+
+    def _recipe_digest(self) -> str:
+        recipe = self._network.origin.recipe
+        return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:8]
+
+    def _paragraph(self, figures: PairedFigures) -> str:
+        photos, unknowns = len(self._network.partition.held_out), len(self._network.unknowns)
+        text = (
+            f"On the same {photos:,} held-out photos of the fit, the trained network named the right class for "
+            f"{figures.accuracy[1]:.1%}, and the kernel head on the frozen backbone for {figures.accuracy[0]:.1%}."
+        )
+        if figures.oscr:
+            text += (
+                f" With {unknowns:,} photos of no class, their OSCR, which also weighs rejection, was "
+                f"{figures.oscr[1]:.3f} and {figures.oscr[0]:.3f}."
+            )
+        if not self._keeps_better:
+            return f"{text} `rcd fit` without --method gives that head." if figures.is_loss else text
+        if figures.is_clear_gain:
+            return f"{text} So the network was kept."
+        return f"{text} That is no clear gain, so the kernel head was kept, and fitted as usual."
