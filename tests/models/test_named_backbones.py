@@ -173,7 +173,10 @@ def test_code_that_a_published_config_names_is_dropped(tmp_path):
 def test_a_missing_library_or_file_is_named(tmp_path, monkeypatch):
     with pytest.raises(RCDError, match=r"Could not read config\.json"):
         choose_backbone(str(tmp_path))
+    monkeypatch.setattr(transformers_encoder, "version", {"transformers": "5.27.1", "torch": "2.1.2+cpu"}.get)
+    with pytest.raises(RCDError, match=r'pip install "torch>=2\.6"'):
+        choose_backbone(str(tmp_path))
     monkeypatch.setattr(transformers_encoder, "find_spec", lambda name: None)
-    with pytest.raises(RCDError, match=r"rcd_mm\[transformers\]"):
+    with pytest.raises(RCDError, match='pip install "transformers'):
         choose_backbone(str(tmp_path))
     assert choose_backbone("facebook/dinov2-base").config["type"] == "TimmEncoder"

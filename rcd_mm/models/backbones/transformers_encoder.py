@@ -9,20 +9,24 @@ import json
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import EntryNotFoundError
 from mmengine.logging import print_log
-from mmengine.utils import to_2tuple
+from mmengine.utils import digit_version, to_2tuple
 from mmpretrain.registry import MODELS
 from torch import Tensor, nn
 
+from rcd_mm.models.backbones.partial_weights import PartialWeights
 from rcd_mm.models.backbones.weights import (
     DINOV2_ARCHITECTURES,
     WithoutRandomWeights,
     fetching_weights,
+    local_file,
     misfit,
     model_file,
     read_weights,
@@ -30,6 +34,9 @@ from rcd_mm.models.backbones.weights import (
     wrong_weights,
 )
 from rcd_runtime.utils.errors import RCDError, cause_of, suggest
+
+_LEAST_VERSIONS = {"transformers": "5.27", "torch": "2.6"}
+_WEIGHTS_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
 @MODELS.register_module()
@@ -84,7 +91,8 @@ class TransformersEncoder(nn.Module):
             with reading_weights_file(self.pretrained):
                 source, fault = self.pretrained, _fill_network(self.network, read_weights(self.pretrained))
         elif self.hub_name:
-            source, fault = self.hub_name, _fill_network(self.network, _published_weights(self.hub_name))
+            is_tower = self.network.config.model_type.endswith("_vision_model")
+            source, fault = self.hub_name, _fill_network(self.network, _published_weights(self.hub_name, is_tower))
         else:
             raise RCDError("The backbone names no weights. Set model.backbone.hub_name or model.backbone.pretrained.")
         if fault:
@@ -115,11 +123,17 @@ class TransformersEncoder(nn.Module):
         return last[:, -side * side :].mT.unflatten(2, (side, side))
 
 
+def require_transformers() -> None:
+    """Stop unless the library can be used. An older Python or torch, which all else supports, has to do without it."""
+    for package, least in _LEAST_VERSIONS.items():
+        if find_spec(package) is None or digit_version(version(package)) < digit_version(least):
+            raise RCDError(f'This backbone needs Python 3.11 or later and `pip install "{package}>={least}"`.')
+
+
 @contextmanager
 def _quiet_transformers() -> Iterator[Any]:
     """The library, with its reports and progress bars off until the block ends."""
-    if find_spec("transformers") is None:
-        raise RCDError('This backbone needs the extra `transformers`. Run: pip install "rcd_mm[transformers]"')
+    require_transformers()
     import transformers
 
     logger, bars = logging.getLogger("transformers"), transformers.utils.logging
@@ -212,10 +226,14 @@ def _build_network(architecture: Mapping[str, Any]) -> Any:
         return model_class(config_class(**settings))
 
 
-def _published_weights(name: str) -> dict[str, Tensor]:
-    """A model's weights, under the names that its publisher gave them."""
+def _published_weights(name: str, is_tower: bool) -> dict[str, Tensor]:
+    """A model's weights, under the names that its publisher gave them. A vision tower fetches no text tower."""
     with fetching_weights(name):
-        path = model_file(name, ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"])
+        if is_tower and not local_file(name, _WEIGHTS_FILES):
+            with suppress(EntryNotFoundError):  # Its weights are in another form.
+                parts = PartialWeights(name)
+                return parts.tensors([key for key in parts.shapes if not key.startswith("text_model.")])
+        path = model_file(name, _WEIGHTS_FILES)
         if path.suffix != ".json":
             return read_weights(path)
         shards = sorted({Path(shard).name for shard in json.loads(path.read_bytes())["weight_map"].values()})

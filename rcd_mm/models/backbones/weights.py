@@ -121,21 +121,25 @@ def misfit(missing: Sequence[str], spare: Sequence[str]) -> str | None:
     return None
 
 
+def local_file(repository: str, names: Sequence[str]) -> Path | None:
+    """The first of these files that a model's folder, or the cache of a model on the hub, has. It costs no request."""
+    if Path(repository).is_dir():
+        return next((Path(repository, name) for name in names if Path(repository, name).is_file()), None)
+    for name in names:
+        with suppress(LocalEntryNotFoundError):
+            return Path(hf_hub_download(repository, name, local_files_only=True))
+    return None
+
+
 def model_file(repository: str, names: Sequence[str]) -> Path:
     """The first of these files that a model on the hub, or its folder, has. One that is cached costs no request."""
-    if Path(repository).is_dir():
-        for name in names:
-            if Path(repository, name).is_file():
-                return Path(repository, name)
-    else:
-        for name in names:
-            with suppress(LocalEntryNotFoundError):
-                return Path(hf_hub_download(repository, name, local_files_only=True))
-        for name in names:
-            try:
-                return Path(hf_hub_download(repository, name))
-            except LocalEntryNotFoundError:  # The hub is out of reach, so the other names would fail too.
-                raise
-            except EntryNotFoundError:
-                continue
+    if path := local_file(repository, names):
+        return path
+    for name in () if Path(repository).is_dir() else names:
+        try:
+            return Path(hf_hub_download(repository, name))
+        except LocalEntryNotFoundError:  # The hub is out of reach, so the other names would fail too.
+            raise
+        except EntryNotFoundError:
+            continue
     raise FileNotFoundError(f"it has no {names[0]}")
