@@ -1,6 +1,6 @@
 """A model's answer for one image or a batch, and the rule behind every verdict."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 VERDICTS = ("unknown", "unsure", "known")
@@ -23,6 +23,7 @@ class Prediction:
         confidence: The probability that `closest` is right if the image is of a known class, where the model has one.
         verdict: "known", "unsure" (accepted, but held back by a cap on errors), "unknown" or "error".
         model_id: The `id` of the model that answered.
+        key: What the file held: "sha256:" and 15 digits of its digest. None for an image that was read from no file.
     """
 
     path: str | None
@@ -36,6 +37,7 @@ class Prediction:
     confidence: float | None = None
     verdict: str = ""
     model_id: str | None = None
+    key: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "candidates", tuple(self.candidates))  # JSON gives a list.
@@ -43,7 +45,7 @@ class Prediction:
             object.__setattr__(self, "verdict", "error" if self.error else "known" if self.known else "unknown")
 
 
-COLUMNS = tuple(field.name for field in fields(Prediction))
+COLUMNS = tuple(each.name for each in fields(Prediction))
 
 
 class BatchPrediction(NamedTuple):

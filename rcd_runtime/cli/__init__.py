@@ -23,7 +23,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from rcd_runtime.utils.errors import RCDError, is_out_of_gpu_memory
-from rcd_runtime.utils.progress import log, show
+from rcd_runtime.utils.progress import log, printable, show
 from rcd_runtime.version import __version__
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -148,6 +148,7 @@ def _run_command(name: str, command: Command, words: list[str], typed: list[str]
         elif isinstance(error, RCDError | OSError):
             # Torch passes on a loader worker's error as text alone, behind that worker's traceback.
             cause = " ".join(str(error).rpartition(f"{RCDError.__module__}.{RCDError.__name__}: ")[2].splitlines())
+            cause = printable(cause)
         else:
             raise
         print(f"Error: {cause}", file=sys.stderr)
@@ -177,7 +178,8 @@ def _plain_notices() -> Iterator[None]:
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            show(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+            lines = map(printable, record.getMessage().split("\n"))
+            show(("Warning: " if record.levelno >= logging.WARNING else "") + "\n".join(lines))
 
     handler, level, propagate, format_warning = Handler(), log.level, log.propagate, warnings.formatwarning
     log.addHandler(handler)

@@ -19,7 +19,7 @@ from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.predict.drift import CAUSES, RECENT, NoReferenceError
 from rcd_runtime.predict.loading import load
 from rcd_runtime.predict.resuming import Earlier, earlier_answers, journalled
-from rcd_runtime.predict.sorting import place
+from rcd_runtime.predict.sorting import place, remove_link
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.scan import images_under
 from rcd_runtime.utils.errors import RCDError
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--resume",
         action="store_true",
         help="keep the answers of a stopped or finished run with the same --out and model, and answer only the photos "
-        "that are new or have changed",
+        "whose contents are new",
     )
     add(
         "--shard",
@@ -75,7 +75,9 @@ def run(args: argparse.Namespace) -> int:
     if args.resume and not earlier.output_digest:
         check_output(args.out, ANSWERS, args.overwrite)
     new_paths = [path for path in paths if path not in earlier.reusable]
-    fresh: Iterable[Prediction] = model.stream(new_paths, args.batch_size)
+    fresh: Iterable[Prediction] = map(earlier.settled, model.stream(new_paths, args.batch_size))
+    for row in earlier.outdated if args.sort_into else ():
+        remove_link(row, args.sort_into)
     tally = _Tally(args.sort_into, args.link)
     with ExitStack() as stack:
         if args.out and len(new_paths) > args.batch_size:
@@ -156,6 +158,8 @@ def _paths(args: argparse.Namespace, index: int, shards: int) -> list[str]:
 def _resumed(out: Path, style: str, settings: dict[str, str], paths: list[str]) -> Earlier:
     earlier = earlier_answers(out, style, settings, paths)
     log.info(f"{len(earlier.reusable):,} of {len(paths):,} photos are answered already.")
+    if outdated := earlier.outdated:
+        log.info(f"{len(outdated):,} photos have moved or were replaced, such as {outdated[0].path}.")
     if others := earlier.others:
         log.warning(f"{out} keeps {len(others):,} rows for photos that were not given now, such as {others[0].path}.")
     return earlier

@@ -19,6 +19,8 @@ class Batch(Generic[Item]):
     items: list[Item]
     pixels: list[np.ndarray | RCDError]
     """For each item, its pixels or why it could not be read."""
+    keys: list[int | None]
+    """For each item, what `identify` gave, unless that changed while the item was read."""
 
     def whole(self) -> list[np.ndarray]:
         """The pixels of all items, for work that cannot go on without one. It raises the first fault."""
@@ -38,6 +40,7 @@ def read_in_batches(
     size: int = BATCH_SIZE,
     in_threads: bool = True,
     live: bool = False,
+    identify: Callable[[Item], int | None] = lambda item: None,
 ) -> Iterator[Batch[Item]]:
     """Prepare the items in order, a few batches ahead of the caller, so that they decode while the network runs.
 
@@ -45,11 +48,12 @@ def read_in_batches(
     """
     check_batch_size(size)
 
-    def read(item: Item) -> tuple[Item, np.ndarray | RCDError]:
-        return item, attempt(prepare, item)
+    def read(item: Item) -> tuple[Item, np.ndarray | RCDError, int | None]:
+        key, pixels = identify(item), attempt(prepare, item)
+        return item, pixels, key if identify(item) == key else None
 
     if live:
         batches = live_batches(read, items, size)
     else:
         batches = batched(prefetched(read, items, 2 * size) if in_threads else map(read, items), size)
-    return (Batch([item for item, _ in rows], [pixels for _, pixels in rows]) for rows in batches)
+    return (Batch(*map(list, zip(*rows, strict=True))) for rows in batches)

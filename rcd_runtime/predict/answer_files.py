@@ -5,14 +5,16 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from rcd_runtime.data.keys import KEY_COLUMN, key_in, key_text
 from rcd_runtime.data.names import quoted
 from rcd_runtime.prediction import COLUMNS, VERDICTS, Prediction, score_text
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import OutputKind
-from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.progress import log, printable
 from rcd_runtime.utils.tabular import (
     csv_text,
     find_header,
@@ -27,11 +29,13 @@ from rcd_runtime.utils.tabular import (
 _Row = tuple[str, dict[str, Any]]
 """A row's place, as a message names it, and its cells."""
 
+_COLUMNS_WITHOUT_KEY = tuple(name for name in COLUMNS if name != KEY_COLUMN)
 _NUMBERS = ("score", "threshold", "confidence")
 _TRUTHS = {"true": True, "false": False}
 _LONGEST_HEADER = 100_000
 # A first line that only tells a spreadsheet the delimiter.
 _SEPARATOR_LINE = re.compile(r"sep=.?", re.IGNORECASE)
+_HALF_A_KEY = re.compile(rb",s[0-9a-h:]{0,20}$")
 _TABLE_HEADER = ("path", "prediction", "score", "threshold", "closest", "confidence")
 # With tabs for the gaps. A row that has a class names it again as the closest one.
 _TABLE_ROW = re.compile(
@@ -40,18 +44,18 @@ _TABLE_ROW = re.compile(
 )
 
 
-def json_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
+def json_lines(predictions: Iterable[Prediction], columns: Sequence[str] = COLUMNS) -> Iterator[str]:
     yield "["
     for row, prediction in enumerate(predictions):
-        yield ("," if row else "") + "\n" + json.dumps(vars(prediction))
+        yield ("," if row else "") + "\n" + json.dumps({name: getattr(prediction, name) for name in columns})
     yield "\n]\n"
 
 
-def csv_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
-    yield csv_text(COLUMNS, [])
+def csv_lines(predictions: Iterable[Prediction], columns: Sequence[str] = COLUMNS) -> Iterator[str]:
+    yield csv_text(columns, [])
     for prediction in predictions:
         cells = {**vars(prediction), "candidates": " | ".join(prediction.candidates)}
-        yield csv_text(list(cells.values()), [])
+        yield csv_text([cells[name] for name in columns], [])
 
 
 def table_lines(predictions: Iterable[Prediction], paths: Sequence[str], classes: Sequence[str]) -> Iterator[str]:
@@ -60,7 +64,7 @@ def table_lines(predictions: Iterable[Prediction], paths: Sequence[str], classes
     widths += [10, 10, widths[1], 0]
 
     def line(*cells: object) -> str:
-        shown = ["".join(char if char.isprintable() else repr(char)[1:-1] for char in str(cell)) for cell in cells]
+        shown = [printable(str(cell)) for cell in cells]
         padded = (cell + " " * (width - _width(cell)) for cell, width in zip(shown, widths, strict=False))
         return "  ".join(padded).rstrip() + "\n"
 
@@ -137,10 +141,11 @@ def _with_numbers(rows: list[_Row], columns: Iterable[str]) -> list[_Row]:
 
 
 def _without_half_a_row(file: Path, model_id: str) -> bytes:
-    """A redirected run that was killed may have left half a line. A whole one reaches the model's id."""
+    """A redirected run that was killed may have left half a line. A whole one has the model's id, and no half key."""
     content = file.read_bytes()
     end = max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
-    if not end or not content[end:].strip() or model_id.encode() in content[end:]:
+    last = content[end:]
+    if not end or not last.strip() or (model_id.encode() in last and not _HALF_A_KEY.search(last)):
         return content
     log.warning(f"The last line of {file} is cut short, and is left out.")
     return content[:end]
@@ -165,7 +170,7 @@ def _csv_rows(file: Path, content: bytes) -> Iterator[_Row]:
 def _check_columns(names: list[str], place: str) -> None:
     if extra := [name for at, name in enumerate(names) if name not in COLUMNS or name in names[:at]]:
         raise RCDError(f"{place}: writing the file again would lose the column {extra[0]!r}.")
-    if missing := [column for column in COLUMNS if column not in names]:
+    if missing := [column for column in _COLUMNS_WITHOUT_KEY if column not in names]:
         raise RCDError(f"{place}: there is no {missing[0]!r}, which this version of `rcd predict` writes.")
 
 
@@ -176,7 +181,10 @@ def _prediction(place: str, cells: dict[str, Any]) -> Prediction:
         raise RCDError(f"{place}: `verdict` must be {', '.join(VERDICTS)} or error; got {cells['verdict']!r}.")
     listed = cells["candidates"] or ()
     candidates = listed.split(" | ") if isinstance(listed, str) else listed
-    return Prediction(**{**cells, "known": known, "verdict": verdict, "candidates": candidates})
+    if (number := key_in(str(cells.get(KEY_COLUMN)))) is None and cells.get(KEY_COLUMN):
+        raise RCDError(f"{place}: `key` must stay as it was written, or be empty; got {cells[KEY_COLUMN]!r}.")
+    key = None if number is None else key_text(number)
+    return Prediction(**{**cells, "known": known, "verdict": verdict, "candidates": candidates, KEY_COLUMN: key})
 
 
 def _is_as_written(file: Path) -> bool:
@@ -185,11 +193,13 @@ def _is_as_written(file: Path) -> bool:
         first = opened.readline(_LONGEST_HEADER)
         if tuple(first.split()) == _TABLE_HEADER:
             return all(_TABLE_ROW.fullmatch(re.sub("  +", "\t", line)) for line in opened)
-        for style, write in WRITERS.items():
-            if first.startswith(next(write([]))):
+        for (style, write), columns in product(WRITERS.items(), (COLUMNS, _COLUMNS_WITHOUT_KEY)):
+            if first.startswith(next(write([], columns))):
                 rows = read_answers(file, style, model_id="")
                 agree = all(row.prediction == (row.closest if row.verdict == "known" else None) for row in rows)
-                return agree and "".join(write(rows)) == first + opened.read()
+                opened.seek(0)
+                if agree and "".join(write(rows, columns)) == opened.read():
+                    return True
     return False
 
 

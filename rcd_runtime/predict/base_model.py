@@ -3,12 +3,14 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
+from rcd_runtime.data.keys import file_key, key_text
 from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
 from rcd_runtime.images.decoding import ImageSource, detached, header_of, load_image, stored_values
 from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor
@@ -125,7 +127,7 @@ class BaseModel(ABC):
         sources = map(_as_source, images if _is_many(images) else [images])  # type: ignore[arg-type]
         # A copy is one that the image's owner cannot change, as a video reader does when it refills its frame.
         copies = (attempt(detached, source) for source in sources)
-        return read_in_batches(self.pixels, copies, batch_size, live=live)
+        return read_in_batches(self.pixels, copies, batch_size, live=live, identify=_key_of)
 
     def answer(self, batch: Batch) -> list[Prediction]:
         """One `Prediction` for each item of a batch. An item that is a string or a `Path` becomes its `path`."""
@@ -134,8 +136,10 @@ class BaseModel(ABC):
         outputs = self.run(list(readable.values())) if readable else None
         answers = iter(self.predictions(outputs, [paths[row] for row in readable]) if outputs else ())
         return [
-            next(answers) if row in readable else Prediction(path, error=str(batch.pixels[row]), model_id=self.id)
-            for row, path in enumerate(paths)
+            replace(next(answers), key=None if key is None else key_text(key))
+            if row in readable
+            else Prediction(path, error=str(batch.pixels[row]), model_id=self.id)
+            for row, (path, key) in enumerate(zip(paths, batch.keys, strict=True))
         ]
 
     def predictions(self, batch: BatchPrediction, paths: Sequence[str | None]) -> list[Prediction]:
@@ -177,6 +181,10 @@ class BaseModel(ABC):
                     "to 8 bits as its training photos were, or run `rcd fit` on images like these."
                 )
         return pixels
+
+
+def _key_of(image: ImageSource | RCDError) -> int | None:
+    return file_key(image) if isinstance(image, str | Path) else None
 
 
 def _is_many(images: Any) -> bool:

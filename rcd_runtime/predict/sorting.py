@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from uuid import uuid4
 
+from rcd_runtime.data.keys import KEY_PREFIX, file_key, key_in
 from rcd_runtime.images.files import file_digest
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.utils.errors import RCDError
@@ -30,7 +31,8 @@ def sort_into(predictions: Iterable[Prediction], folder: str | Path, link: bool 
         link: Make symbolic links in the place of copies.
 
     Returns:
-        How many were "placed", were "there already", or were "left out" as unreadable or as no file.
+        How many were "placed", were "there already", or were "left out" as unreadable, as no file, or because
+        another photo has taken the path since it was answered.
     """
     return Counter(place(prediction, Path(folder).expanduser(), link) for prediction in predictions)
 
@@ -40,17 +42,28 @@ def place(prediction: Prediction, folder: Path, link: bool) -> str:
     if prediction.error or prediction.path is None or is_descriptor(prediction.path):
         return "left out"
     photo, home = Path(prediction.path), folder / folder_name(prediction)
-    if not photo.is_file():
+    if not photo.is_file() or key_in(prediction.key) not in (None, file_key(photo)):
         return "left out"
     home.mkdir(parents=True, exist_ok=True)
     for digits in (0, 8, 40):
-        name = f"{_cut(photo.stem)}-{file_digest(photo)[:digits]}{photo.suffix}" if digits else photo.name
-        target = home / name
+        target = home / _name(photo, file_digest(photo)[:digits])
         if not os.path.lexists(target) and _create(photo, target, link):
             return "placed"
         if target.is_file() and (target.samefile(photo) or filecmp.cmp(photo, target, shallow=False)):
             return "there already"
     raise RCDError(f"Cannot sort {photo}: other files in {home} have every name that it could take.")
+
+
+def remove_link(outdated: Prediction, folder: Path) -> None:
+    """Take away the link that an answer made, once its photo has left that path, since it would show the next one."""
+    photo, digest = Path(outdated.path or ""), (outdated.key or "").removeprefix(KEY_PREFIX)
+    for link in (folder / folder_name(outdated) / _name(photo, digits) for digits in ("", digest[:8])):
+        if link.is_symlink() and link.readlink() == photo.resolve():
+            link.unlink()
+
+
+def _name(photo: Path, digits: str) -> str:
+    return f"{_cut(photo.stem)}-{digits}{photo.suffix}" if digits else photo.name
 
 
 def folder_name(prediction: Prediction) -> str:

@@ -28,6 +28,15 @@ def _console() -> "Console":
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal, as a file's name could.
+
+    >>> print(printable("é\\x1b[2J.png"))
+    é\\x1b[2J.png
+    """
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
 def show(*words: object) -> None:
     """Print a line on standard error, above any progress bar."""
     if _console.cache_info().currsize:

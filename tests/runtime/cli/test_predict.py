@@ -5,7 +5,9 @@ import errno
 import io
 import json
 import os
+import re
 import signal
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -94,10 +96,75 @@ def test_resuming_keeps_rows_of_other_photos_and_mends_a_cut_line():
     assert [float(row["score"]) for row in csv_rows("a.csv")] == [*range(0, 190, 10), 77]
 
 
+def swap_the_inbox():
+    """Another folder takes its name. Its photos are older than any answer, have the same names, and are green."""
+    for number in range(PHOTOS):
+        write(f"week2/{number:02}, 'é\".png", png(green=100 + number))
+    return lambda: (os.rename("=inbox", "week1"), os.rename("week2", "=inbox"))
+
+
+@pytest.mark.parametrize("how", [[], ["--link"]], ids=["copies", "links"])
+@pytest.mark.parametrize("name", ["a.csv", "a.json"])
+def test_photos_of_a_swapped_folder_are_answered_and_sorted_afresh(name, how):
+    swap, words = swap_the_inbox(), ["predict", "m", "=inbox", "--resume", "--out"]
+    rcd(*words, name, "--sort-into", "sorted", *how)
+    swap()
+    rcd(*words, name, "--sort-into", "sorted", *how)
+    rcd(*words, f"whole/{name}")
+    assert Path(name).read_bytes() == Path("whole", name).read_bytes()
+    green = tree("=inbox")
+    assert {path: each for path, each in tree("sorted").items() if each in green.values()} == {
+        f"green/{path}": each for path, each in green.items()
+    }
+
+
+def test_a_stopped_run_keeps_no_answer_for_a_swapped_folder(model):
+    swap = swap_the_inbox()
+    stopped_after(6, model, "--out", "a.csv")
+    swap()
+    assert "6 of 40 photos are answered" in rcd("predict", "m", "=inbox", "week1", "--out", "a.csv", "--resume").err
+    assert [float(row["score"]) for row in csv_rows("a.csv")] == [*range(100, 120), *range(0, 200, 10)]
+
+
+def test_a_corrected_answer_follows_its_photo_and_leaves_no_row_behind(model):
+    rcd("predict", "m", "=inbox", "--out", "a.csv")
+    write("a.csv", Path("a.csv").read_bytes().replace(b",'=red,True", b",blue,True", 1))
+    os.rename("=inbox", "week1")
+    os.rename("week1/05, 'é\".png", "week1/renamed.png")
+    write("=inbox/06, 'é\".png", png(green=99))
+    model.sizes.clear()
+    rcd("predict", "m", "week1", "--out", "a.csv", "--resume")
+    rows = csv_rows("a.csv")
+    assert (len(rows), model.sizes) == (PHOTOS, [])
+    assert [row["path"] for row in rows if row["prediction"] == "blue"] == ["week1/renamed.png"]
+    assert all(row["key"] == f"sha256:{sha256(Path(row['path']).read_bytes()).hexdigest()[:15]}" for row in rows)
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_a_row_without_a_key_is_kept_only_for_the_photo_that_gave_it(is_swapped):
+    swap = swap_the_inbox()
+    rcd("predict", "m", "=inbox", "--out", "a.csv")
+    released = re.sub(rb",(key|sha256:\w+)", b"", Path("a.csv").read_bytes())
+    write("b.csv", released)
+    rcd("predict", "m", "=inbox", "--out", "b.csv")
+    write("a.csv", released.replace(b",'=red,True", b",blue,True", 1))
+    if is_swapped:
+        swap()
+    rcd("predict", "m", "=inbox", "--out", "a.csv", "--resume")
+    expected = ["green"] * PHOTOS if is_swapped else [""] * 5 + ["blue"] + ["'=red"] * 14
+    assert [row["prediction"] for row in csv_rows("a.csv") if row["key"]] == expected
+
+
+def test_an_answer_does_not_sort_the_next_photo_of_its_name(model):
+    answers = model.predict("=inbox")
+    swap_the_inbox()()
+    assert rcd_runtime.sort_into(answers, "out") == {"left out": PHOTOS}
+
+
 def as_a_german_spreadsheet_saves(text):
     rows = [[cell.replace(".0", ",0") for cell in reversed(row)] for row in csv.reader(io.StringIO(text))]
     saved = io.StringIO()
-    csv.writer(saved, delimiter=";").writerows([*rows, [""] * 11])
+    csv.writer(saved, delimiter=";").writerows([*rows, [""] * 12])
     return "\ufeff" + saved.getvalue().replace("True", "TRUE").replace("False", "FALSE").replace("unk", "Unk")
 
 
@@ -126,7 +193,8 @@ def test_a_file_that_was_only_saved_again_keeps_every_row(save):
     [
         (b"path,", b"Monday\r\npath,", "line 1: writing the file again would lose this text"),
         (b"path,", b"sep=,Monday\r\npath,", "line 1: writing the file again would lose this text"),
-        (b"first\r\n", b"first,checked\r\n", "line 2: writing the file again would lose this text"),
+        (b"\r\n\"'=inbox/01", b",checked\r\n\"'=inbox/01", "line 2: writing the file again would lose this text"),
+        (b"sha256:", b"ask Ann ", "line 2: `key` must stay as it was written"),
         (b",verdict", b"", "line 1: there is no 'verdict'"),
         (b",10.0,", b",nan,", "line 3: the score 'nan' is not a finite number"),
         (b"False", b"no", "line 2: `known` must be True or False"),

@@ -90,7 +90,7 @@ def test_the_answers_are_those_of_predict(fitted, photos):  # noqa: F811
         for row, expected in zip(rows, model.predict(paths), strict=True):
             assert row.pop("candidates") == list(expected.candidates)
             wanted = {key: value for key, value in vars(expected).items() if key != "candidates"}
-            assert row == pytest.approx({**wanted, "path": name}, abs=1e-4)
+            assert row == pytest.approx({**wanted, "path": name, "key": None}, abs=1e-4)
 
 
 def test_waiting_requests_share_a_batch_and_a_full_queue_is_refused_at_once(model):
