@@ -1,4 +1,4 @@
-"""Measures how the time and the memory of listing a label file grow with its rows, and how soon a limit refuses one.
+"""Measures how the time and the memory of listing a label file grow with its rows.
 
 Listing opens no image, so the images are empty files. Each reading has a process of its own.
 """
@@ -14,8 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from rcd_runtime.data.reading import read_data
-from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.tabular import MAX_FILE_BYTES, markdown_row, markdown_table
+from rcd_runtime.utils.tabular import markdown_row, markdown_table
 
 CLASSES = 100
 
@@ -66,15 +65,6 @@ def listing_cost(path: Path, rows: int) -> tuple[float, float]:
     return cost
 
 
-def seconds_to_refuse(path: Path) -> float:
-    start = time.perf_counter()
-    try:
-        read_data(path)
-    except RCDError:
-        return time.perf_counter() - start
-    raise SystemExit(f"{path} was not refused.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.label_files", description=__doc__)
     parser.add_argument("--rows", type=int, default=10**6, help="compared with a tenth as many")
@@ -94,10 +84,6 @@ def main() -> None:
                     costs.append(pool.submit(listing_cost, path, size).result())
             cells = [text for few, many in zip(*costs, strict=True) for text in (f"{many:,.0f}", f"{many / few:.1f}")]
             print(markdown_row([title, *cells]), flush=True)
-        (large := Path(scratch, "large.csv")).touch()
-        os.truncate(large, MAX_FILE_BYTES + 1)
-        (deep := Path(scratch, "deep.json")).write_text("[" * 10**6)
-        print(f"Refused in {seconds_to_refuse(large):.4f} s for its size, {seconds_to_refuse(deep):.4f} s for nesting.")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ import threading
 import traceback
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import mmengine.device.utils
 import mmengine.runner.runner
@@ -93,6 +94,19 @@ def without_reformatting(cfg: Config) -> Config:
     """The config, set not to reformat its text. MMEngine does that at each checkpoint, which outlasts a short epoch."""
     # `Config.fromfile` accepts this option but does not pass it on.
     return Config(cfg._cfg_dict, cfg.text, cfg.filename, cfg.env_variables, format_python_code=False)
+
+
+@contextmanager
+def checking_config_variables(check: Callable[[Any], None]) -> Iterator[None]:
+    """Show `check` the variables of each config file as soon as it has run. MMEngine then copies every item often."""
+    parse_scope = Config._parse_scope
+
+    def checked(variables: Any) -> None:
+        check(variables)
+        parse_scope(variables)
+
+    with patch.object(Config, "_parse_scope", staticmethod(checked)):
+        yield
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from rcd_mm.store.model_folder import save_model
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import portable
 from rcd_runtime.data.reading import Data, data_name, read_data
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
@@ -90,10 +91,12 @@ def _names(source: Any, logits: int) -> list[str]:
         raise RCDError(f"Neither the checkpoint nor the config names the classes. {advice}")
     if isinstance(source, str | Path):
         try:
-            source = filter(None, map(str.strip, Path(source).expanduser().read_text("utf-8-sig").splitlines()))
+            text = limits.SPLIT_FILE.read(Path(source).expanduser()).decode("utf-8-sig")
+            source = filter(None, map(str.strip, text.splitlines()))
         except (OSError, UnicodeError) as error:
             raise RCDError(f"Cannot read the class names in {source} ({type(error).__name__}). {advice}") from error
     names = [portable(str(name)) for name in source]
+    limits.check_class_name(max(names, key=len, default=""))
     if len(names) != logits:
         raise RCDError(f"The model has {logits} logits, but {len(names)} classes are named. {advice}")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

@@ -24,6 +24,7 @@ from rcd_runtime.data.catalogue import IN_MEMORY, TRAIN, Catalogue, Entry
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
@@ -79,6 +80,8 @@ def compare(
         raise RCDError("A file of weights fits one backbone, so name just one with --backbones.")
     for method in methods:
         load_method(method)
+    for side_asked in image_sizes or ():
+        limits.IMAGE_SIZE.check(side_asked)
     catalogue, target = read_data(data, columns).with_copies_grouped(), usable_device(device)
     photos, audited, measured = TrainingData.checked(catalogue, split), None, {}
     training = photos.partition().training

@@ -16,6 +16,7 @@ from rcd_mm.models.preprocessor import IMAGENET_MEAN, IMAGENET_STD
 from rcd_mm.store.checkpoints import read_checkpoint
 from rcd_mm.store.plain_config import SIZE_KEYS
 from rcd_runtime.data.labels.columns import Columns, columns_text
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError, cause_of, suggest
 
 __all__ = ["config_names", "load_config", "method_names", "set_data", "set_image_size", "set_method", "set_options"]
@@ -30,6 +31,15 @@ _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 # What belongs to a recipe, and so stays when its method is replaced.
 _RECIPE_MODEL_KEYS = ("backbone", "adapter", "frozen_backbone", "data_preprocessor", "train_cfg")
 _RECIPE_TRAINING_KEYS = ("epochs", "precision", "cached_views", "val_interval")
+_LIMIT_BY_KEY_ENDING = {
+    "batch_size": limits.BATCH,
+    "num_workers": limits.WORKERS,
+    "epochs": limits.EPOCHS,
+    "neck.num_steps": limits.RCD_STEPS,
+    "cached_views": limits.CACHED_VIEWS,
+    "randomness.seed": limits.SEED,
+    "img_size": limits.RESIZED_SIDE,
+}
 
 
 def method_names() -> list[str]:
@@ -45,9 +55,27 @@ def config_names() -> list[str]:
 
 def read_config(path: Path) -> Config:
     try:
-        return without_reformatting(Config.fromfile(path))
+        cfg = without_reformatting(Config.fromfile(limits.SETTINGS_FILE.check(path)))
+    except RCDError:
+        raise
     except Exception as error:  # A config is the user's program, and can fail in any way.
         raise RCDError(f"Cannot read the config {path} ({cause_of(error, 300)}).") from error
+    _refuse_large_numbers(cfg.to_dict())
+    return cfg
+
+
+def _refuse_large_numbers(value: Any, key: str = "") -> None:
+    """Refuse what would exhaust the machine. A value that is too small is for the part that takes it to name."""
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            _refuse_large_numbers(each, f"{key}.{name}".removeprefix("."))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            _refuse_large_numbers(each, key)
+    elif isinstance(value, int | float):
+        for ending, limit in _LIMIT_BY_KEY_ENDING.items():
+            if key.endswith(ending) and value > limit.most:
+                limit.check(value, key)
 
 
 def load_config(config: str | Path) -> Config:
@@ -132,6 +160,7 @@ def set_options(cfg: Config, options: Mapping[str, Any]) -> None:
         cfg: The config, which is changed in place.
         options: Values by dotted keys, as `--cfg-options` takes them.
     """
+    _refuse_large_numbers(options)
     options = dict(options)
     if "model.score" in options:
         cfg.model.score = options.pop("model.score")
@@ -184,21 +213,9 @@ def set_background(cfg: Config, *sources: Any) -> None:
     cfg.method.extra_data = True
 
 
-def check_seed(seed: int) -> None:
-    """Refuse a seed that NumPy cannot take."""
-    if not 0 <= seed < 2**32:
-        raise RCDError(f"A seed must be from 0 to {2**32 - 1}; got {seed}.")
-
-
-def check_image_size(side: int | None) -> None:
-    """Refuse a side that no backbone could use."""
-    if side is not None and not 8 <= side <= 2048:
-        raise RCDError(f"The image size must be from 8 to 2048 pixels; got {side}.")
-
-
 def set_seed(cfg: Config, seed: int) -> None:
     """Seed the training and the choice of held-out images."""
-    check_seed(seed)
+    limits.SEED.check(seed)
     cfg.merge_from_dict({"randomness.seed": seed, "train_dataloader.dataset.seed": seed})
 
 
@@ -221,7 +238,7 @@ def set_image_size(cfg: Config, side: int | None) -> None:
     """
     if side is None:
         return
-    check_image_size(side)
+    limits.RESIZED_SIDE.check(side)
 
     def scaled(pipeline: Pipeline) -> Pipeline:
         present = image_size(pipeline) or side

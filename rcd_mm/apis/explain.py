@@ -9,10 +9,11 @@ from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.decoding import ImageSource
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import check_output
 
-NEIGHBOURS, MOST_NEIGHBOURS = 5, 50
+NEIGHBOURS = 5
 
 
 def explain(
@@ -42,8 +43,7 @@ def explain(
         An `Explanation`: the `prediction`, its reason in `words`, its score's `percentile` among known photos, the
         `neighbours`, and roughly which `regions` spoke for the closest class. Its `picture()` draws the last two.
     """
-    if not 0 <= neighbours <= MOST_NEIGHBOURS:
-        raise RCDError(f"The number of neighbours must be 0 to {MOST_NEIGHBOURS}; got {neighbours}.")
+    limits.NEIGHBOURS.check(neighbours)
     if isinstance(photo, str | Path) and Path(photo).is_dir():
         raise RCDError(f"{photo} is a folder. Name one photo; `rcd predict` and `rcd review` take folders.")
     if file := None if out is None else Path(out).expanduser():

@@ -18,6 +18,7 @@ from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.osr.scores import build_score
 from rcd_mm.store.plain_config import check_storable
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 
 DEFAULT_METHOD = "kernel"
@@ -52,10 +53,9 @@ class FitOptions:
     def __post_init__(self) -> None:
         if self.resize not in RESIZES:
             raise RCDError(f"resize must be one of {', '.join(RESIZES)}; got {self.resize!r}.")
-        if self.epochs is not None and self.epochs < 1:
-            raise RCDError(f"The number of epochs must be 1 or more; got {self.epochs}.")
-        configs.check_image_size(self.image_size)
-        configs.check_seed(self.seed)
+        limits.EPOCHS.check(self.epochs)
+        limits.IMAGE_SIZE.check(self.image_size)
+        limits.SEED.check(self.seed)
 
     @property
     def targets(self) -> CalibrationTargets:

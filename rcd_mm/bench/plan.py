@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import random
 import re
 from collections import Counter
@@ -26,6 +27,7 @@ from pydantic import (
 )
 
 from rcd_mm.apis import configs
+from rcd_mm.compat import checking_config_variables
 from rcd_mm.evaluation.summary import TITLES
 from rcd_mm.fitting.origin import flat_settings
 from rcd_mm.osr.scores import SCORES, build_score
@@ -33,6 +35,7 @@ from rcd_mm.report.overview import USUAL_LAYOUT, Layout, PublishedRow
 from rcd_mm.report.ranking import RANKED_BY, option_name
 from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.data.splits import read_split
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import ALL_TIERS
 from rcd_runtime.utils.errors import RCDError, suggest
 
@@ -61,6 +64,18 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
+def _refuse_long_lists(value: Any, key: str = "") -> None:
+    """Refuse a list of more choices than a plan may have runs, before any work is done for each."""
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            if name != "options" and not str(name).startswith("_"):
+                _refuse_long_lists(each, name)
+    elif isinstance(value, list | tuple | range):
+        limits.RUNS.check(len(value), key)
+        for each in value if key == "groups" else ():
+            _refuse_long_lists(each)
+
+
 def _scores(specs: list[Any]) -> list[ScoreSpec]:
     """The scores without repeats. "all" stands for those that need neither the images nor a training of their own."""
     if specs == ["all"]:
@@ -87,7 +102,7 @@ Name = Annotated[
     str, BeforeValidator(lambda name: str(name) if isinstance(name, Path) else name), _must_be("a name or a path")
 ]
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-Seed = Annotated[StrictInt, Field(ge=0), _must_be("a whole number from 0")]
+Seed = Annotated[StrictInt, Field(ge=0, le=limits.SEED.most), _must_be(f"a whole number from {limits.SEED}")]
 Share = Annotated[float, Field(ge=0, le=1, strict=True), _must_be("a share from 0 to 1, such as 0.936")]
 Metric = Annotated[str, AfterValidator(_metric)]
 Scores = Annotated[OneOrMore[Any], AfterValidator(_scores)]
@@ -97,6 +112,7 @@ Grid = dict[str, OneOrMore[Any]]
 
 def grid_points(grid: Grid) -> list[dict[str, Any]]:
     """Every combination of the values of a `grid`, whose last key changes fastest."""
+    limits.RUNS.check(math.prod(map(len, grid.values())))
     return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
 
@@ -212,6 +228,7 @@ class Plan(Group):
 
 def parse_plan(contents: Mapping[str, Any]) -> Plan:
     """Check a plan. Its first fault is an `RCDError` that begins with the place, such as `groups[1].seeds`."""
+    _refuse_long_lists(contents)
     try:
         return Plan.model_validate(contents)
     except ValidationError as error:
@@ -296,7 +313,9 @@ def read_plan(
     """
     data = data or {}
     with _opened(plan) as (parsed, folder):
-        runs = [run for group in parsed.complete_groups() for run in _expand(group, data, options or {}, folder)]
+        groups = parsed.complete_groups()
+        limits.RUNS.check(sum(_run_count(group, data) for group in groups))
+        runs = [run for group in groups for run in _expand(group, data, options or {}, folder)]
         if len(budgets := {len(run.tune.trials) for run in runs if run.tune}) > 1:
             raise RCDError(
                 f"its methods would get {' or '.join(map(str, sorted(budgets)))} tuning trials. Give every tune as "
@@ -326,7 +345,8 @@ def _opened(plan: str | Path) -> Iterator[tuple[Plan, Path]]:
     if not path.is_file():
         names = plan_names()
         raise RCDError(f"There is no plan {plan}.{suggest(Path(plan).stem, names)} Shipped: {', '.join(names)}.")
-    contents = configs.read_config(path).to_dict()
+    with checking_config_variables(_refuse_long_lists):
+        contents = configs.read_config(path).to_dict()
     contents.pop("custom_imports", None)
     try:
         yield parse_plan(contents), path.parent
@@ -351,6 +371,16 @@ def _sources(
         yield name, {**own, **paths, **given}
 
 
+def _run_count(group: Group, data: Mapping[str, str]) -> int:
+    """How many runs `_expand` would yield."""
+    sources, splits = (1 if "root" in data else len(group.data) or 1), (1 if "split" in data else len(group.splits))
+    return sources * splits * math.prod(map(len, (group.configs, _methods(group), group.seeds, *group.grid.values())))
+
+
+def _methods(group: Group) -> Sequence[str | None]:
+    return configs.method_names() if group.methods == ["all"] else group.methods
+
+
 def _expand(group: Group, data: Mapping[str, str], options: Mapping[str, Any], beside: Path) -> Iterator[PlannedRun]:
     """Yield a run for each combination of the settings, after checking that every config, method and split loads."""
 
@@ -365,7 +395,7 @@ def _expand(group: Group, data: Mapping[str, str], options: Mapping[str, Any], b
     combinations = product(
         _sources(group.data, data, beside),
         loaded(group.configs, _load),
-        loaded(configs.method_names() if group.methods == ["all"] else group.methods, configs.load_method),
+        loaded(_methods(group), configs.load_method),
         grid_points(group.grid),
         loaded([None] if "split" in data else group.splits, read_split),
         group.seeds,

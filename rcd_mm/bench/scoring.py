@@ -29,6 +29,7 @@ from rcd_mm.store.model_files import holds_model
 from rcd_mm.store.ownership import claim
 from rcd_mm.store.results import METRICS_FILE, Run, plotted_rows, predictions_of, read_run, verdicts_of, write_test
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_bytes
@@ -89,7 +90,7 @@ class _Scorer:
         if not (path := self.folder / OUTPUTS_FILE).is_file():
             return self.compute_tensors()
         try:
-            return safetensors.torch.load_file(path)
+            return safetensors.torch.load_file(limits.ARRAY_FILE.check(path))
         except safetensors.SafetensorError as error:
             raise RCDError(f"{path} is damaged ({error}). Delete it, and it is made again.") from error
 

@@ -1,7 +1,6 @@
 """Working through a plan's runs: finished ones are skipped, interrupted ones resumed and failed ones listed."""
 
 import gc
-import json
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +25,7 @@ from rcd_mm.store.results import ERROR_FILE, METRICS_FILE, SETTINGS_FILE, Run, r
 from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.files import write_json, write_text
 from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.tabular import read_json
 
 _OUR_CHOICES = "method.ours"
 
@@ -135,7 +135,7 @@ def results_of(run: PlannedRun, out: Path) -> list[Run]:
 
 def _refuse_other_settings(settings: dict[str, str], folder: Path) -> None:
     path = folder / SETTINGS_FILE
-    stored = json.loads(path.read_bytes()) if path.is_file() else {}
+    stored = read_json(path, "Delete its folder, or choose another --out.") if path.is_file() else {}
     # A result stays valid when we revise a reconstruction. Tables keep the two versions in rows of their own.
     if change := first_change(stored | {_OUR_CHOICES: ""}, settings | {_OUR_CHOICES: ""}):
         key, then, now = change

@@ -30,7 +30,7 @@ from rcd_mm.store.results import predictions_of
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_json
 from rcd_runtime.utils.progress import log
-from rcd_runtime.utils.tabular import write_csv
+from rcd_runtime.utils.tabular import read_json, write_csv
 
 TUNING_FOLDER = "tuning"
 TRIALS_FILE = "trials.csv"
@@ -78,7 +78,7 @@ def _figures(
     digest = hashlib.sha256(json.dumps([settings_of(cfg), tune.scores], sort_keys=True).encode()).hexdigest()[:12]
     work_dir = folder / f"fold{fold}_{digest}"
     if (work_dir / _FIGURES_FILE).is_file():
-        return json.loads((work_dir / _FIGURES_FILE).read_bytes())
+        return read_json(work_dir / _FIGURES_FILE, "Delete it, and it is made again.")
     cfg.work_dir, cfg.launcher = str(work_dir), launcher
     figures = validate(cfg, tune.scores or [None])
     if is_first_process(launcher):

@@ -2,11 +2,12 @@
 
 import argparse
 
-from rcd_mm.apis.explain import MOST_NEIGHBOURS, NEIGHBOURS, explain
+from rcd_mm.apis.explain import NEIGHBOURS, explain
 from rcd_mm.cli.common import add_model, call
 from rcd_mm.features.table import key_text
 from rcd_runtime.cli.common import add_columns, print_wrapped
 from rcd_runtime.prediction import score_text
+from rcd_runtime.utils import limits
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("photo", metavar="PHOTO", help="the one image whose answer to explain")
     add("--train", metavar="DATA", help="the model's training photos, to name and show the nearest ones")
     add_columns(parser)
-    nearest = f"how many of the nearest training photos to list, at most {MOST_NEIGHBOURS} (default: %(default)s)"
+    nearest = f"how many of the nearest training photos to list, {limits.NEIGHBOURS} (default: %(default)s)"
     add("--neighbours", type=int, default=NEIGHBOURS, metavar="N", help=nearest)
     add("--out", default="explanation.png", metavar="FILE", help="the PNG file to draw (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace an earlier picture even if it was edited, but never a photo")

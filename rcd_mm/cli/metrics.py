@@ -26,6 +26,7 @@ from rcd_mm.evaluation.summary import (
 from rcd_mm.osr.intervals import RESAMPLES, Comparison
 from rcd_runtime.cli.common import results_console
 from rcd_runtime.data.names import spelling_key
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import show
@@ -75,8 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.threshold is not None and not math.isfinite(args.threshold):
         raise RCDError(f"--threshold must be a finite number; got {args.threshold}.")
-    if args.resamples < 0:
-        raise RCDError(f"--resamples must be 0 or more; got {args.resamples}.")
+    limits.RESAMPLES.check(args.resamples, "--resamples")
     predictions, metrics = _read(args.file, args.threshold, args.fpr95)
     tests = paired_tests(predictions, _read(args.against, None)[0]) if args.against else {}
 

@@ -18,6 +18,7 @@ from rcd_runtime.data.class_folders import read_class_folders
 from rcd_runtime.data.published import PublishedData, read_mat
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.scan import list_folder
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN
 
 Part = tuple[np.ndarray, Iterable[object]]
@@ -65,7 +66,8 @@ def _read_idx(folder: Path, stem: str) -> np.ndarray:
     files = sorted(path for path in folder.glob(f"{stem}[-.]idx?-ubyte*") if path.is_file())
     if not files:
         raise MNIST.error(f"{folder} has no file {stem}-idx...-ubyte")
-    content = gzip.decompress(files[0].read_bytes()) if files[0].suffix == ".gz" else files[0].read_bytes()
+    content = limits.ARRAY_FILE.read(files[0])
+    content = gzip.decompress(content) if files[0].suffix == ".gz" else content
     if not content.startswith(_IDX_OF_BYTES):
         raise ValueError(f"{files[0].name} is no IDX file of bytes")
     shape = np.frombuffer(content, ">u4", count=content[3], offset=4).tolist()
@@ -92,7 +94,7 @@ def _read_tiny_imagenet(root: Path) -> Catalogue:
     annotations, labels = folder / "val" / "val_annotations.txt", {}
     with TINY_IMAGENET.reading(annotations):
         if annotations.is_file():
-            rows = map(str.split, annotations.read_text(encoding="utf-8-sig").splitlines())
+            rows = map(str.split, limits.TABLE_FILE.read(annotations).decode("utf-8-sig").splitlines())
             labels = {cells[0]: cells[1] for cells in rows if cells}
         entries = []
         for part, name in ((TRAIN, "train"), (TEST, "val")):
@@ -148,7 +150,7 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def _unpickled(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
+    with limits.ARRAY_FILE.check(path).open("rb") as file:
         try:
             return _ArraysOnly(file, encoding="latin1").load()
         except (pickle.UnpicklingError, EOFError) as error:
@@ -159,6 +161,7 @@ def _cifar_part(files: Sequence[Path], names: Sequence[str]) -> Part:
     rows, labels = [], []
     for path in files:
         if path.suffix == ".bin":  # CIFAR-100 puts its coarse label before the fine one.
+            limits.ARRAY_FILE.check(path)
             records = np.fromfile(path, np.uint8).reshape(-1, _CIFAR_VALUES + (1 if len(names) == 10 else 2))
             rows.append(records[:, -_CIFAR_VALUES:])
             labels += records[:, -_CIFAR_VALUES - 1].tolist()
@@ -174,8 +177,8 @@ def _read_cifar(
     training: Sequence[str], test: str, meta: str, key: str, names_file: str, folder: Path
 ) -> tuple[Part, Part]:
     """The Python archive lists its classes under `key` in the file `meta`, and the binary one in `names_file`."""
-    is_binary = (folder / f"{test}.bin").is_file()
-    names = (folder / names_file).read_text().split() if is_binary else _unpickled(folder / meta)[key]
+    is_binary, listed = (folder / f"{test}.bin").is_file(), folder / names_file
+    names = limits.SPLIT_FILE.read(listed).decode().split() if is_binary else _unpickled(folder / meta)[key]
     train_files, test_files = ([folder / (each + ".bin" * is_binary) for each in part] for part in (training, [test]))
     return _cifar_part(train_files, names), _cifar_part(test_files, names)
 

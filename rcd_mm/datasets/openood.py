@@ -11,6 +11,7 @@ from rcd_mm.datasets.base import DataInfo, OpenSetDataset
 from rcd_runtime.data.catalogue import PARTS, TEST, Catalogue, Entry
 from rcd_runtime.data.published import PublishedData
 from rcd_runtime.data.selection import Selection
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
 
@@ -30,7 +31,7 @@ TIERS = {
 
 
 def _lines(file: Path) -> Iterator[tuple[str, str]]:
-    for line in filter(str.strip, file.read_text(encoding="utf-8-sig").splitlines()):
+    for line in filter(str.strip, limits.TABLE_FILE.read(file).decode("utf-8-sig").splitlines()):
         path, label = line.strip().rsplit(maxsplit=1)
         yield path, f"{int(label):03d}"
 

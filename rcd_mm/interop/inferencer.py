@@ -18,8 +18,8 @@ from rcd_mm.features.loading import load_classifier
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import read_in_batches
 from rcd_runtime.scan import find_images
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.utils.errors import RCDError
 
 
 class OpenSetInferencer(ImageClassificationInferencer):
@@ -52,8 +52,7 @@ class OpenSetInferencer(ImageClassificationInferencer):
         Returns:
             A result for each image, in order.
         """
-        if batch_size < 1:
-            raise RCDError(f"The batch size must be 1 or more; got {batch_size}.")
+        limits.BATCH.check(batch_size)
         return super().__call__(inputs, return_datasamples, batch_size, **options)
 
     def _init_pipeline(self, cfg: Config) -> Callable:

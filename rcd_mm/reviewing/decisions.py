@@ -14,12 +14,13 @@ from filelock import FileLock, Timeout
 from rcd_runtime.data.catalogue import TRAIN, class_name
 from rcd_runtime.data.labels.tables import names_in
 from rcd_runtime.data.meanings import means_not_labelled
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import remove_partials, write_bytes
 from rcd_runtime.utils.tabular import csv_text, read_limited, read_table
 
 COLUMNS = ("path", "label")
-LONGEST_LABEL = 255
+LONGEST_LABEL = limits.NAME_LENGTH.most
 _SECONDS_TO_WAIT = 10
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 

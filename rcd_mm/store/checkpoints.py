@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from rcd_mm.models.backbones.weights import misfit
 from rcd_mm.store.ownership import CHECKPOINT_NAME, POINTER_FILE, own_files, remove
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 
 TRUST_VARIABLE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
@@ -44,6 +45,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The weights and the metadata. Only the user's own setting of torch's variable turns safe loading off."""
     if not path.is_file():
         raise RCDError(f"There is no checkpoint {path}.")
+    limits.ARRAY_FILE.check(path)
     # Stated either way, since torch before 2.6 is unsafe by default.
     trusted = os.environ.get(TRUST_VARIABLE, "").lower() in ("1", "y", "yes", "true")
     try:

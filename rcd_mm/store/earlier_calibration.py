@@ -21,6 +21,7 @@ from rcd_mm.store.model_folder import (
     tensor_bytes,
     under,
 )
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 
 _CHECK = "calibration_crc32"
@@ -46,7 +47,7 @@ def restore_calibration(
         raise RCDError(f"The model in {folder} has no calibration to undo: none was replaced since its fit or update.")
     network = {name: value for name, value in model_tensors(model).items() if name.startswith("network.")}
     try:
-        tensors = safetensors.torch.load(path.read_bytes())
+        tensors = safetensors.torch.load(limits.ARRAY_FILE.read(path))
     except safetensors.SafetensorError:
         tensors = {}
     if _CHECK not in tensors or tensors.pop(_CHECK) != _checksum(tensors | network):

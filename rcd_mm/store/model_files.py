@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rcd_mm.store.ownership import claim, refuse_foreign, remove, writing_folder
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import PARTIAL_SUFFIX, naming_failures, written_beside
 
@@ -83,10 +84,10 @@ def _settle(folder: Path) -> None:
 def read_model_files(folder: Path) -> tuple[dict[str, Any], bytes]:
     """The description and the weights that belong to it. It needs no lock."""
     for _ in range(_READS_BESIDE_A_WRITER):
-        weights = (folder / WEIGHTS_FILE).read_bytes()
+        weights = limits.ARRAY_FILE.read(folder / WEIGHTS_FILE)
         for path in versions_of(folder, DESCRIPTION_FILE):
             with suppress(FileNotFoundError):  # A writer has just renamed it.
-                description = json.loads(path.read_bytes())
+                description = json.loads(limits.SETTINGS_FILE.read(path))
                 if _fits(description, weights):
                     return description, weights
     raise RCDError(f"{WEIGHTS_FILE} is damaged, or belongs to another model. Copy both files again.")

@@ -24,6 +24,7 @@ from rcd_mm.store.model_files import (
     versions_of,
 )
 from rcd_mm.store.plain_config import build_with_weights, check_model_config, check_pipeline, stored_config
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.version import __version__
 
@@ -90,7 +91,7 @@ def save_model(
 def read_features(folder: Path, description: ModelDescription) -> bytes | None:
     """The file of training features, if it is there and belongs to this model."""
     for path in versions_of(folder, FEATURES_FILE):
-        if zlib.crc32(features := path.read_bytes()) == description.features_crc32:
+        if zlib.crc32(features := limits.ARRAY_FILE.read(path)) == description.features_crc32:
             return features
     return None
 

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from rcd_runtime.data.names import quoted
 from rcd_runtime.images.files import file_digest
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import remove_partials, write_text
 from rcd_runtime.utils.outputs import RECORD_NAME, OutputKind, Record, why_not_replace
@@ -125,10 +126,10 @@ def _read_record(folder: Path) -> dict[str, str]:
     """Our files, each with its digest or with an empty text."""
     names = set()
     for name, sign, companions in _SIGNS:
-        if (folder / name).is_file() and sign in (folder / name).read_bytes():
+        if (folder / name).is_file() and sign in _start_of(folder / name):
             names |= {name, *(each for each in companions if (folder / each).exists())}
     if (folder / RECORD_NAME).is_file():
-        lines = (folder / RECORD_NAME).read_text(encoding="utf-8", errors="replace").splitlines()
+        lines = limits.SETTINGS_FILE.read(folder / RECORD_NAME).decode(errors="replace").splitlines()
         return dict.fromkeys(names, "") | dict(line.partition("\t")[::2] for line in lines)
     checkpoints = [path for path in folder.glob("epoch_*.pth") if CHECKPOINT_NAME.fullmatch(path.name)]
     names |= {path.name for path in checkpoints if _is_our_checkpoint(path)}
@@ -137,12 +138,18 @@ def _read_record(folder: Path) -> dict[str, str]:
     return dict.fromkeys(names, "")
 
 
+def _start_of(path: Path) -> bytes:
+    """As much of a file as any of our signs can lie in. It may be a user's, and of any size."""
+    with path.open("rb") as file:
+        return file.read(min(path.stat().st_size, limits.SETTINGS_FILE.most))
+
+
 def latest_checkpoint(work_dir: str | Path) -> Path | None:
     """The checkpoint that the pointer names, inside `work_dir`, so that a copied folder does not use the original's."""
     pointer = Path(work_dir, POINTER_FILE)
     if not pointer.is_file():
         return None
-    return Path(work_dir, Path(pointer.read_text(encoding="utf-8").strip()).name)
+    return Path(work_dir, Path(limits.SETTINGS_FILE.read(pointer).decode().strip()).name)
 
 
 def _is_our_checkpoint(path: Path) -> bool:

@@ -20,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 from rcd_mm.compat import building_parts
 from rcd_mm.models.backbones.weights import DINOV2_ARCHITECTURES
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 
 SIZE_KEYS = ("short_side", "crop_size", "scale", "size")
 """The keys under which a pipeline's steps give a size in pixels."""
-_LARGEST_SIDE = 8192
 # These keys have the stack fetch or import something, whatever their value.
 _LOADS = re.compile(r"pretrained(_cfg.*)?|checkpoint(_path)?|init_cfg|cache_dir|_scope_")
 _MAY_NAME_A_FILE = re.compile(r"pretrained|checkpoint|path|(^|_)(file|url|dir|hub)(_|$)")
@@ -119,8 +119,8 @@ def check_model_config(config: dict[str, Any]) -> None:
 def check_pipeline(pipeline: list[dict[str, Any]]) -> None:
     _check(pipeline, TRANSFORMS)
     for size in (step[key] for step in pipeline for key in SIZE_KEYS if step.get(key)):
-        if np.max(size) > _LARGEST_SIDE:
-            raise RCDError(f"it resizes images to {size} pixels, and the limit is {_LARGEST_SIDE}.")
+        if np.max(size) > limits.RESIZED_SIDE.most:
+            raise RCDError(f"it resizes images to {size} pixels, and the limit is {limits.RESIZED_SIDE.most}.")
 
 
 class _BoundedConstruction(TorchFunctionMode):

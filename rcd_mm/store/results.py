@@ -24,10 +24,11 @@ from rcd_mm.osr.thresholds import Threshold
 from rcd_mm.store.ownership import claim
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.prediction import verdict_names
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_bytes, write_json
-from rcd_runtime.utils.tabular import write_csv
+from rcd_runtime.utils.tabular import read_json, write_csv
 
 FORMAT_VERSION = 1
 METRICS_FILE = "metrics.json"
@@ -104,7 +105,7 @@ class Run:
         """The sample of features that `write_test` was given, or nothing."""
         path = self.folder / EMBEDDINGS_FILE
         try:
-            return safetensors.numpy.load_file(path) if path.exists() else {}
+            return safetensors.numpy.load_file(limits.ARRAY_FILE.check(path)) if path.exists() else {}
         except safetensors.SafetensorError as error:
             raise RCDError(f"{path} is damaged ({error}). Delete it, or test the model again.") from error
 
@@ -183,8 +184,8 @@ def read_run(folder: str | Path) -> Run:
     if not (path.is_file() and (folder / METRICS_FILE).is_file()):
         raise RCDError(f"{folder} is not a finished run: it needs {RUN_FILE} and {METRICS_FILE}.")
     predictions = read_predictions(folder / PREDICTIONS_FILE)
+    stored = read_json(path, "It is damaged or was not written by rcd. Test the model again.")
     try:
-        stored = json.loads(path.read_bytes())
         if stored["format_version"] == FORMAT_VERSION:
             threshold = stored["threshold"] and Threshold(**stored["threshold"])
             if threshold and not predictions.verdicts:
@@ -230,15 +231,19 @@ def unfinished_runs(folders: Iterable[str | Path]) -> dict[str, str]:
     for folder in map(Path, folders):
         for run in sorted(folder.rglob("seed*")):
             if re.fullmatch(r"seed\d+", run.name) and (run / ERROR_FILE).is_file():
-                causes[run] = (run / ERROR_FILE).read_text("utf-8", "replace").strip().rpartition("\n")[2]
+                causes[run] = _last_line(run / ERROR_FILE)
             elif re.fullmatch(r"seed\d+", run.name) and (run / SETTINGS_FILE).is_file():
                 causes[run] = "It has not finished."
         for path in sorted(folder.rglob(LEFT_OUT_FILE)):
-            try:
-                causes |= {path.parent / name: str(cause) for name, cause in json.loads(path.read_bytes()).items()}
-            except (ValueError, AttributeError) as error:
-                raise RCDError(f"{path} is damaged or was not written by rcd. Run `rcd bench` again.") from error
+            problem = "is damaged or was not written by rcd. Run `rcd bench` again."
+            if not isinstance(left_out := read_json(path, f"It {problem}"), dict):
+                raise RCDError(f"{path} {problem}")
+            causes |= {path.parent / name: str(cause) for name, cause in left_out.items()}
     return {str(run): cause for run, cause in causes.items() if not (run / METRICS_FILE).is_file()}
+
+
+def _last_line(path: Path) -> str:
+    return limits.SETTINGS_FILE.read(path).decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def _with_method(record: dict) -> dict:

@@ -22,7 +22,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from rcd_runtime.utils.errors import RCDError, is_out_of_gpu_memory
+from rcd_runtime.utils.errors import RCDError, is_out_of_gpu_memory, is_out_of_main_memory
 from rcd_runtime.utils.progress import log, printable, show
 from rcd_runtime.version import __version__
 
@@ -30,13 +30,12 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _BYTES_KEPT = 2**31 - 1
-# What needs less of a GPU's memory, by the argument that a command must have for it.
+# What needs less memory, by the argument that a command must have for it.
 _LESS_MEMORY = {
     "batch_size": "a lower --batch-size",
     "precision": "--precision bf16",
     "image_size": "a lower --image-size",
     "backbone": "a smaller --backbone",
-    "device": "--device cpu",
 }
 
 
@@ -139,8 +138,11 @@ def _run_command(name: str, command: Command, words: list[str], typed: list[str]
         if isinstance(error, BrokenPipeError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
-        if is_out_of_gpu_memory(error):
-            options = [text for option, text in _LESS_MEMORY.items() if hasattr(args, option)]
+        options = [text for option, text in _LESS_MEMORY.items() if hasattr(args, option)]
+        if is_out_of_main_memory(error):
+            cause = f"The computer ran out of memory. Use {', or '.join([*options, 'smaller inputs', 'more memory'])}."
+        elif is_out_of_gpu_memory(error):
+            options += ["--device cpu"] if hasattr(args, "device") else []
             cause = f"The GPU ran out of memory. Use {', or '.join([*options, 'a GPU with more free memory'])}."
         elif isinstance(error, OSError) and error.errno in _DISK_FULL:
             cause = f"Cannot write {error.filename or 'a file'}: {error.strerror}. Free some space."

@@ -13,7 +13,6 @@ from itertools import chain
 from pathlib import Path
 
 from rcd_runtime.cli.common import add_overwrite, add_running_model, with_resume_flag
-from rcd_runtime.images.batches import check_batch_size
 from rcd_runtime.predict.answer_files import ANSWERS, WRITERS, table_lines
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.predict.drift import CAUSES, RECENT, NoReferenceError
@@ -22,6 +21,7 @@ from rcd_runtime.predict.resuming import Earlier, earlier_answers, journalled
 from rcd_runtime.predict.sorting import place, remove_link
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.scan import images_under
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import is_stream
 from rcd_runtime.utils.outputs import check_output, writing_output
@@ -120,7 +120,7 @@ class _Tally:
 
 def _check(args: argparse.Namespace, keeps_journal: bool, index: int, shards: int) -> None:
     """Refuse what can be refused before the model is loaded."""
-    check_batch_size(args.batch_size)
+    limits.BATCH.check(args.batch_size)
     if args.out:
         check_output(args.out, ANSWERS, args.overwrite or args.resume)
     if args.resume and not keeps_journal:

@@ -14,6 +14,7 @@ from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue, Entry
 from rcd_runtime.data.class_folders import read_class_folders
 from rcd_runtime.data.names import match_names
 from rcd_runtime.data.splits import PUBLISHED_SPLITS, read_split
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 
 DATA_FOLDER = Path("data")
@@ -123,7 +124,7 @@ def read_mat(file: Path, **options: Any) -> dict[str, Any]:
     """The variables of a MATLAB `file`, read with these `options` of `loadmat`. A damaged file raises `ValueError`."""
     from scipy.io.matlab import MatReadError, loadmat
 
-    with file.open("rb") as stream:
+    with limits.ARRAY_FILE.check(file).open("rb") as stream:
         try:
             return loadmat(stream, **options)
         except MatReadError as error:
@@ -138,7 +139,7 @@ def _missing_image(catalogue: Catalogue) -> str | None:
 
 def _read_pairs(file: Path) -> dict[str, str]:
     """Read lines that hold a key, a space and a value. The value may hold more spaces."""
-    lines = file.read_text(encoding="utf-8-sig").splitlines()
+    lines = limits.TABLE_FILE.read(file).decode("utf-8-sig").splitlines()
     return dict(line.strip().split(maxsplit=1) for line in lines if line.strip())
 
 

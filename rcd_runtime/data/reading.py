@@ -21,6 +21,7 @@ from rcd_runtime.data.names import is_one_to_one, loose_key
 from rcd_runtime.data.published import FINE_GRAINED, find_fine_grained
 from rcd_runtime.images.files import A_VIDEO, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from rcd_runtime.scan import Listing
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
@@ -62,6 +63,7 @@ def read_data(data: Data, columns: Columns = None) -> Catalogue:
         problem = f"{data} is a single image" if data.is_file() else f"There is no folder or file {data}"
         raise RCDError(f"{problem}. {LAYOUT}, or a label file such as a CSV with the columns path and label.")
     catalogue.columns = columns_text(columns)
+    limits.CLASSES.check(len(catalogue.class_names()), data)
     catalogue.unify_spelling()
     catalogue.notes += doubts_about(catalogue.class_names())
     return catalogue

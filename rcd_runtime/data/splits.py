@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rcd_runtime.data.names import portable
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
-from rcd_runtime.utils.tabular import parse_json, read_limited
+from rcd_runtime.utils.tabular import read_json
 
 PUBLISHED_SPLITS = {file.stem: file for file in sorted((Path(__file__).parent / "published_splits").glob("*.json"))}
 CLASSIC_SPLITS = Path(__file__).parent / "published_splits" / "classic" / "splits.json"
@@ -88,7 +89,7 @@ def _read_sections(file: Path) -> dict[str, Any]:
 
     # Numbers stay text, since they are names here.
     options = {"parse_int": str, "parse_float": str, "object_pairs_hook": without_repeats}
-    content = parse_json(read_limited(file), file, f"Check its commas and double quotes. {_FORM}", **options)
+    content = read_json(file, f"Check its commas and double quotes. {_FORM}", limits.SPLIT_FILE, **options)
     sections = {key.casefold(): value for key, value in content.items()} if isinstance(content, dict) else {}
     for key in sections:
         # Other keys, such as a credit, are welcome; a misspelt "unknown" would silently lose the tiers.
@@ -104,4 +105,7 @@ def _class_list(file: Path, key: str, names: Any) -> list[str]:
         raise RCDError(f"{file}: {_list_name(key)} must be a list of class names, none of them empty. {_FORM}")
     if any(name.strip().casefold() == UNKNOWN_NAME for name in names):
         raise RCDError(f"{file} lists {UNKNOWN_NAME!r}, which is never a class: its images are unknown. Remove it.")
+    limits.CLASSES.check(len(names), file)
+    for name in names:
+        limits.check_class_name(name)
     return [portable(name.strip()) for name in names]

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar, cast
 
 import numpy as np
 
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.threads import batched, live_batches, prefetched
 
@@ -29,11 +30,6 @@ class Batch(Generic[Item]):
         return cast(list[np.ndarray], self.pixels)
 
 
-def check_batch_size(size: int) -> None:
-    if size < 1:
-        raise RCDError(f"The batch size must be 1 or more; got {size}.")
-
-
 def read_in_batches(
     prepare: Callable[[Item], np.ndarray],
     items: Iterable[Item],
@@ -46,7 +42,7 @@ def read_in_batches(
 
     With `live`, a batch ends early when the next item is slow to come.
     """
-    check_batch_size(size)
+    limits.BATCH.check(size)
 
     def read(item: Item) -> tuple[Item, np.ndarray | RCDError, int | None]:
         key, pixels = identify(item), attempt(prepare, item)

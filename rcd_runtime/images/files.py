@@ -16,6 +16,7 @@ from typing import IO, TypeVar
 from PIL import Image, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import is_descriptor
 
@@ -120,9 +121,9 @@ def open_file(path: str | Path) -> IO[bytes]:
     if suffix_of(path) in VIDEO_SUFFIXES:
         raise ValueError(f"it is {A_VIDEO}")
     if stat.S_ISREG(mode) or stat.S_ISDIR(mode):
-        return open(path, "rb")
+        return open(limits.IMAGE_FILE.check(path) if suffix_of(path) in IMAGE_SUFFIXES else path, "rb")
     if is_descriptor(path):
-        return io.BytesIO(Path(path).read_bytes())
+        return io.BytesIO(limits.IMAGE_FILE.read(path))
     raise ValueError("it is a pipe or a device, not a file")
 
 

@@ -12,13 +12,15 @@ from typing import Any
 from rcd_runtime.data.keys import KEY_COLUMN, key_in, key_text
 from rcd_runtime.data.names import quoted
 from rcd_runtime.prediction import COLUMNS, VERDICTS, Prediction, score_text
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import OutputKind
 from rcd_runtime.utils.progress import log, printable
 from rcd_runtime.utils.tabular import (
     csv_text,
     find_header,
-    parse_json,
+    read_json,
+    read_limited,
     read_numbers,
     read_table,
     records,
@@ -128,7 +130,7 @@ def read_scores(file: Path, model_id: str, threshold: float | None) -> list[floa
 
 
 def _json_rows(file: Path) -> list[_Row]:
-    content = parse_json(file.read_bytes(), file, "It must be a JSON list of predictions.")
+    content = read_json(file, "It must be a JSON list of predictions.", limits.JSON_ANSWERS)
     if not isinstance(content, list) or not all(isinstance(row, dict) and "score" in row for row in content):
         raise RCDError(f"{file} is not a JSON list of predictions with scores.")
     return [(f"{file}, row {number}", row) for number, row in enumerate(content, 1)]
@@ -142,7 +144,7 @@ def _with_numbers(rows: list[_Row], columns: Iterable[str]) -> list[_Row]:
 
 def _without_half_a_row(file: Path, model_id: str) -> bytes:
     """A redirected run that was killed may have left half a line. A whole one has the model's id, and no half key."""
-    content = file.read_bytes()
+    content = read_limited(file)
     end = max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
     last = content[end:]
     if not end or not last.strip() or (model_id.encode() in last and not _HALF_A_KEY.search(last)):

@@ -16,6 +16,7 @@ from rcd_runtime.images.decoding import ImageSource, load_image
 from rcd_runtime.images.framing import Framing
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.prediction import BatchPrediction, verdicts_at
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.threads import usable_cores
@@ -61,7 +62,7 @@ class OnnxModel(BaseModel):
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         try:
-            self.session = open_session(self.path)
+            self.session = open_session(limits.ARRAY_FILE.check(self.path))
         except RCDError:
             raise
         except Exception as error:  # onnxruntime's errors share no base class.
@@ -77,7 +78,7 @@ class OnnxModel(BaseModel):
     def _read_metadata(self) -> None:
         self.metadata: dict[str, Any] = {}
         for key, text in self.session.get_modelmeta().custom_metadata_map.items():
-            with suppress(ValueError):  # Another tool may have added a key whose value is no JSON.
+            with suppress(ValueError, RecursionError):  # Another tool may have added a key whose value is no JSON.
                 self.metadata[key] = json.loads(text)
         metadata, outputs = self.metadata, {each.name: each.shape for each in self.session.get_outputs()}
         if metadata.get("format_version", 0) > FORMAT_VERSION:

@@ -5,9 +5,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rcd_runtime.images.batches import BATCH_SIZE, check_batch_size
+from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.predict.drift import TOLERANCE, check_tolerance
 from rcd_runtime.server.listening import is_loopback, require_server_packages
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 
 HOST, PORT = "127.0.0.1", 8000
@@ -42,11 +43,13 @@ class Settings:
     """How often the model's files are looked at."""
 
     def __post_init__(self) -> None:
-        check_batch_size(self.batch_size)
+        limits.BATCH.check(self.batch_size)
         check_tolerance(self.drift_tolerance)
         for name in ("max_queue", "max_body_mb", "max_megapixels"):
-            if not 0 < getattr(self, name) < math.inf:
-                raise RCDError(f"--{name.replace('_', '-')} must be above 0; got {getattr(self, name)}.")
+            flag, cap = f"--{name.replace('_', '-')}", getattr(self, name)
+            if not 0 < cap < math.inf:
+                raise RCDError(f"{flag} must be above 0; got {cap}.")
+            limits.SERVER_CAP.check(cap, flag)
         if self.token and not all("!" <= char <= "~" for char in self.token):
             raise RCDError("The token must be ASCII letters, digits and punctuation, with no spaces.")
         if not self.token and not is_loopback(self.host):

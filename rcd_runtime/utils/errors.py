@@ -38,3 +38,8 @@ def cause_of(error: BaseException, longest: int = 200) -> str:
 def is_out_of_gpu_memory(error: BaseException) -> bool:
     """Whether torch found a GPU full. Only CUDA's allocator has an exception class for that."""
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("out of memory", "_ALLOC_FAILED"))
+
+
+def is_out_of_main_memory(error: BaseException) -> bool:
+    """Whether Python, NumPy or torch was refused memory for the CPU."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))

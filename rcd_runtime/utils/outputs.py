@@ -4,7 +4,6 @@ What we wrote is known from a hidden record: one beside each single output, and 
 without a record, such as one from an earlier version, is ours only if its kind recognises its contents.
 """
 
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from rcd_runtime.images.files import file_digest
 from rcd_runtime.scan import is_image
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import hidden_beside, is_stream, refuse_read_only, replacing, write_json
+from rcd_runtime.utils.tabular import read_json
 
 RECORD_NAME = ".written_by_rcd"
 _MODEL_ENDINGS = (".onnx", ".onnx.data", ".pth", ".safetensors")
@@ -115,5 +115,5 @@ def writing_output(path: Path, kind: OutputKind, overwrite: bool = False, extend
 
 def _record_of(path: Path) -> Record | None:
     with suppress(OSError, ValueError, TypeError):
-        return Record(**json.loads(hidden_beside(path, RECORD_NAME).read_bytes()))
+        return Record(**read_json(hidden_beside(path, RECORD_NAME), "Delete it."))
     return None

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import math
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -13,12 +12,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import encodable, write_text
 
 DELIMITERS = ",;\t"
 HEADER_SEARCH_ROWS = 50
-MAX_FILE_BYTES = 10**9
 TOO_DEEP = "is nested more deeply than the limit of about 1,000 levels."
 
 # Text that already starts with apostrophes before such a character gains one more, so that reading can undo it.
@@ -118,12 +117,10 @@ def read_numbers(cells: Iterable[tuple[str, object]], name: str) -> list[float |
     return [number(place, text) if text else None for place, text in texts]
 
 
-def read_limited(path: str | Path) -> bytes:
-    """The bytes of a table or a label file. One past the limit is refused without being read."""
+def read_limited(path: str | Path, limit: limits.FileLimit = limits.TABLE_FILE) -> bytes:
+    """The bytes of a user's file. One that cannot be read, or is past the limit, raises `RCDError`."""
     try:
-        if os.path.getsize(path) > MAX_FILE_BYTES:
-            raise RCDError(f"{path} is larger than the limit of {MAX_FILE_BYTES / 10**9:g} GB. Split it, or trim it.")
-        return Path(path).read_bytes()
+        return limit.read(path)
     except OSError as error:
         raise RCDError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -148,6 +145,11 @@ def parse_json(text: str | bytes, where: object, remedy: str, **options: Any) ->
         raise RCDError(f"{where} {TOO_DEEP}") from error
     except ValueError as error:
         raise RCDError(f"{where} is not valid JSON ({error}). {remedy}") from error
+
+
+def read_json(path: str | Path, remedy: str, limit: limits.FileLimit = limits.SETTINGS_FILE, **options: Any) -> Any:
+    """The value in a JSON file, by `read_limited` and `parse_json`."""
+    return parse_json(read_limited(path, limit), path, remedy, **options)
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

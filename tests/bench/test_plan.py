@@ -126,7 +126,7 @@ def test_any_grid_value_gets_a_folder_of_its_own_inside_the_bench(tmp_path):
         (TINY + 'method = "rcd"', "Did you mean 'methods'"),
         (TINY + 'methods = "RCD"', "Did you mean 'rcd'"),
         (TINY + 'methods = ["rcd", "rcd"]', "twice"),
-        (TINY + "seeds = [0.5]", "seeds[0] must be a whole number from 0; got 0.5"),
+        (TINY + "seeds = [0.5]", "seeds[0] must be a whole number from 0 to 4,294,967,295; got 0.5"),
         (TINY + "seeds = 3", "seeds must be a list"),
         (TINY + 'data = "photos"', "data must be a dictionary"),
         (TINY + 'data = dict(root="photos")', "must name each data set"),

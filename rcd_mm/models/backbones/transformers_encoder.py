@@ -33,6 +33,7 @@ from rcd_mm.models.backbones.weights import (
     reading_weights_file,
     wrong_weights,
 )
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError, cause_of, suggest
 
 _LEAST_VERSIONS = {"transformers": "5.27", "torch": "2.6"}
@@ -202,7 +203,7 @@ def _image_processor(name: str) -> dict[str, Any]:
 def _read_json(name: str, file: str, *others: str) -> dict[str, Any]:
     try:
         path = model_file(name, [file, *others])
-        contents = json.loads(path.read_bytes())
+        contents = json.loads(limits.SETTINGS_FILE.read(path))
         # A processor that holds a tokeniser too saves its image processor inside its own file.
         return dict(contents["image_processor"] if path.name == "processor_config.json" else contents)
     except Exception as error:
@@ -236,7 +237,8 @@ def _published_weights(name: str, is_tower: bool) -> dict[str, Tensor]:
         path = model_file(name, _WEIGHTS_FILES)
         if path.suffix != ".json":
             return read_weights(path)
-        shards = sorted({Path(shard).name for shard in json.loads(path.read_bytes())["weight_map"].values()})
+        index = json.loads(limits.SETTINGS_FILE.read(path))
+        shards = sorted({Path(shard).name for shard in index["weight_map"].values()})
         return {key: value for shard in shards for key, value in read_weights(model_file(name, [shard])).items()}
 
 

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError, cause_of
 
 DINOV2_ARCHITECTURES = {
@@ -63,6 +64,7 @@ class WithoutRandomWeights(TorchFunctionMode):
 
 def read_weights(path: str | Path) -> dict[str, Tensor]:
     """The tensors of a safetensors or torch file. It runs no code from the file."""
+    limits.ARRAY_FILE.check(path)
     is_safetensors = str(path).lower().endswith(".safetensors")
     stored: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
     return stored.get("state_dict", stored)

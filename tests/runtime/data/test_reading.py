@@ -8,8 +8,8 @@ from collections import Counter
 import pytest
 
 from rcd_runtime.data.reading import read_data
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.tabular import MAX_FILE_BYTES
 from tests.runtime.data.exports import choice, write_text
 
 SIX = [(number, ("cat", "dog")[number % 2]) for number in range(6)]
@@ -246,7 +246,7 @@ def test_the_boxes_of_one_image_are_one_group(tmp_path):
 def test_files_past_the_limits_are_refused(tmp_path):
     with pytest.raises(RCDError, match="nested more deeply"):
         read(tmp_path, {"deep.json": "[" * 10**6}, name="deep.json")
-    os.truncate(write_text(tmp_path / "large.csv", "path,label\n"), MAX_FILE_BYTES + 1)
+    os.truncate(write_text(tmp_path / "large.csv", "path,label\n"), limits.TABLE_FILE.most + 1)
     with pytest.raises(RCDError, match="limit of 1 GB"):
         read_data(tmp_path / "large.csv")
 
