@@ -23,7 +23,7 @@ def photo(colour, rng, size=(48, 40)):
 
 def without_near_duplicates():
     """A context or decorator in which only copies are grouped. Among plain colours, some pair up by chance."""
-    return mock.patch.dict(vars(DEFAULT_RULE), closeness=0, closeness_between=0)
+    return mock.patch.dict(vars(DEFAULT_RULE), closeness=0, closeness_between=0, widest=0)
 
 
 def write_class(folder, colour, images, rng):

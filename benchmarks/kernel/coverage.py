@@ -120,7 +120,8 @@ def trials(train: Photos, test: Photos, far: Photos, known: Sequence[str]) -> It
     if not others:
         return
     near = min(NEAR_CLASSES, (len(others) + 1) // 2)
-    yield "Estimated rejection: all other classes", fit.rejection(test.of(others))
+    yield "Estimated rejection: all other classes", (of_all := fit.rejection(test.of(others)))
+    yield "Estimated rejection of a mix: all other classes", (fit.stated.mixture_rejection_low or 0, *of_all[1:])
     yield "Estimated rejection: the nearest classes", fit.rejection(test.of(others[:near]))
     if not (taught := [name for name in others if name in train.names][: 2 * near : 2]):
         return

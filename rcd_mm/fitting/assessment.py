@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from scipy.special import betaincinv
+from scipy.stats import betabinom
 from torch import Tensor
 
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
@@ -26,8 +27,8 @@ LEAST_ACCEPTED = 0.7
 POOR_ACCEPTANCE = 0.5
 LEAST_UNKNOWN_PHOTOS = 10
 """Fewer photos of no class are reported, and do not decide the verdict."""
-NEAR_UNKNOWN_LOSS = 0.6
-"""How much less often than a left-out class a near unknown is rejected. benchmarks/kernel/coverage.py checks it."""
+LOOK_ALIKE_LOSS, MIXTURE_LOSS = 0.9, 0.3
+"""How much less often than a left-out class such unknowns are rejected. benchmarks/kernel/coverage.py checks them."""
 OFTEN_CONFUSED = 0.2
 OFTEN_WRONG = 0.05
 NAMED_CLASSES = 3
@@ -60,7 +61,7 @@ class Assessment:
     """How often the closest class is right, before any rejection."""
     accuracy_low: float | None = None
     accuracy_high: float | None = None
-    """The 95% interval."""
+    """The 95% interval for as many new photos."""
     mean_class_accuracy: float | None = None
     accepted: float | None = None
     answered: float | None = None
@@ -83,6 +84,8 @@ class Assessment:
     rejection_low: float | None = None
     rejection_high: float | None = None
     """The range for new photos like those or, if there are none, for any photos of no class."""
+    mixture_rejection_low: float | None = None
+    """Without photos of no class: the least to expect for a mix of other things, of which few are look-alikes."""
 
     @property
     def rejection(self) -> float | None:
@@ -179,12 +182,12 @@ def _effective_photos(correct: Tensor, groups: Tensor) -> float:
     return len(groups) / max(grouped / independent, 1.0)
 
 
-def _interval(accuracy: float, photos: float) -> tuple[float, float]:
-    """The Clopper-Pearson interval at the effective number of photos."""
-    right, wrong = accuracy * photos, (1 - accuracy) * photos
-    low = float(betaincinv(right, wrong + 1, 0.025)) if right else 0.0
-    high = float(betaincinv(right + 1, wrong, 0.975)) if wrong else 1.0
-    return low, high
+def _interval(share: float, photos: float) -> tuple[float, float]:
+    """Where the share will lie in as many new photos, 95% of the time. Both sets have their chance error."""
+    right, wrong, count = share * photos, (1 - share) * photos, round(photos)
+    low = float(betabinom.ppf(0.025, count, right, wrong + 1)) if right else 0
+    high = float(betabinom.ppf(0.975, count, right + 1, wrong)) if wrong else count
+    return low / count, high / count
 
 
 def _in_doubt(one: ClassFigures) -> bool:
@@ -201,8 +204,8 @@ def _with_rejection(assessment: Assessment, decision: Decision) -> Assessment:
         if assessment.unknown_rejected is None:
             return assessment
         # Even a model that cannot tell a left-out class from its own rejects nearly all unrelated photos.
-        low = max(assessment.unknown_rejected - NEAR_UNKNOWN_LOSS, 0.0)
-        return replace(assessment, rejection_low=low, rejection_high=1.0)
+        low, mixture = (max(assessment.unknown_rejected - loss, 0.0) for loss in (LOOK_ALIKE_LOSS, MIXTURE_LOSS))
+        return replace(assessment, rejection_low=low, rejection_high=1.0, mixture_rejection_low=mixture)
     groups, rejected = groups.unique(return_inverse=True)[1], [~decision.accepts(each) for each in (scores, alone)]
     ends = [end for each in rejected for end in _interval(_share(each), _effective_photos(each, groups))]
     measured = replace(assessment, unknown_photos=len(scores), unknown_photos_rejected=_share(rejected[0]))
@@ -305,9 +308,11 @@ def _rejection(assessment: Assessment) -> str:
             f"each as if it had not seen that photo's group. Expect {expected} for new ones of the same kinds. Other "
             "things that resemble your classes may be rejected far less often."
         )
+    mixture = assessment.mixture_rejection_low
+    of_mixture = f", and {_percent(mixture)} or more of a mix of other things" if mixture else ""
     return (
-        f"Expect it to reject {expected} of unknown photos, and the fewest of those that look like your classes. That "
-        f"is an estimate from leaving out each class, which gave {_percent(assessment.rejection)}."
+        f"Expect it to reject {expected} of unknown photos: the fewest of those that look like your classes"
+        f"{of_mixture}. That is an estimate from leaving out each class, which gave {_percent(assessment.rejection)}."
     )
 
 

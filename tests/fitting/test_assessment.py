@@ -5,7 +5,6 @@ import textwrap
 
 import pytest
 import torch
-from scipy.stats import binomtest
 
 from rcd_mm.fitting.assessment import Assessment, ClassFigures, assess, describe
 from rcd_mm.osr.answers import Answers
@@ -43,6 +42,17 @@ def unknown_photos(rejected, photos):
     return scores, scores, torch.arange(photos)
 
 
+def interval(right, photos):
+    """The middle 95% of as many new photos, by Polya's urn, with one more photo against each end."""
+
+    def quantile(level, hits, misses):
+        ways = [math.comb(k + hits - 1, k) * math.comb(photos - k + misses - 1, photos - k) for k in range(photos + 1)]
+        return next(k for k in range(photos + 1) if sum(ways[: k + 1]) >= level * sum(ways)) / photos
+
+    wrong = photos - right
+    return quantile(0.025, right, wrong + 1) if right else 0, quantile(0.975, right + 1, wrong) if wrong else 1
+
+
 def text_of(assessment):
     return " ".join(describe(assessment))
 
@@ -61,26 +71,30 @@ def test_a_worked_example():
 
 @pytest.mark.parametrize("right", [0, 31, 40])
 @pytest.mark.parametrize("copies", [1, 5])
-def test_the_interval_is_clopper_pearsons_and_copies_add_nothing(right, copies):
+def test_the_interval_is_for_as_many_new_photos_and_copies_add_nothing(right, copies):
     result = assessed([[right, 40 - right]], copies=copies)
     assert (result.photos, result.groups, result.effective_photos) == (40 * copies, 40, pytest.approx(40))
-    assert (result.accuracy_low, result.accuracy_high) == pytest.approx(tuple(binomtest(right, 40).proportion_ci()))
+    assert (result.accuracy_low, result.accuracy_high) == pytest.approx(interval(right, 40))
 
 
 @pytest.mark.parametrize("together", [0.0, 0.5, 1.0])
-def test_the_interval_covers_the_truth_for_groups_of_any_size(together):
+def test_the_interval_holds_the_accuracy_of_new_groups_of_any_size(together):
     rng = torch.Generator().manual_seed(0)
-    covered, widths = 0, 0.0
-    for _ in range(300):
+
+    def draw():
         groups = torch.arange(60).repeat_interleave(torch.randint(1, 12, (60,), generator=rng))
         own, choice, shared = torch.rand(3, len(groups), generator=rng)
-        wrong = torch.where(choice < together, shared[groups], own) > 0.85
-        answers = Answers.from_logits(own, torch.eye(2)[wrong.long()])
+        return groups, torch.where(choice < together, shared[groups], own) > 0.85
+
+    covered, widths = 0, 0.0
+    for _ in range(200):
+        groups, wrong = draw()
+        answers = Answers.from_logits(torch.ones(len(groups)), torch.eye(2)[wrong.long()])
         result = assess(NAMES[:2], decision_on(answers, torch.zeros_like(groups), groups, None))
-        covered += result.accuracy_low <= 0.85 <= result.accuracy_high
+        covered += result.accuracy_low <= 1 - draw()[1].double().mean() <= result.accuracy_high
         widths += result.accuracy_high - result.accuracy_low
-    assert covered / 300 > 0.93
-    assert widths / 300 < 0.11 + 0.13 * together
+    assert covered / 200 > 0.93
+    assert widths / 200 < 2**0.5 * (0.11 + 0.13 * together)
 
 
 def test_under_a_cap_errors_are_counted_among_the_answered():
@@ -96,23 +110,24 @@ def test_rejection_is_a_mean_over_the_classes_that_have_scores():
     left_out = torch.tensor([-1, -1, -1, 0, -1, math.nan, math.nan])
     result = assessed([[4], [0, 2], [0, 0, 1]], class_left_out=left_out)
     assert result.unknown_rejected == (0.75 + 1) / 2
-    assert (result.rejection_low, result.rejection_high) == (pytest.approx(0.275), 1)
-    assert "reject 28% to 100% of unknown photos" in text_of(result)
+    assert (result.rejection_low, result.mixture_rejection_low, result.rejection_high) == (0, pytest.approx(0.575), 1)
+    assert "reject 0% to 100% of unknown photos" in text_of(result)
+    assert "57% or more of a mix of other things" in text_of(result)
     assert "an estimate" in text_of(result)
 
 
 def test_photos_of_no_class_measure_the_rejection_in_the_place_of_the_estimate():
     result = assessed([[50], [0, 50], [0, 0, 50]], class_left_out=-torch.ones(150), unknown=unknown_photos(12, 40))
     assert (result.unknown_rejected, result.unknown_photos, result.unknown_photos_rejected) == (1, 40, 0.3)
-    assert (result.rejection_low, result.rejection_high) == pytest.approx(tuple(binomtest(12, 40).proportion_ci()))
+    assert (result.rejection_low, result.rejection_high) == pytest.approx(interval(12, 40))
     assert result.verdict == "fair"
     assert "It rejects 30% of your 40 photos of no class" in text_of(result)
 
 
 def test_the_range_reaches_from_a_new_kind_to_one_that_was_learnt():
-    new_kind, learnt = (unknown_photos(rejected, 40)[0] for rejected in (10, 30))
-    result = assessed([[50], [0, 50]], NAMES[:2], unknown=(new_kind, learnt, torch.arange(40) // 10))
-    expected = binomtest(1, 4).proportion_ci().low, binomtest(3, 4).proportion_ci().high
+    new_kind, learnt = (unknown_photos(rejected, 200)[0] for rejected in (50, 150))
+    result = assessed([[50], [0, 50]], NAMES[:2], unknown=(new_kind, learnt, torch.arange(200) // 5))
+    expected = interval(10, 40)[0], interval(30, 40)[1]
     assert (result.rejection_low, result.rejection_high) == pytest.approx(expected)
 
 

@@ -5,16 +5,18 @@ small share of the median distance in that class, or of that between classes. Th
 consists of little else, whose own median is short. No ratio here depends on the backbone's scale.
 
 Independent photos that vary in few ways, as under a fixed camera, are often close by chance. So close photos are
-near-duplicates only on one of two signs:
+near-duplicates only on one of three signs:
 
 - A wide gap parts them from the rest of their class, as it does copies and short bursts.
 - Their class is clumped: its photos have much nearer neighbours than Gaussian points of the same covariance have.
+- Each is among the other's two nearest neighbours, in a set where that is far more common than among such points. This
+  finds augmented copies of textures, which lie hardly nearer to each other than to other photos.
 
 Near-duplicates are joined, the closest pair first, until a group would hold more than half of its class.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -35,15 +37,22 @@ SEARCHES = 4
 """How often such a class is cut into blocks, since one cut can part two near-duplicates."""
 SAME_PHOTO = 1e-6
 """A distance that rounding alone can cause."""
-PATCH_ROWS, PATCHES = 40, 16
+PATCH_ROWS = 40
 """Clumping is measured in patches of similar photos, since a large class is far from Gaussian as a whole."""
-GAUSSIAN_DRAWS = 8
+MUTUAL_PATCH_ROWS = 160
+"""Small patches would part too many mutual neighbours."""
+MEASURED_ROWS, GAUSSIAN_ROWS = 640, 320
+"""The most photos of a class that are measured, and about how many Gaussian points a patch is compared with."""
 LEAST_RATIO = 0.25
 """A nearer neighbour counts as this near, so that a few very close pairs do not make a class clumped."""
 LEAST_REACH = 0.01
 """Photos within this share of the cut-off need no other sign. The frames of a slow pan are evenly spaced."""
 MANY = 4
 """So many photos seldom stand apart by chance, and need only the square root of the gap."""
+PLAIN_COPY_GAP = 4
+MUTUAL_NEIGHBOURS = 2
+MUTUAL_MARGIN = 1.1
+"""Over the square root of the number of photos, this is three chance errors of their share of mutual neighbours."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,7 @@ class NearDuplicateRule:
         gap: Close photos stand apart if the rest of their class is this many times as far as their longest link.
         clumped: All close photos are joined if neighbours are at most this share as far as among Gaussian points.
         scattered: From this share on, only those that stand apart are. In between, the cut-off shrinks evenly.
+        mutual: Mutual neighbours within `widest` are joined if their share is this much above that of Gaussian points.
     """
 
     closeness: float = 0.5
@@ -67,6 +77,7 @@ class NearDuplicateRule:
     gap: float = 2.5
     clumped: float = 0.72
     scattered: float = 0.8
+    mutual: float = 0.08
 
 
 DEFAULT_RULE = NearDuplicateRule()
@@ -110,13 +121,15 @@ def find_near_duplicates(
         if given >= 0:
             join(first_rows.setdefault(given, row), row, always=True)
     classes = [rows for rows in rows_by_class(labels) if len(rows) > 1]
-    ratios = [_neighbour_ratio(_units(features[rows]), rule) for rows in classes]
     # One class says little, and the known classes of a set were mostly photographed in one way.
     weights = [len(rows) if labels[rows[0]] >= 0 else 1 for rows in classes]
-    overall = np.dot(ratios, weights) / max(sum(weights), 1)
+    photos, ratios = max(sum(weights), 1), [_neighbour_ratio(_units(features[rows])) for rows in classes]
+    overall_ratio = np.dot(ratios, weights) / photos
+    mutual = np.dot([_mutual_excess(_units(features[rows])) for rows in classes], weights) / photos
+    joins_mutual = bool(mutual > rule.mutual + MUTUAL_MARGIN / photos**0.5)
     for rows, ratio in zip(classes, ratios, strict=True):
-        clumping = float(np.interp((ratio + overall) / 2, [rule.clumped, rule.scattered], [1, LEAST_REACH]))
-        pairs, distances = _close_pairs(_units(features[rows]), between_classes, clumping, rule)
+        clumping = float(np.interp((ratio + overall_ratio) / 2, [rule.clumped, rule.scattered], [1, LEAST_REACH]))
+        pairs, distances = _close_pairs(_units(features[rows]), between_classes, clumping, joins_mutual, rule)
         for (first, second), distance in zip(rows[pairs].tolist(), distances.tolist(), strict=True):
             join(first, second, always=distance <= SAME_PHOTO)
     numbers: dict[int, int] = {}
@@ -141,26 +154,43 @@ def _median_between_classes(features: Tensor, labels: Tensor) -> float:
     return float(distances.median()) if len(distances) else 0.0
 
 
-def _neighbour_ratio(units: Tensor, rule: NearDuplicateRule) -> float:
+def _neighbour_ratio(units: Tensor) -> float:
     """How far a class's photos typically are from their nearest neighbours, over the same for Gaussian points."""
-    generator, logs = torch.Generator().manual_seed(0), []
-    for patch in islice(_blocks(units, torch.arange(len(units)), generator, PATCH_ROWS), PATCHES):
+    logs = _beyond_chance(lambda distances: distances.amin(1).clamp(min=SAME_PHOTO).log(), units, PATCH_ROWS)
+    return float(logs.clamp(min=np.log(LEAST_RATIO)).mean().exp())
+
+
+def _mutual_excess(units: Tensor) -> float:
+    """The share of a class's nearest neighbours that are mutual, less the same for Gaussian points."""
+
+    def shares(distances: Tensor) -> Tensor:
+        return _are_mutual(distances.argsort(1)[:, :MUTUAL_NEIGHBOURS]).double().mean(1)
+
+    return float(_beyond_chance(shares, units, MUTUAL_PATCH_ROWS).mean())
+
+
+def _are_mutual(neighbours: Tensor) -> Tensor:
+    """Marks each row's neighbours that have that row among their own."""
+    return (neighbours[neighbours] == torch.arange(len(neighbours))[:, None, None]).any(2)
+
+
+def _beyond_chance(figure: Callable[[Tensor], Tensor], units: Tensor, patch_rows: int) -> Tensor:
+    """Each photo's `figure` from the distances in its patch, less the mean for Gaussian points of that covariance."""
+    generator, differences = torch.Generator().manual_seed(0), []
+    for patch in islice(_blocks(units, torch.arange(len(units)), generator, patch_rows), MEASURED_ROWS // patch_rows):
         centred = (units[patch] - units[patch].mean(0)).double()
         # Plain copies count once: they are grouped anyway, and say nothing about the photos that they copy.
         distances = _distances(centred)
-        reach = 2 * _links_apart(distances, torch.inf, rule.gap**2)[:, None] + SAME_PHOTO
+        reach = 2 * _links_apart(distances, torch.inf, PLAIN_COPY_GAP)[:, None] + SAME_PHOTO
         centred = centred[~(distances <= reach).tril().any(1)]
         centred -= centred.mean(0)
         spreads = torch.linalg.eigvalsh(centred @ centred.T)[1:].clamp(min=0).sqrt()
-        draws = torch.randn(GAUSSIAN_DRAWS, len(centred), len(spreads), generator=generator, dtype=torch.float64)
-        clouds = torch.linalg.qr(draws - draws.mean(1, keepdim=True)).Q * spreads  # each has the patch's covariance
-        by_chance = torch.stack([_log_nearest(cloud) for cloud in clouds]).mean()
-        logs.append((_log_nearest(centred) - by_chance).clamp(min=np.log(LEAST_RATIO)))
-    return float(torch.cat(logs).mean().exp())
-
-
-def _log_nearest(rows: Tensor) -> Tensor:
-    return _distances(rows).nan_to_num(2.0).amin(1).clamp(min=SAME_PHOTO).log()
+        shape = GAUSSIAN_ROWS // max(len(patch), PATCH_ROWS), len(centred), len(spreads)
+        draws = torch.randn(shape, generator=generator, dtype=torch.float64)
+        clouds = torch.linalg.qr(draws - draws.mean(1, keepdim=True)).Q * spreads
+        own, *by_chance = (figure(_distances(rows).nan_to_num(2.0)) for rows in (centred, *clouds))
+        differences.append(own - torch.cat(by_chance).mean())
+    return torch.cat(differences)
 
 
 def _links_apart(distances: Tensor, longest: float, gap: float) -> Tensor:
@@ -177,7 +207,7 @@ def _links_apart(distances: Tensor, longest: float, gap: float) -> Tensor:
 
 
 def _close_pairs(
-    units: Tensor, between_classes: float, clumping: float, rule: NearDuplicateRule
+    units: Tensor, between_classes: float, clumping: float, joins_mutual: bool, rule: NearDuplicateRule
 ) -> tuple[Tensor, Tensor]:
     """The near-duplicates in one class, as P x 2 row numbers and their distances, the closest first."""
     generator = torch.Generator().manual_seed(0)
@@ -192,7 +222,10 @@ def _close_pairs(
             in_block = _distances(centred[block])
             reach = _links_apart(in_block, cut_off, rule.gap).clamp(min=clumping * cut_off) + SAME_PHOTO
             nearest, neighbours = in_block.topk(min(NEIGHBOURS, len(block) - 1), largest=False)
-            row, rank = (nearest <= reach[:, None]).nonzero(as_tuple=True)
+            is_close, few = nearest <= reach[:, None], slice(MUTUAL_NEIGHBOURS)
+            if joins_mutual:
+                is_close[:, few] |= _are_mutual(neighbours[:, few]) & (nearest[:, few] <= rule.widest * within)
+            row, rank = is_close.nonzero(as_tuple=True)
             pairs.append(torch.stack([block[row], block[neighbours[row, rank]]], dim=1))
             distances.append(nearest[row, rank])
     ordered, order = torch.cat(distances).sort(stable=True)

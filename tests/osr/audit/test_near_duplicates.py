@@ -75,12 +75,23 @@ def test_finds_loose_bursts_that_fill_their_class():
     assert same_groups(found(features, burst % 4), burst)
 
 
+def test_finds_copies_that_are_hardly_nearer_than_other_photos():
+    """As for augmented copies of a texture: siblings are 0.6 of the median distance apart, past the cut-off."""
+    generator, source = torch.Generator().manual_seed(0), torch.arange(144) // 3
+    features = torch.randn(48, 256, generator=generator)[source] + 1.25 * torch.randn(144, 256, generator=generator)
+    features += 2 * torch.randn(256, generator=generator)
+    assert adjusted_rand_score(source, found(features, source % 4)) > 0.95
+    assert len(find_near_duplicates(features, source % 4, source * 0 - 1, NearDuplicateRule(mutual=1)).unique()) > 130
+
+
 def test_finds_bursts_that_wander_and_leave_no_gap():
     """Each photo is a step from the last, as when someone walks along a shelf."""
     steps = torch.randn(4, 40, 256, generator=torch.Generator().manual_seed(0))
     features, labels = (steps.cumsum(1) + 30).flatten(0, 1), torch.arange(160) // 40
     assert found(features, labels).bincount().max() == 20
-    by_gap = find_near_duplicates(features, labels, labels * 0 - 1, NearDuplicateRule(clumped=-1, scattered=0))
+    by_gap = find_near_duplicates(
+        features, labels, labels * 0 - 1, NearDuplicateRule(clumped=-1, scattered=0, mutual=1)
+    )
     assert len(by_gap.unique()) > 150
 
 
