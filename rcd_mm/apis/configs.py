@@ -294,10 +294,11 @@ def _is_flip(step: dict[str, Any]) -> bool:
     return str(step["type"]).endswith("Flip")
 
 
-def complete_backbone(cfg: Config) -> None:
+def complete_backbone(cfg: Config, settings: dict[str, str] | None = None) -> None:
     """Fill in the library, normalisation and size of `model.backbone.model_name`, once `load_from` is settled.
 
     Values that equal the defaults are not written, so that such a run's settings stay those of its checkpoints.
+    A caller that has read `checkpoint_settings` gives them as `settings`.
     """
     backbone = cfg.model.get("backbone") or {}
     scope, dot, kind = str(backbone.get("type")).rpartition(".")
@@ -313,7 +314,7 @@ def complete_backbone(cfg: Config) -> None:
     named["type"] = f"{scope}{dot}{named['type']}"
     cfg.model.backbone = {**named, **stated, **({"img_size": stated_side} if stated_side else {})}
 
-    trained = _settings_with_same_backbone(cfg)
+    trained = _settings_with_same_backbone(cfg, checkpoint_settings(cfg) if settings is None else settings)
 
     def as_trained(key: str, default: Any, brought: Any) -> Any:
         """A checkpoint's weights expect the images that they were trained on, whatever the backbone brings today."""
@@ -350,8 +351,7 @@ def checkpoint_settings(cfg: Config) -> dict[str, str]:
     return read_checkpoint(Path(cfg.load_from).expanduser())[1].get("settings", {})
 
 
-def _settings_with_same_backbone(cfg: Config) -> dict[str, str]:
-    """`checkpoint_settings`, if the checkpoint has this backbone."""
-    settings = checkpoint_settings(cfg)
+def _settings_with_same_backbone(cfg: Config, settings: dict[str, str]) -> dict[str, str]:
+    """The checkpoint's `settings`, if it has this backbone."""
     key = "model_name" if "model_name" in cfg.model.backbone else "hub_name"
     return settings if settings.get(f"model.backbone.{key}") == json.dumps(cfg.model.backbone[key]) else {}

@@ -52,8 +52,7 @@ def train(
         elif cfg.get("test_dataloader") and is_first_process(launcher_of(cfg)):
             log.warning("The data has no test part, so the model will be saved untested.")
         choose_checkpoint(cfg, resume, quiet)
-        configs.complete_backbone(cfg)
-        _complete_photo_rule(cfg, state.data, is_trained=cfg.resume)
+        _complete_inputs(cfg, state.data, is_trained=cfg.resume)
         with open_runner(cfg, state, quiet) as runner:
             runner.train()
             if tested:
@@ -73,8 +72,7 @@ def test(cfg: Config, checkpoint: str | Path, device: str | None = None) -> dict
     state = RunState(RunData(cfg), tested_checkpoint=str(checkpoint))
     with collecting_warnings() as state.warnings, prepared(cfg, state.data, device):
         refuse_foreign(Path(cfg.work_dir), RESULT_FILES)
-        configs.complete_backbone(cfg)
-        _complete_photo_rule(cfg, state.data, is_trained=True)
+        _complete_inputs(cfg, state.data, is_trained=True)
         with open_runner(cfg, state) as runner:
             runner.test()
     return state.metrics
@@ -115,12 +113,14 @@ def _complete_from_data(cfg: Config, data: RunData) -> None:
             cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
 
 
-def _complete_photo_rule(cfg: Config, data: RunData, is_trained: bool) -> None:
-    """Read a user's deep and transparent images as `fit` does or, if `load_from` is trained on them, as it did."""
+def _complete_inputs(cfg: Config, data: RunData, is_trained: bool) -> None:
+    """Complete the backbone, and read deep and transparent images as `fit` does or as a trained `load_from` did."""
+    settings = configs.checkpoint_settings(cfg) if is_trained else None
+    configs.complete_backbone(cfg, settings)
     if cfg.train_dataloader.dataset.get("type") != OpenSetFolders.__name__:
         return
-    if is_trained:
-        settings, loader = configs.checkpoint_settings(cfg), "train_dataloader.dataset.pipeline.0."
+    if settings is not None:
+        loader = "train_dataloader.dataset.pipeline.0."
         rule = {name: json.loads(settings[loader + name]) for name in RULE_KEYS if loader + name in settings}
     else:
         parts = data.partition

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from mmengine.config import Config
 from pydantic import (
@@ -300,13 +300,18 @@ def plan_names() -> list[str]:
     return sorted(path.stem for path in PLANS.glob("[!_]*.py"))
 
 
+class PlanFile(NamedTuple):
+    path: Path
+    contents: dict[str, Any]
+
+
 def read_plan(
-    plan: str | Path, data: Mapping[str, str] | None = None, options: Mapping[str, Any] | None = None
+    plan: str | Path | PlanFile, data: Mapping[str, str] | None = None, options: Mapping[str, Any] | None = None
 ) -> list[PlannedRun]:
     """The runs of a plan, seed by seed. Every config, method and split that it names is checked.
 
     Args:
-        plan: A file, or the name of a shipped plan.
+        plan: A file, the name of a shipped plan, or what `run_plan_file` gave.
         data: Any of "root", "split", "background" and "columns". With a root it replaces the plan's data, and
             otherwise it is added to each of its data sets.
         options: Dotted config keys and their values, which win over the plan's `options`.
@@ -330,15 +335,14 @@ def read_plan(
     return sorted(runs, key=lambda run: run.seed)
 
 
-def read_layout(plan: str | Path) -> Layout:
+def read_layout(plan: PlanFile) -> Layout:
     """What a plan's `table` asks of the table for a paper."""
     with _opened(plan) as (parsed, _):
         return Layout(parsed.table.metrics, [PublishedRow(**dict(each)) for each in parsed.table.published])
 
 
-@contextmanager
-def _opened(plan: str | Path) -> Iterator[tuple[Plan, Path]]:
-    """Yield the parsed plan and its folder. An error in the block names the file."""
+def run_plan_file(plan: str | Path) -> PlanFile:
+    """Find a plan, and execute it."""
     path = Path(plan)
     if not path.is_file() and path.parent.name in ("", PLANS.name):
         path = PLANS / f"{path.stem}.py"
@@ -348,6 +352,13 @@ def _opened(plan: str | Path) -> Iterator[tuple[Plan, Path]]:
     with checking_config_variables(_refuse_long_lists):
         contents = configs.read_config(path).to_dict()
     contents.pop("custom_imports", None)
+    return PlanFile(path, contents)
+
+
+@contextmanager
+def _opened(plan: str | Path | PlanFile) -> Iterator[tuple[Plan, Path]]:
+    """Yield the parsed plan and its folder. An error in the block names the file."""
+    path, contents = plan if isinstance(plan, PlanFile) else run_plan_file(plan)
     try:
         yield parse_plan(contents), path.parent
     except RCDError as error:

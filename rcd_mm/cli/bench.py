@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from rcd_mm.bench.plan import PlannedRun, plan_names, read_layout, read_plan
+from rcd_mm.bench.plan import PlannedRun, plan_names, read_layout, read_plan, run_plan_file
 from rcd_mm.bench.sweep import missing_data, results_of, status, sweep
 from rcd_mm.cli.common import add_launcher, add_training_inputs, results_only_on_stdout
 from rcd_mm.engine.processes import is_first_process
@@ -34,8 +34,9 @@ def resuming(words: list[str]) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     given = {"root": args.data_root, "split": args.split, "background": args.background, "columns": args.columns}
-    runs = read_plan(args.plan, {key: value for key, value in given.items() if value}, args.cfg_options)
-    layout, out = read_layout(args.plan), args.out
+    plan = run_plan_file(args.plan)
+    runs = read_plan(plan, {key: value for key, value in given.items() if value}, args.cfg_options)
+    layout, out = read_layout(plan), args.out
     if out.is_file():
         raise RCDError(f"--out must name a folder, and {out} is a file.")
     if args.list:

@@ -102,7 +102,7 @@ def test_a_network_that_takes_any_size_leaves_its_config_alone():
 def test_a_checkpoint_keeps_the_normalisation_that_it_was_trained_with(is_old, photos, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         if is_old:
-            patch.setattr(configs, "complete_backbone", lambda cfg: None)
+            patch.setattr(configs, "complete_backbone", lambda *_: None)
         metrics = runs.train(tiny_config(photos, tmp_path / "run", "plain"), quiet=True)
     assert runs.test(tiny_config(photos, tmp_path / "test", "plain"), latest_checkpoint(tmp_path / "run")) == metrics
     runs.train(tiny_config(photos, tmp_path / "run", "plain"), quiet=True, resume=True)

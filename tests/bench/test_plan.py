@@ -10,7 +10,7 @@ from rcd_mm.bench.plan import plan_names, read_plan
 from rcd_mm.report import published
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.tabular import read_table
-from tests.apis.commands import refusal
+from tests.apis.commands import rcd, refusal
 from tests.bench.plans import bench
 
 PAGE = (Path(__file__).parents[2] / "docs" / "research.md").read_text(encoding="utf-8")
@@ -176,3 +176,9 @@ def test_tables_keep_the_plans_names_and_order_and_a_slurm_job_may_run_alone(pho
     bench(tmp_path, photos, text, "--only", 0)
     assert (tmp_path / "out/zebra/mine/seed0/settings.json").is_file()
     assert re.findall(r"^#+ ([a-z]+)", bench(tmp_path, photos, text).out, re.MULTILINE) == ["zebra", "apple"]
+
+
+def test_a_bench_executes_its_plan_once(tmp_path):
+    plan = tmp_path / "plan.py"
+    plan.write_text('print("executed")\nconfigs = ["resnet18_folders"]\n')
+    assert rcd("bench", plan, "--list", "--out", tmp_path / "out").said.count("executed") == 1
