@@ -24,7 +24,7 @@ from rcd_runtime.scan import images_under
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import is_stream
-from rcd_runtime.utils.outputs import check_output, writing_output
+from rcd_runtime.utils.outputs import OutputKind, check_output, writing_output
 from rcd_runtime.utils.progress import log, show, track
 
 FORMATS = ("table", *WRITERS)
@@ -65,7 +65,9 @@ def resuming(words: list[str]) -> list[str] | None:
 def run(args: argparse.Namespace) -> int:
     keeps_journal = bool(args.out) and not is_stream(args.out)
     shard = _parse_shard(args.shard or "0/1")
-    _check(args, keeps_journal, *shard)
+    # As another command's, the output of one shard is safe from the others.
+    kind = ANSWERS._replace(command=f"{ANSWERS.command} --shard {shard[0]}/{shard[1]}") if shard[1] > 1 else ANSWERS
+    _check(args, kind, keeps_journal)
     model = load(args.model, args.device, args.precision)
     paths = _paths(args, *shard)
     model.warn_without_threshold()
@@ -73,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     settings = {"model": model.id, "precision": args.precision}
     earlier = _resumed(args.out, style, settings, paths) if args.resume else Earlier()
     if args.resume and not earlier.output_digest:
-        check_output(args.out, ANSWERS, args.overwrite)
+        check_output(args.out, kind, args.overwrite)
     new_paths = [path for path in paths if path not in earlier.reusable]
     fresh: Iterable[Prediction] = map(earlier.settled, model.stream(new_paths, args.batch_size))
     for row in earlier.outdated if args.sort_into else ():
@@ -87,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
         answers = iter(fresh)
         rows = chain(earlier.others, tally.passing(earlier.reusable.get(path) or next(answers) for path in paths))
         writer = WRITERS.get(style)
-        _write(writer(rows) if writer else table_lines(rows, paths, model.classes), args, earlier.output_digest)
+        _write(writer(rows) if writer else table_lines(rows, paths, model.classes), args, kind, earlier.output_digest)
     show(tally.summary() + (f" Wrote {args.out}." if args.out else ""))
     _warn_of_drift(model, tally.scores)
     return 1 if tally.verdicts["unreadable"] else 0
@@ -118,15 +120,13 @@ class _Tally:
         return f"{verdicts}." + (f" In {self.folder}: {placings}." if self.folder else "")
 
 
-def _check(args: argparse.Namespace, keeps_journal: bool, index: int, shards: int) -> None:
+def _check(args: argparse.Namespace, kind: OutputKind, keeps_journal: bool) -> None:
     """Refuse what can be refused before the model is loaded."""
     limits.BATCH.check(args.batch_size)
     if args.out:
-        check_output(args.out, ANSWERS, args.overwrite or args.resume)
+        check_output(args.out, kind, args.overwrite or args.resume)
     if args.resume and not keeps_journal:
         raise RCDError("--resume needs --out FILE, with the plain file that the earlier run was writing.")
-    if keeps_journal and shards > 1 and index not in map(int, re.findall(r"\d+", str(args.out))):
-        log.warning(f"{args.out} is not named for shard {index}. Shards that share a file overwrite each other.")
     if args.link and not args.sort_into:
         raise RCDError("--link needs --sort-into DIR.")
     if folder := args.sort_into:
@@ -165,9 +165,9 @@ def _resumed(out: Path, style: str, settings: dict[str, str], paths: list[str]) 
     return earlier
 
 
-def _write(text: Iterable[str], args: argparse.Namespace, extends: str) -> None:
+def _write(text: Iterable[str], args: argparse.Namespace, kind: OutputKind, extends: str) -> None:
     if args.out:
-        output = writing_output(args.out, ANSWERS, args.overwrite, extends)
+        output = writing_output(args.out, kind, args.overwrite, extends)
         with output as partial, partial.open("w", encoding="utf-8", newline="") as file:
             file.writelines(text)
     else:

@@ -232,8 +232,10 @@ def test_shards_cover_every_photo_once_although_the_folder_grows_and_is_named_ot
     assert sorted(name for name in names if name in photos) == photos
 
 
-def test_an_empty_shard_is_an_empty_list_and_a_shared_file_is_warned_of():
-    assert "overwrite each other" in rcd("predict", "m", "=inbox", "--shard", "7/99999", "--out", "a.json").said
+def test_an_empty_shard_is_an_empty_list_and_no_shard_replaces_another_s_file():
+    for _ in range(2):
+        rcd("predict", "m", "=inbox", "--shard", "7/99999", "--out", "a.json")
+    assert "--shard 7/99999 wrote" in refusal("predict", "m", "=inbox", "--shard", "1/2", "--out", "a.json")
     assert json.loads(Path("a.json").read_text()) == []
     assert "Warning" not in rcd("predict", "m", "=inbox", "--shard", "1/2", "--out", "a_01.json").err
     for shard in ("4/4", "1", "0/0", "a/b"):
