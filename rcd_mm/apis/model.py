@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
 from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.folding import fold_batch_norms
@@ -17,7 +16,7 @@ from rcd_mm.osr.thresholds import Threshold
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE
-from rcd_runtime.images.decoding import ImageSource, load_image
+from rcd_runtime.images.decoding import ImageSource
 from rcd_runtime.predict.base_model import BaseModel, Images
 from rcd_runtime.predict.loading import PRECISIONS
 from rcd_runtime.prediction import BatchPrediction
@@ -49,6 +48,7 @@ class Model(BaseModel):
             decision.threshold_value,
             _array(decision.calibration.held_out_scores),
             _array(decision.calibration.groups),
+            rule_of(self.classifier.pipeline),
         )
         self._preprocess = Preprocessing(self.classifier.pipeline)
         probe = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
@@ -94,9 +94,6 @@ class Model(BaseModel):
 
     def prepare(self, image: ImageSource) -> np.ndarray:
         return self._preprocess(Sample(image).info())
-
-    def open(self, image: ImageSource) -> Image.Image:
-        return load_image(image, **rule_of(self.classifier.pipeline))
 
     def run(self, pixels: Sequence[np.ndarray]) -> BatchPrediction:
         return self.predict_batch(self._normalised(pixels))

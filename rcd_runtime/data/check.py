@@ -15,7 +15,7 @@ from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import FIT_HOLDOUT, Selection
 from rcd_runtime.data.splits import read_split
-from rcd_runtime.images.decoding import DECODING, header_of
+from rcd_runtime.images.decoding import DECODING, header_of, refuse_unknown_depth
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import track
@@ -147,7 +147,9 @@ def _read(sample: Sample, known_readable: Container[str], rule: Mapping[str, Any
             header = header_of(sample.source)
             # What becomes of these depends on the rule, so it says nothing that another model has read them.
             if header.is_deep or header.is_transparent:
-                return Reading(digest, is_blank=is_blank(sample.source, rule))
+                looks_blank = is_blank(sample.source, rule)
+                refuse_unknown_depth(sample.source, rule)
+                return Reading(digest, is_blank=looks_blank)
             if digest not in known_readable:
                 sample.open(_SHORT_SIDE)
     except RCDError as error:

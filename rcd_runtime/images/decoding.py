@@ -4,7 +4,7 @@ import io
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,6 +39,7 @@ _TURN_BY_ORIENTATION = {
 WHITE = 255
 SIXTEEN_BITS = (0, 2**16)
 
+_FOURTEEN_BITS = 2**14
 _STRIP_ROWS = 256
 _NO_FIXED_RANGE = "its floating-point or 32-bit values have no fixed range; save it with 8 or 16 bits"
 _PHOTOMETRIC_TAG, _WHITE_IS_ZERO = 262, 0
@@ -200,6 +201,20 @@ def alpha_histogram(source: ImageSource) -> list[int]:
         image = _opened(detached(source), held)
         held.enter_context(_budget.reserve(image))
         return (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A").histogram()
+
+
+def refuse_unknown_depth(image: ImageSource, rule: Mapping[str, Any]) -> None:
+    """Refuse an image that fills few of its 16 bits, unless the rule says which value is white. No file says that."""
+    if (
+        rule.get("levels") is None
+        and header_of(image).is_deep
+        and 1 < (top := stored_values(image).max()) < _FOURTEEN_BITS
+    ):
+        with reading(_name(image)):
+            raise ValueError(
+                f"it has 16 bits, but its values reach only {top:g}, as from a camera of {int(top).bit_length()} bits, "
+                "and this model was not fitted on such images; convert it to 8 bits, or run `rcd fit` on images like it"
+            )
 
 
 def _header(source: ImageSource) -> Header:

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +12,7 @@ from PIL import Image
 
 from rcd_runtime.data.keys import file_key, key_text
 from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
-from rcd_runtime.images.decoding import ImageSource, detached, header_of, load_image, stored_values
+from rcd_runtime.images.decoding import ImageSource, detached, load_image, refuse_unknown_depth
 from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor
 from rcd_runtime.prediction import BatchPrediction, Prediction, verdict_names
 from rcd_runtime.scan import find_images
@@ -20,7 +20,6 @@ from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.progress import log
 
 CANDIDATES = 3
-_FOURTEEN_BITS = 2**14
 _DARK = 96
 """No pixel of a 14-bit image that was read as one of 16 bits reaches this, even where a resize overshoots."""
 
@@ -38,6 +37,7 @@ class BaseModel(ABC):
         threshold_value: The least score that is accepted, or None for a model that accepts every image.
         calibration_scores: The scores of known photos that the model had not seen. Drift is measured against them.
         calibration_groups: For each of those photos, a number that it shares with its near-duplicates.
+        photo_rule: The arguments of `LoadPhoto` with which it decodes an image.
     """
 
     def __init__(
@@ -47,10 +47,11 @@ class BaseModel(ABC):
         threshold_value: float | None,
         calibration_scores: np.ndarray | None = None,
         calibration_groups: np.ndarray | None = None,
+        photo_rule: Mapping[str, Any] | None = None,
     ) -> None:
         self.classes, self.id, self.threshold_value = classes, model_id, threshold_value
         self.calibration_scores, self.calibration_groups = calibration_scores, calibration_groups
-        self._warned_of_depth = False
+        self._photo_rule = photo_rule or {}
 
     @abstractmethod
     def prepare(self, image: ImageSource) -> np.ndarray:
@@ -118,7 +119,9 @@ class BaseModel(ABC):
 
     def open(self, image: ImageSource) -> Image.Image:
         """The upright RGB picture at its full size."""
-        return load_image(image)
+        picture = load_image(image, **self._photo_rule)
+        refuse_unknown_depth(image, self._photo_rule)
+        return picture
 
     def batches(self, images: Images, batch_size: int = BATCH_SIZE, live: bool = False) -> Iterator[Batch]:
         """The prepared images in batches, read a little ahead of the caller."""
@@ -165,21 +168,12 @@ class BaseModel(ABC):
         ]
 
     def pixels(self, image: ImageSource | RCDError) -> np.ndarray:
-        """`prepare`, with one warning for the first image that turns dark because it has fewer bits than its file."""
+        """`prepare`, which also refuses an image that turns dark because it has fewer bits than its file."""
         if isinstance(image, RCDError):
             raise image
         pixels = self.prepare(image)
-        if not self._warned_of_depth and pixels.max() < _DARK and header_of(image).is_deep:
-            brightest = stored_values(image).max()
-            is_read_as_sixteen_bits = np.asarray(self.open(image)).max() == brightest // 256
-            if 1 < brightest < _FOURTEEN_BITS and is_read_as_sixteen_bits and not self._warned_of_depth:
-                self._warned_of_depth = True
-                log.warning(
-                    f"{image if isinstance(image, str | Path) else 'An image'} has 16 bits, but its values reach only "
-                    f"{brightest:g}, as from a camera of {int(brightest).bit_length()} bits. This model was not fitted "
-                    "on such images and sees them as nearly black, so do not trust its answers for them. Convert them "
-                    "to 8 bits as its training photos were, or run `rcd fit` on images like these."
-                )
+        if pixels.max() < _DARK:
+            refuse_unknown_depth(image, self._photo_rule)
         return pixels
 
 

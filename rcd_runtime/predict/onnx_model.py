@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
+from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.images.decoding import ImageSource, load_image
 from rcd_runtime.images.framing import Framing
 from rcd_runtime.predict.base_model import BaseModel
@@ -94,13 +94,11 @@ class OnnxModel(BaseModel):
             None if metadata["threshold"] is None else float(metadata["threshold"]),
             None if scores is None else np.array(scores, np.float64),
             None if groups is None else np.array(groups, np.int64),
+            rule_of(metadata["pipeline"]),
         )
 
     def __repr__(self) -> str:
         return f"OnnxModel({str(self.path)!r}, {len(self.classes)} classes, {self.metadata['score']})"
-
-    def open(self, image: ImageSource) -> Image.Image:
-        return load_image(image, **self._framing.loader | {"short_side": None})
 
     def prepare(self, image: ImageSource) -> np.ndarray:
         shrunk = self._framing.shrunk(np.asarray(load_image(image, **self._framing.loader)))

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import rcd_mm
+from rcd_mm.apis import configs
 from rcd_mm.apis.configs import dataset_configs, flips, load_config
 from rcd_mm.bench.plan import read_plan
 from rcd_mm.engine.run_state import RunData
@@ -123,17 +125,24 @@ def test_awkward_images_give_the_model_of_their_plain_copies(saved, as_seen, rem
 
     expected = pytest.approx(trained("plain", "train"), abs=1e-4)
     assert trained("awkward", "train") == expected
-    assert trained("awkward", "test", tmp_path / "awkward run" / "epoch_1.pth") == expected
+    with mock.patch.object(configs, "read_checkpoint", wraps=configs.read_checkpoint) as reads:
+        assert trained("awkward", "test", tmp_path / "awkward run" / "epoch_1.pth") == expected
+    assert reads.call_count == 1
     assert trained("awkward", "train", "--resume") == expected
 
 
-def test_a_model_of_eight_bits_says_once_why_twelve_bit_images_fail(model, tmp_path):
+def test_a_model_of_eight_bits_answers_no_twelve_bit_image_and_says_why(model, tmp_path):
     for name, scale in (("twelve", 16), ("sixteen", 257)):
         data = write_set(tmp_path / name, lambda each, by=scale: Image.fromarray(grey(each) * np.uint16(by)), ONE_PART)
-        assert rcd("predict", model, data).said.count("sees them as nearly black") == (name == "twelve")
+        answers = rcd_mm.load(model).predict(data)
+        assert {"as from a camera of" in (each.error or "") for each in answers} == {name == "twelve"}
+    some = shutil.copytree(tmp_path / "sixteen" / "train", tmp_path / "some")
+    dark = next(tmp_path.glob("twelve/train/*/*.png"))
+    shutil.copy(dark, some / dark.parent.name / "dark.png")
+    assert rcd("evaluate", model, some, status=1).said.count("as from a camera of") == 1
     rcd("fit", tmp_path / "twelve", "--out", tmp_path / "own", *TINY)
     Image.fromarray(np.full((40, 40), 300, np.uint16)).save(tmp_path / "dark.png")
-    assert "nearly black" not in rcd("predict", tmp_path / "own", tmp_path / "dark.png").said
+    assert rcd_mm.load(tmp_path / "own").predict(tmp_path / "dark.png")[0].error is None
 
 
 def test_a_model_predicts_a_folder(model, folders):
