@@ -6,14 +6,15 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from rcd_mm.features.predictor import EncodedSample, Predictor
 from rcd_mm.features.table import NO_GROUP, FeatureTable, encoded, group_key
 from rcd_mm.fitting.calibration import calibrate_model
-from rcd_mm.fitting.head import FittedHead, fit_head
+from rcd_mm.fitting.head import FittedHead, fit_head, kernel_estimator
 from rcd_mm.fitting.photos import readable
-from rcd_mm.osr.decision import CalibrationTargets
+from rcd_mm.osr.decision import DEFAULT_ACCEPT, CalibrationTargets
 from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue
 from rcd_runtime.data.names import group_by_loose_key, loose_key, quoted
 from rcd_runtime.data.samples import Sample
@@ -22,6 +23,8 @@ from rcd_runtime.data.splits import read_split
 from rcd_runtime.utils.constants import CANDIDATE_PREFIX, UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
 from rcd_runtime.utils.progress import log
+
+_NOTABLE_SHARE = 0.1
 
 _CANDIDATE = re.compile(rf"{CANDIDATE_PREFIX}\d+", re.IGNORECASE)
 
@@ -159,7 +162,8 @@ def refit(
 
     An old photo is never left out as an outlier, since it could not be given again. A class without held-out photos
     gives calibration scores by leaving its own out in turn, except those that a calibration has set aside. The photos
-    of no class in `unknowns` measure the rejection again, unless the model now learns from any of them.
+    of no class in `unknowns` measure the rejection again, unless the model now learns from any of them, or they may be
+    of a new class. If no photo of no class is left for a share to reject, the level that this gave stays.
     """
     model, set_aside = predictor.model, set()
     trained_on, calibration = model.provenance.training_images, model.decision.calibration.held_out_images
@@ -167,18 +171,16 @@ def refit(
         labels = {photo.key(): photo.label for photo in merged.photos}
         in_use = {labels.get(key) for key in calibration.tolist()}
         set_aside = {key for key in trained_on.tolist() if labels.get(key) in in_use} - set(calibration.tolist())
+    added = [label for label, name in enumerate(merged.classes) if name not in model.classes]
     model.classes, model.head.num_classes = merged.classes, len(merged.classes)
     head = fit_head(predictor, merged.photos, keep_all, range(len(merged.photos) - merged.added), blanks)
     partition, covered = replace(head.partition, held_out=list(held_out)), {sample.label for sample in held_out}
     in_turn = [photo for photo in partition.training if photo.label not in covered and photo.key() not in set_aside]
-    measuring = set(unknowns.keys.tolist() if unknowns else ())
-    if not (learnt := measuring.intersection(head.table.keys.tolist())):
-        head.features = replace(head.features, unknowns=unknowns)
-    elif learnt != measuring:
-        log.warning(
-            f"The model now learns from {len(learnt):,} of the {len(measuring):,} photos of no class that measured its "
-            "rejection, so the others no longer measure it. `rcd calibrate --background` does so on new ones."
-        )
+    head.features = replace(head.features, unknowns=_still_unknown(head, unknowns, added))
+    threshold = model.decision.threshold
+    if targets.reject and threshold and not (head.features.unknowns or partition.background):
+        targets = replace(targets, accept=threshold.level, reject=None)
+        log.warning(f"No photo of no class is left for --reject, so the model goes on accepting {threshold.level:.0%}.")
     try:
         calibrate_model(
             predictor, partition, targets, seed, head, in_turn, head.features.samples(head.features.unknowns)
@@ -188,6 +190,50 @@ def refit(
             raise
         raise RCDError(f"{error} --max-error sets another cap for the new model, and 1 removes it.") from error
     return head
+
+
+def _still_unknown(head: FittedHead, unknowns: FeatureTable | None, added: list[int]) -> FeatureTable | None:
+    """The photos that measured the rejection, if they still can. `added` holds the labels of the new classes."""
+    table, remedy = head.table, "`rcd calibrate --background` does so on new ones"
+    negatives = table.vectors[table.labels == UNKNOWN]
+    if resembling := _resembling(head, negatives, added):
+        log.warning(
+            f"Of the photos of no class that the model learns to reject, {resembling}. If they are of that class, give "
+            "them under its name, or forget all such photos with --remove unknown."
+        )
+    if unknowns is None:
+        return None
+    measuring = len(unknowns.keys)
+    if learnt := int(torch.isin(unknowns.keys, table.keys).sum()):
+        if learnt < measuring:
+            log.warning(
+                f"The model now learns from {learnt:,} of the {measuring:,} photos of no class that measured its "
+                f"rejection, so the others no longer measure it. {remedy}."
+            )
+        return None
+    # Members of the class cannot be told from mistakes, and to drop just these photos would flatter the model.
+    if resembling := _resembling(head, unknowns.vectors, added):
+        log.warning(f"Of the photos of no class that measured the rejection, {resembling}, so none does now. {remedy}.")
+        return None
+    return unknowns
+
+
+def _resembling(head: FittedHead, vectors: Tensor, added: list[int]) -> str | None:
+    """Words for how many of these vectors a head without negatives takes for a new class, if that is notable."""
+    if not (added and len(vectors)):
+        return None
+    is_known = head.table.labels != UNKNOWN
+    estimator = kernel_estimator({}).fit(
+        *(each[is_known] for each in (head.table.vectors, head.table.labels, head.table.groups))
+    )
+    if (scores := estimator.calibration_.held_out_scores) is None or not len(scores):
+        return None
+    is_accepted = estimator.score_samples(vectors) >= float(scores.quantile(1 - DEFAULT_ACCEPT))
+    taken = [label for label in estimator.predict(vectors)[is_accepted].tolist() if label in added]
+    if len(taken) <= _NOTABLE_SHARE * len(vectors):
+        return None
+    names = quoted(head.classes[label] for label in sorted(set(taken)))
+    return f"{len(taken):,} of {len(vectors):,} look like the new {names}"
 
 
 def numbered(photos: Iterable[EncodedSample], classes: Sequence[str]) -> list[EncodedSample]:

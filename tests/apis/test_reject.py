@@ -147,3 +147,20 @@ def test_a_network_is_measured_on_photos_that_it_cannot_learn_from(data, negativ
 )
 def test_a_share_that_cannot_be_met_is_refused(options, words, data, tmp_path):
     assert words in refusal("fit", data, "--out", tmp_path, *TINY, "--reject", *options)
+
+
+def test_photos_of_no_class_stop_measuring_once_their_class_is_taught(data, negatives, tmp_path):
+    fit(data, tmp_path / "model")
+    level = rcd_mm.calibrate(tmp_path / "model", background=negatives, reject=0.8).threshold.level
+    other = write_colours(tmp_path / "other", 20, {"yellow": (200, 200, 60)}, seed=5)
+    assert rcd_mm.update(tmp_path / "model", other, out=tmp_path / "yellow").after.unknown_photos == 60
+    theirs = write_colours(tmp_path / "theirs", 40, {"pale": PALE_RED}, seed=5)
+    taught = rcd_mm.update(tmp_path / "model", theirs, out=tmp_path / "pale")
+    assert (taught.after.unknown_photos, taught.model.threshold.level) == (0, level)
+    assert any("look like the new 'pale', so none does now" in note for note in taught.notes)
+
+
+def test_an_update_says_that_a_new_class_was_learnt_as_negatives(rejecting, tmp_path):
+    theirs = write_colours(tmp_path / "theirs", 40, {"pale": PALE_RED}, seed=5)
+    notes = rcd_mm.update(rejecting[0], theirs, accept=0.9, out=tmp_path / "pale").notes
+    assert any("learns to reject" in note and "the new 'pale'" in note for note in notes)
