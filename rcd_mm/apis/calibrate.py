@@ -14,7 +14,7 @@ from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.features.table import FeatureTable, encoded
 from rcd_mm.fitting.calibration import calibrate_scores, fit_scores, held_out_scores, with_unknowns
-from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings, negatives_by_folder, readable
+from rcd_mm.fitting.photos import KnownPhotos, among, given_negatives, list_with_warnings
 from rcd_mm.fitting.saving import save_assessed
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.calibration import retarget
@@ -28,7 +28,6 @@ from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import Data
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.data.selection import unknown_samples
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.levels import images_needed
 from rcd_runtime.utils.progress import log
@@ -117,7 +116,14 @@ def calibrate(
             photos = None if data is None else KnownPhotos(classifier, list_with_warnings(data, columns))
             if photos:
                 photos.warn_of_other_classes()
-            predictor, unknowns = Predictor(classifier), _new_unknowns(classifier, photos, background, stored)
+            predictor, (learnt, unknowns) = (
+                Predictor(classifier),
+                given_negatives(classifier, photos, background, stored),
+            )
+            if learnt:
+                log.info(
+                    f"The model has learnt from {len(learnt):,} of the photos of no class, so they do not count as new."
+                )
             if photos is None or (photos.repeat_the_calibration and score is None):
                 classifier.decision = retarget(with_unknowns(predictor, unknowns), targets)
             else:
@@ -136,18 +142,6 @@ def calibrate(
         calibrated = CalibratedModel(folder, device)
         calibrated.before, calibrated.after = standings
         return calibrated
-
-
-def _new_unknowns(
-    model: OpenSetClassifier, photos: KnownPhotos | None, background: str | Path | None, stored: StoredFeatures | None
-) -> list[Sample]:
-    """The given photos of no class that the model has not learnt from."""
-    given = [*(photos.of_no_class() if photos else ()), *(unknown_samples(background) if background else ())]
-    given = list({each.key(): each for each in readable(negatives_by_folder(given), model.pipeline)}.values())
-    learnt = model.provenance.training_images, model.provenance.negative_images, stored.table.keys if stored else None
-    if seen := {sample for keys in learnt for sample in among(keys, given)}:
-        log.info(f"The model has learnt from {len(seen):,} of the photos of no class, so they do not count as new.")
-    return [sample for sample in given if sample not in seen]
 
 
 def _on_photos(

@@ -30,19 +30,21 @@ def export(
     bundle: bool = False,
     columns: Columns = None,
     overwrite: bool = False,
+    background: str | Path | None = None,
 ) -> dict[str, Any]:
     """Write a model as an ONNX file, once onnxruntime has run that and agreed with the model.
 
     Args:
         model: The folder that `fit` or `train` wrote.
         path: The `.onnx` file to write, or the folder of a bundle.
-        portable: Take images of any size, compute in float32 alone, and also give the confidence and the verdict.
-            False writes the plain graph, which takes prepared images and keeps its score in float64.
+        portable: Take images of any size, also give the confidence and the verdict, and compute in float32 unless
+            scores would tie. False writes the plain graph, which takes prepared images and scores in float64.
         int8: A portable file whose backbone is quantised. The metadata's "int8" says what was gained and lost.
         data: For `int8`: the model's training photos, or new ones of its classes. They set the file's own cut-offs.
         bundle: Make `path` a folder that holds the portable file and all the code that runs it.
         columns: How to read `data` if it is a label file, as in "path=file,label=species".
         overwrite: Replace a file that is another model's export, was edited, or is no export at all.
+        background: For `int8`: the photos of no class, which a threshold that was set by `reject` needs again.
 
     Returns:
         The file's metadata, with the `classes`, the `threshold`, the `image_size` and the `pipeline`.
@@ -50,6 +52,8 @@ def export(
     source, path = Path(model).expanduser(), Path(path).expanduser()
     if not portable and (int8 or bundle):
         raise RCDError("--int8 and --bundle write a portable file, so --plain cannot apply.")
+    if background and not int8:
+        raise RCDError("--background serves only --int8. To measure the rejection on it, run `rcd calibrate` first.")
     _check_request(path, int8, data, bundle)
     holding = writing_folder(path, overwrite, REQUIREMENTS_FILE, "bundle") if bundle else nullcontext()
     with holding, TemporaryDirectory() as scratch:
@@ -63,7 +67,9 @@ def export(
 
         exporter = Exporter(classifier, description.id, Path(scratch))
         if data is not None:
-            graph = exporter.int8(StoredFeatures.read(source, description), list_with_warnings(data, columns))
+            graph = exporter.int8(
+                StoredFeatures.read(source, description), list_with_warnings(data, columns), background
+            )
         else:
             graph = exporter.portable() if portable else exporter.plain()
         files = exporter.stage(graph, target.name)

@@ -27,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("path", metavar="FILE.onnx", help="the file to write, or with --bundle the folder")
     form = parser.add_mutually_exclusive_group()
-    portable = "take images of any size, use float32 alone, and also give the verdict (default)"
+    portable = "take images of any size, use float32 unless scores would tie, and also give the verdict (default)"
     form.add_argument("--portable", action="store_true", default=True, help=portable)
     plain = "take images that you have prepared, and keep the score in float64"
     form.add_argument("--plain", dest="portable", action="store_false", help=plain)
     add("--int8", action="store_true", help="write a smaller portable file, which is often quicker; it needs --data")
     add("--data", metavar="DATA", help="for --int8: the training photos, or new ones of the classes")
+    add("--background", metavar="DIR", help="for --int8: the photos of no class, if --reject set the threshold")
     add_columns(parser)
     add("--bundle", action="store_true", help="write a folder with the portable file and the code that runs it")
     add("--overwrite", action="store_true", help="replace a file that was edited, or is no export of this model")

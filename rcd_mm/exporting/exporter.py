@@ -62,9 +62,9 @@ class Exporter:
     def portable(self) -> ir.Model:
         return self._narrowed(self._front(), self._network(portable=True))
 
-    def int8(self, stored: StoredFeatures | None, catalogue: Catalogue) -> ir.Model:
+    def int8(self, stored: StoredFeatures | None, catalogue: Catalogue, background: str | Path | None) -> ir.Model:
         front = self._front()
-        twin = quantised(self.classifier, stored, catalogue, self.scratch)
+        twin = quantised(self.classifier, stored, catalogue, background, self.scratch)
         self.classifier, self._reference = twin.classifier, Predict(twin.classifier, portable=True)
         rest = Predict(with_backbone(twin.classifier, nn.Identity()), portable=True)
         head = traced(rest, twin.classifier.backbone(self.pixels[:2]), "inputs", PORTABLE_OUTPUTS)
@@ -94,8 +94,15 @@ class Exporter:
         return front
 
     def _narrowed(self, *parts: ir.Model) -> ir.Model:
-        narrow_to_float32(model := chained(*parts))
-        _warn_of_ties(self.classifier.decision)
+        """The parts as one graph in float32, unless that would change the model's verdicts."""
+        model, decision = chained(*parts), self.classifier.decision
+        if _ties_in_float32(decision):
+            log.warning(
+                f"In float32, this model's {decision.score.name} scores cannot be told from its threshold, so the file "
+                "computes them in float64. For a runtime without it, first run `rcd calibrate --score max_logit`."
+            )
+        else:
+            narrow_to_float32(model)
         return model
 
     def metadata(self) -> dict[str, Any]:
@@ -145,19 +152,14 @@ def _decision_metadata(decision: Decision) -> dict[str, Any]:
     }
 
 
-def _warn_of_ties(decision: Decision) -> None:
-    """Say so if float32 cannot tell the scores around the threshold apart, as with probabilities just below 1."""
+def _ties_in_float32(decision: Decision) -> bool:
+    """Whether float32 cannot tell the scores around the threshold apart, as with probabilities just below 1."""
     scores, threshold = decision.calibration.held_out_scores, decision.threshold_value
     if scores is None or threshold is None:
-        return
+        return False
     gaps = np.abs(scores.numpy() - threshold)
     blurred = int(((gaps > 0) & (gaps < _BLURRED_STEPS * np.spacing(np.float32(abs(threshold))))).sum())
-    if blurred > max(1, len(scores) / 100):
-        log.warning(
-            f"In float32, {blurred:,} of the model's {len(scores):,} own {decision.score.name} scores cannot be told "
-            "from its threshold, so this file will decide some photos otherwise. --plain keeps float64, and "
-            "`rcd calibrate --score max_logit` gives scores that lie further apart."
-        )
+    return blurred > max(1, len(scores) / 100)
 
 
 def _short_side(pipeline: list[dict[str, Any]], least: int) -> int | None:

@@ -23,7 +23,7 @@ from rcd_mm.features.table import encoded
 from rcd_mm.fitting.assessment import assessment_of
 from rcd_mm.fitting.calibration import calibrate_model, calibrate_scores, held_out_scores
 from rcd_mm.fitting.head import fit_head
-from rcd_mm.fitting.photos import KnownPhotos
+from rcd_mm.fitting.photos import KnownPhotos, given_negatives
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.preprocessor import OpenSetDataPreprocessor
 from rcd_mm.store.model_folder import FEATURES_FILE
@@ -53,7 +53,11 @@ class Quantised:
 
 
 def quantised(
-    classifier: OpenSetClassifier, stored: StoredFeatures | None, catalogue: Catalogue, scratch: Path
+    classifier: OpenSetClassifier,
+    stored: StoredFeatures | None,
+    catalogue: Catalogue,
+    background: str | Path | None,
+    scratch: Path,
 ) -> Quantised:
     """The int8 twin of a classifier, which keeps its level and its cap. `scratch` must outlast it."""
     photos, present = KnownPhotos(classifier, catalogue), classifier.decision
@@ -66,6 +70,19 @@ def quantised(
     for_ranges, held_out = _ranges_and_held_out(photos, held_out)
     compared = [*held_out, *in_turn]
     present.targets.check(len(compared))
+    learnt, unknowns = given_negatives(classifier, photos, background, stored)
+    negatives = classifier.provenance.negative_images
+    # The head's own negatives serve only if it is fitted again on all of them, and if no others have replaced them.
+    own_serve = (
+        in_turn and stored and not stored.unknowns and negatives is not None and len(learnt) >= len(negatives.unique())
+    )
+    if present.targets.reject and not (unknowns or own_serve):
+        raise RCDError(
+            "The model's threshold was set by --reject, and int8 moves the scores of the photos of no class too. Give "
+            "those photos as --background. Ones that it has learnt from serve only with all of its training photos."
+        )
+    if own_serve:
+        unknowns = []
 
     preprocess = Preprocessing(classifier.pipeline)
     pixels = stack_pixels([preprocess(sample.info()) for sample in for_ranges]).flip(1).float().contiguous()
@@ -85,16 +102,18 @@ def quantised(
                 "threshold, so the new one rests on those alone. Give all of them, or it may not suit every class."
             )
         # A training photo that is not given keeps its float32 vector, and gives no calibration score.
-        given = {sample.key(): sample for sample in encoded(predictor, photos.for_fitting_a_score())}
+        given = {sample.key(): sample for sample in encoded(predictor, [*photos.for_fitting_a_score(), *learnt])}
         samples = [
             replace(each, vector=given[each.key()].vector) if each.key() in given else each
             for each in stored.samples(stored.table)
         ]
         head = fit_head(predictor, samples)
-        partition, unknowns = replace(head.partition, held_out=held_out), stored.samples(stored.unknowns)
+        partition = replace(head.partition, held_out=held_out)
         calibrate_model(predictor, partition, present.targets, 0, head, in_turn, unknowns)
     else:
-        (twin.decision,) = calibrate_scores(predictor, [twin.decision.score], present.targets, held_out)
+        (twin.decision,) = calibrate_scores(
+            predictor, [twin.decision.score], present.targets, held_out, unknowns=unknowns
+        )
     report = _comparison(classifier, twin, compared, is_refitted=bool(in_turn))
     sessions = [open_session(scratch / "float32.onnx"), backbone.session]
     report["milliseconds"] = _milliseconds(sessions, pixels.numpy())

@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from rcd_mm.features.cache import cached_digests
 from rcd_mm.features.predictor import keys_of
+from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue, Entry
 from rcd_runtime.data.check import blank_warning, check_images
@@ -18,7 +20,7 @@ from rcd_runtime.data.names import quoted
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.data.samples import Sample
-from rcd_runtime.data.selection import Selection
+from rcd_runtime.data.selection import Selection, unknown_samples
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.levels import images_needed
@@ -215,3 +217,14 @@ class KnownPhotos:
                 raise RCDError(f"{lack}, so that calibration would be lost. Give those photos, or add them under val/.")
             log.warning(f"{lack}. The new threshold suits the place of the given photos instead.")
         return held_out, in_turn
+
+
+def given_negatives(
+    model: OpenSetClassifier, photos: KnownPhotos | None, background: str | Path | None, stored: StoredFeatures | None
+) -> tuple[list[Sample], list[Sample]]:
+    """The photos of no class beside `photos` and in `background`: those that the model learnt from, and the others."""
+    given = [*(photos.of_no_class() if photos else ()), *(unknown_samples(background) if background else ())]
+    given = list({each.key(): each for each in readable(negatives_by_folder(given), model.pipeline)}.values())
+    learnt = model.provenance.training_images, model.provenance.negative_images, stored.table.keys if stored else None
+    seen = {sample for keys in learnt for sample in among(keys, given)}
+    return [each for each in given if each in seen], [each for each in given if each not in seen]

@@ -11,6 +11,7 @@ from torch.torch_version import TorchVersion
 
 import rcd_mm
 import rcd_runtime
+from rcd_mm.store.model_folder import load_model, save_model
 from tests.apis.commands import rcd, refusal
 from tests.exporting.photos import assert_same_answers, write_awkward_photos, write_odd_exif
 from tests.interop.stock import random_classifier, save_stock, stock_config
@@ -133,3 +134,20 @@ def test_mistakes_are_named(own_model, photos, tmp_path):
 def test_an_old_torch_is_named(fitted, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.7.1"))
     assert "needs torch 2.8 or later" in refusal("export", fitted, tmp_path / "model.onnx")
+
+
+def test_scores_that_float32_cannot_tell_apart_stay_in_float64(trained_network, photos, tmp_path):
+    classifier, description = load_model(trained_network)
+    images = sorted(photos.glob("test/*/*.png"))
+    best = rcd_mm.load(trained_network)
+    logits = np.sort(best.run([best.prepare(image) for image in images]).logits)
+    # A lead of 25 leaves the largest probability within 1e-10 of 1.
+    for weight in classifier.head.fc.parameters():
+        weight.data *= 25 / np.median(logits[:, -1] - logits[:, -2])
+    save_model(classifier, tmp_path, description.origin)
+    model = rcd_mm.calibrate(tmp_path, photos / "test", accept=0.7)
+    rcd_mm.export(tmp_path, tmp_path / "model.onnx")
+    ours, theirs = model.predict(images), rcd_runtime.load(tmp_path / "model.onnx").predict(images)
+    assert sum(not each.known and np.float32(each.score) == np.float32(each.threshold) for each in ours) > 1
+    # The photo whose score is the threshold may fall on either side.
+    assert sum(one.verdict != other.verdict for one, other in zip(ours, theirs, strict=True)) <= 1

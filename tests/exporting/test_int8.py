@@ -55,6 +55,16 @@ def test_new_photos_give_an_exact_threshold_on_the_files_own_scores(capped, tmp_
     assert metadata["threshold"] == pytest.approx(np.sort(evidence)[int(0.1 * 121) - 1])
 
 
+def test_a_share_to_reject_is_met_on_the_files_own_scores(capped, overlapping, tmp_path):
+    others = write_colours(tmp_path / "others", 19, {"paler": tuple(np.add(OVERLAPPING["blue"], 25))}, seed=5)
+    model, file = tmp_path / "model", tmp_path / "small.onnx"
+    rcd_mm.calibrate(capped, background=others, reject=0.8, max_error=1, out=model)
+    assert "--background" in refusal("export", model, file, "--int8", "--data", overlapping)
+    metadata = rcd_mm.export(model, file, int8=True, data=overlapping, background=others)
+    bound = sorted(each.score for each in rcd_runtime.load(file).predict(others))[15]
+    assert metadata["threshold"] == pytest.approx(min(each for each in metadata["evidence"]["scores"] if each > bound))
+
+
 def test_data_that_cannot_serve_is_named_and_nothing_is_written(capped, overlapping, tmp_path):
     file, others = tmp_path / "small.onnx", write_colours(tmp_path / "others", 2, {"black": (0, 0, 0)})
     assert "no image to calibrate on" in refusal("export", capped, file, "--int8", "--data", others)
