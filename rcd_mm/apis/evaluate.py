@@ -120,7 +120,8 @@ def evaluate(
         answers, features = predictor.answers_and_features(
             samples, [decision.score for decision in decisions], kept_rows
         )
-    record |= {"model": f"{source} (id {description.id})", "warnings": warnings}
+    of_fit = [f"When the model was fitted: {warning}" for warning in description.warnings]
+    record |= {"model": f"{source} (id {description.id})", "warnings": [*warnings, *of_fit]}
     classes, results = classifier.classes, {}
     for name, decision, each in zip(names, decisions, answers, strict=True):
         verdicts = verdicts_of(decision, each.scores, each.best_logits)

@@ -1,6 +1,7 @@
 """From a user's photos to a calibrated model that says how good it is."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from rcd_mm.apis.model import Model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
-from rcd_mm.fitting.origin import refuse_another_fit
+from rcd_mm.fitting.origin import refuse_another_fit, without_locations
 from rcd_mm.fitting.saving import save_fitted
 from rcd_mm.fitting.training_data import TrainingData
 from rcd_mm.store.model_files import holds_model, writing_model
@@ -20,7 +21,7 @@ from rcd_mm.store.ownership import refuse_foreign
 from rcd_mm.store.unfinished_fit import UnfinishedFit
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
-from rcd_runtime.utils.progress import log
+from rcd_runtime.utils.progress import collecting_warnings, log
 
 
 def fit(
@@ -81,7 +82,12 @@ def fit(
         The saved model.
     """
     out, target = Path(out).expanduser(), usable_device(device)
-    with writing_model(out, overwrite or resume), preserve_global_state(target), naming_config_mistakes():
+    with (
+        writing_model(out, overwrite or resume),
+        preserve_global_state(target),
+        naming_config_mistakes(),
+        collecting_warnings() as warnings,
+    ):
         refuse_foreign(out, FIT_FILES)
         catalogue, unfinished = read_data(data, columns), UnfinishedFit(out)
         # A run that is stored in format 1 can only go on with the defaults that began it.
@@ -128,5 +134,6 @@ def fit(
                 job, origin, files = compared.finish(work_dir, resume)
             else:
                 files, origin = job.finish(work_dir, resume), job.origin
+            origin = replace(origin, warnings=without_locations(warnings, catalogue.source, background))
             save_fitted(job.predictor, job.head, job.partition.held_out, out, origin, files)
         return Model(out, device)

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,14 @@ def updated_origin(old: ModelDescription, partition: Partition) -> Origin:
     method = old.record["method"] | ({"extra_data": True} if partition.background else {})
     record = old.record | {"method": method, "updated_from": old.id}
     record.pop("comparison", None)  # It was of other photos and classes.
-    return Origin(old.model, record, (old.recipe or {}) | _data_settings(partition))
+    return Origin(old.model, record, (old.recipe or {}) | _data_settings(partition), old.warnings)
+
+
+def without_locations(texts: Iterable[str], *sources: str | Path | None) -> list[str]:
+    """The texts without the folders in which these sources lie, since a model is passed on and holds no local path."""
+    folders = {Path(os.path.abspath(os.path.expanduser(each))).parent for each in sources if each} | {Path.home()}
+    prefixes = sorted((f"{folder}{os.sep}" for folder in folders if folder.name), key=len, reverse=True)
+    return [re.sub("|".join(map(re.escape, prefixes)), "", text) for text in texts]
 
 
 def refuse_another_fit(

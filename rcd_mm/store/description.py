@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -31,6 +31,8 @@ class Origin:
     """What results and reports say of its training."""
     recipe: Mapping[str, str] | None = None
     """Every setting of that training, as flat text."""
+    warnings: Sequence[str] = ()
+    """What its fit warned of."""
 
 
 class StoredThreshold(BaseModel):
@@ -60,6 +62,7 @@ class ModelDescription(BaseModel):
     targets: CalibrationTargets | None = None
     record: dict[str, Any]
     recipe: dict[str, str] | None = None
+    warnings: list[str] = []
     features_crc32: int | None = None
     weights_crc32: int
     settings_crc32: int = 0
@@ -81,7 +84,9 @@ class ModelDescription(BaseModel):
 
     def to_bytes(self) -> bytes:
         """The file's contents, with the checksum of the settings and the id."""
-        contents = self.model_dump(exclude={key for key in ("recipe", "features_crc32") if not getattr(self, key)})
+        contents = self.model_dump(
+            exclude={key for key in ("recipe", "warnings", "features_crc32") if not getattr(self, key)}
+        )
         contents["settings_crc32"] = settings_checksum(contents)
         contents["id"] = self.model_copy(update={"settings_crc32": contents["settings_crc32"]}).id
         return (json.dumps(contents, indent=1) + "\n").encode()
@@ -94,7 +99,7 @@ class ModelDescription(BaseModel):
     @property
     def origin(self) -> Origin:
         """What a successor of this model inherits."""
-        return Origin(self.model, self.record, self.recipe)
+        return Origin(self.model, self.record, self.recipe, self.warnings)
 
     def calibration_targets(self) -> CalibrationTargets:
         """The stored targets or, for a model that has none, those which its cut-offs meet."""

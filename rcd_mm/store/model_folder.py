@@ -82,6 +82,7 @@ def save_model(
         **decision_settings(model.decision),
         record=origin.record,
         recipe=dict(origin.recipe or {}),
+        warnings=list(dict.fromkeys(origin.warnings)),
         features_crc32=zlib.crc32(features) if features else None,
         weights_crc32=zlib.crc32(weights),
     )

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from datetime import date
 
@@ -8,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 import rcd_mm
 from rcd_mm.osr.scores import SCORES
-from tests.apis.commands import csv_rows, rcd, refusal
+from tests.apis.commands import TINY, csv_rows, rcd, refusal
 from tests.report.test_report import Page
 from tests.runtime.data.layouts import write_lines
 from tests.tiny import KNOWN
@@ -140,3 +141,15 @@ def test_the_report_repeats_every_warning_and_names_the_model_and_the_date(old_m
     assert all(each in top for each in warned)
     model = f"{old_model} (id {rcd_mm.load(old_model).id})"
     assert any(f"Model: {model}, tested on {day}." in top for day in (started, date.today()))
+
+
+def test_a_report_repeats_the_warnings_of_the_fit_without_its_paths(colours, photos, tmp_path):
+    data = shutil.copytree(colours / "old", tmp_path / "my photos")
+    (data / "red" / "broken.png").write_bytes(b"no image")
+    rcd("fit", data, "--out", tmp_path / "fitted", *TINY)
+    rcd_mm.calibrate(tmp_path / "fitted", accept=0.8, out=tmp_path / "model")
+    assert str(tmp_path) not in (tmp_path / "model" / "model.json").read_text()
+    rcd("evaluate", tmp_path / "model", photos, "--out", tmp_path / "results")
+    rcd("report", tmp_path / "results", "--out", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert re.search("When the model was fitted: [^<]*red/broken.png", page)

@@ -146,7 +146,7 @@ def test_its_config_trains_the_same_model_again(fitted, tmp_path):
     then = {name: value for name, value in load(weights).items() if not name.startswith("evidence.unknown_")}
     assert_close(load_file(tmp_path / "model.safetensors"), then, atol=0, rtol=0)
     digests, fits = dict.fromkeys(("features_crc32", "weights_crc32", "settings_crc32", "id")), json.loads(description)
-    del fits["record"]["comparison"]
+    del fits["record"]["comparison"], fits["warnings"]
     assert json.loads((tmp_path / "model.json").read_text()) | digests == fits | digests
 
 
