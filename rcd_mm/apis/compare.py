@@ -18,7 +18,7 @@ from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
 from rcd_mm.features.predictor import labels_of
 from rcd_mm.fitting.comparison import Figure, Fold, open_set_folds, resampled_figures_of, with_interval
-from rcd_mm.fitting.head import FittedHead, kernel_estimator, kernel_head_of
+from rcd_mm.fitting.head import FittedHead, kernel_estimator, kernel_head_of, text_vectors_of
 from rcd_mm.fitting.training_data import TrainingData
 from rcd_runtime.data.catalogue import IN_MEMORY, TRAIN, Catalogue, Entry
 from rcd_runtime.data.labels.columns import Columns
@@ -118,8 +118,9 @@ def _kernel_answers(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     predictor, _ = kernel_model(options, data, device)
     vectors, estimator = predictor.vectors(samples), kernel_estimator(kernel_head_of(predictor.model).options)
+    texts = text_vectors_of(predictor.model)
     for fold in folds:
-        estimator.fit(vectors[fold.training], labels_of(samples)[fold.training])
+        estimator.fit(vectors[fold.training], labels_of(samples)[fold.training], text_vectors=texts)
         yield estimator.score_samples(vectors[fold.asked]), estimator.predict(vectors[fold.asked])
 
 

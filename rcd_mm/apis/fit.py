@@ -12,6 +12,7 @@ from rcd_mm.apis.model import Model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
+from rcd_mm.fitting.class_texts import ClassTexts
 from rcd_mm.fitting.origin import refuse_another_fit, without_locations
 from rcd_mm.fitting.saving import save_fitted
 from rcd_mm.fitting.training_data import TrainingData
@@ -49,6 +50,7 @@ def fit(
     columns: Columns = None,
     flip: bool = True,
     reject: float | None = None,
+    descriptions: Mapping[str, str] | None = None,
 ) -> Model:
     """Learn the classes in `data`, set the threshold, and save the model with its assessment and audit.
 
@@ -77,6 +79,7 @@ def fit(
         columns: How to read a label file, as `--columns` says it.
         flip: Whether a network trains on mirrored photos too, where they are found to keep their class.
         reject: The share of the photos of no class to reject. It sets the threshold in the place of `accept`.
+        descriptions: By class, a few words on what its photos show. A backbone that reads text takes them for its name.
 
     Returns:
         The saved model.
@@ -113,6 +116,7 @@ def fit(
             flip=flip,
             reject=reject,
             keeps_better=finetune and not method,
+            descriptions=descriptions,
         )
         photos = TrainingData.checked(catalogue if is_format_1 else catalogue.with_copies_grouped(), split, background)
 
@@ -136,4 +140,6 @@ def fit(
                 files, origin = job.finish(work_dir, resume), job.origin
             origin = replace(origin, warnings=without_locations(warnings, catalogue.source, background))
             save_fitted(job.predictor, job.head, job.partition.held_out, out, origin, files)
+        if descriptions:
+            ClassTexts.of_record(origin.record).warn_if_unread()
         return Model(out, device)

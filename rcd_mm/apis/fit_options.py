@@ -49,6 +49,7 @@ class FitOptions:
     reject: float | None = None
     keeps_better: bool = False
     """Whether no method was named for a network, so that the default model may be saved in its place."""
+    descriptions: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         if self.resize not in RESIZES:
@@ -56,6 +57,8 @@ class FitOptions:
         limits.EPOCHS.check(self.epochs)
         limits.IMAGE_SIZE.check(self.image_size)
         limits.SEED.check(self.seed)
+        if self.descriptions and self.trains_network:
+            raise RCDError("Only the kernel method reads descriptions. Drop --describe, or --method and --finetune.")
 
     @property
     def targets(self) -> CalibrationTargets:

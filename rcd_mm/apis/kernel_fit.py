@@ -11,6 +11,7 @@ from rcd_mm.apis.configs import load_method
 from rcd_mm.apis.fit_options import FitOptions
 from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.fitting.calibration import calibrate_model
+from rcd_mm.fitting.class_texts import ClassTexts
 from rcd_mm.fitting.head import fit_head
 from rcd_mm.fitting.origin import describe_images, model_recipe, model_record
 from rcd_mm.fitting.training_data import TrainingData, usable_negatives
@@ -44,10 +45,17 @@ def kernel_model(options: FitOptions, data: TrainingData, device: torch.device) 
         {"type": "CenterCrop", "crop_size": backbone.image_size},
         {"type": "PackOpenSetInputs"},
     ]
-    predictor = Predictor(options.untrained_model(method["model"], pipeline, data.selection().classes).to(device))
+    classes = data.selection().classes
+    texts = _class_texts(options, method["model"], classes)
+    predictor = Predictor(options.untrained_model(method["model"], pipeline, classes).to(device))
     if isinstance(predictor.model.backbone, JoinedBackbone):
         predictor.model.backbone.balance(predictor.vectors(data.partition().training, cached=True))
+    texts.give_to(predictor.model, classes)
     return predictor, method
+
+
+def _class_texts(options: FitOptions, config: dict[str, Any], classes: list[str]) -> ClassTexts:
+    return ClassTexts.of_backbone(config["backbone"]).described(options.descriptions, classes)
 
 
 class KernelFit:
@@ -66,6 +74,7 @@ class KernelFit:
         facts = method["method"] | ({"extra_data": True} if negatives else {})
         record = model_record(model, config["backbone"], facts, data_name(data.catalogue), options.seed)
         record["holdout"] = {"exclude": [*data.left_out, *(sample.id for sample in self.head.outliers)]}
+        record = _class_texts(options, config, model.classes).recorded_in(record)
         self.origin = Origin(config, record, model_recipe(config, replace(given, background=negatives)))
         photos = describe_images(keys_of(self.head.kept))
         self.request = json.dumps([self.origin.recipe, model.pipeline, photos, asdict(options.targets)])

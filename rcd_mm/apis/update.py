@@ -1,8 +1,8 @@
 """Teaching a saved model new photos, classes or negatives. It is fitted again from its stored features, in seconds."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rcd_mm.apis.model import Model
@@ -11,6 +11,7 @@ from rcd_mm.features.predictor import Predictor
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.fitting.additions import classes_to_remove, each_once, given_photos, held_out_photos, merge, refit
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, ClassFigures, assessment_of
+from rcd_mm.fitting.class_texts import ClassTexts
 from rcd_mm.fitting.head import audited_paths
 from rcd_mm.fitting.origin import updated_origin
 from rcd_mm.fitting.photos import list_with_warnings, negatives_by_folder
@@ -80,6 +81,7 @@ def update(
     overwrite: bool = False,
     device: str | None = None,
     columns: Columns = None,
+    descriptions: Mapping[str, str] | None = None,
 ) -> Update:
     """Add photos, classes or negatives to a default model, or remove classes. The old photos are not needed.
 
@@ -98,6 +100,7 @@ def update(
         overwrite: Whether to replace a model that is in `out`, which may be `model` itself.
         device: Such as "cpu" or "cuda:1". By default it is a GPU, if there is one.
         columns: How to read a label file, as `--columns` says it.
+        descriptions: As for `fit`. The model's other descriptions stay, and an empty one restores the class's name.
 
     Returns:
         The new model, and what changed.
@@ -105,7 +108,7 @@ def update(
     source, folder = Path(model).expanduser(), Path(out).expanduser()
     remove = [remove] if isinstance(remove, str) else list(remove)
     require_model(source)
-    if not remove and all(each is None for each in (data, background, accept, max_error)):
+    if not (remove or descriptions) and all(each is None for each in (data, background, accept, max_error)):
         raise RCDError("There is nothing to change. Name DATA with photos to add, or a class to --remove.")
     # The model is read under the lock, or an update in place could replace a newer one.
     with writing_model(folder, overwrite), collecting_warnings() as notes:
@@ -128,12 +131,18 @@ def update(
         if len(merged.classes) < min(2, len(stored.classes)):
             raise RCDError(f"A model needs at least two classes, and this update would leave {len(merged.classes)}.")
         held_out = held_out_photos(predictor, val, stored.samples(stored.held_out), merged)
+        old_texts = ClassTexts.of_record(description.record)
+        texts = old_texts.described(descriptions, merged.classes)
+        texts.give_to(classifier, merged.classes, old_texts.vectors_in(classifier))
+        if descriptions:
+            texts.warn_if_unread()
 
         keep_all = stored.keep_all if keep_all is None else keep_all
         targets, seed = old.targets.changed(accept, max_error), description.record.get("seed") or 0
         head = refit(predictor, merged, held_out, stored.blanks, targets, keep_all, seed, stored.unknowns)
         head.warn_of_findings(only=given)
-        save_fitted(predictor, head, held_out, folder, updated_origin(description, head.partition))
+        origin = updated_origin(description, head.partition)
+        save_fitted(predictor, head, held_out, folder, replace(origin, record=texts.recorded_in(origin.record)))
 
         needs_calibration = old.is_held_out and not held_out
         if needs_calibration:

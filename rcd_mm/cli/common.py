@@ -14,6 +14,7 @@ from mmengine.config import Config, DictAction
 from rcd_mm.apis import configs
 from rcd_mm.apis.model import Model
 from rcd_mm.evaluation.summary import metrics_table
+from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.osr.calibration import retarget
 from rcd_mm.osr.decision import CalibrationTargets, Decision
 from rcd_mm.osr.thresholds import Threshold, accept_range
@@ -57,6 +58,13 @@ def add_reject(parser: argparse.ArgumentParser) -> None:
 def add_max_error(parser: argparse.ArgumentParser, default: str = "the model's; 1 removes the cap") -> None:
     text = 'cap the share of wrong answers, such as 0.02, by answering "unsure" where confidence is low'
     parser.add_argument("--max-error", type=float, metavar="SHARE", help=f"{text} (default: {default})")
+
+
+def add_descriptions(parser: argparse.ArgumentParser) -> None:
+    text = "what a class's photos show, for a backbone that reads text to take for its name; may be repeated"
+    parser.add_argument(
+        "--describe", dest="descriptions", nargs=2, action="append", default=[], metavar=("CLASS", "TEXT"), help=text
+    )
 
 
 def add_training_inputs(parser: argparse.ArgumentParser) -> None:
@@ -117,6 +125,16 @@ def config_from(args: argparse.Namespace) -> Config:
 def print_metrics(metrics: Mapping[str, float]) -> None:
     if metrics:
         results_console().print(metrics_table(metrics))
+
+
+def print_name_weight(model: Model) -> None:
+    """Say whether the class names count, if the model has read them."""
+    head = model.classifier.head
+    if isinstance(head, KernelHead) and head.text_vectors is not None:
+        if head.name_weight is None:
+            print("The class names do not help on these photos, so they are not used. --describe gives other words.")
+        else:
+            print(f"The class names add to the answers, at a weight of {float(head.name_weight):g}.")
 
 
 def print_decision(model: Model) -> None:

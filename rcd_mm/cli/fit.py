@@ -45,13 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="the seed of training and of the held-out images (default: 0)")
     add("--resume", action="store_true", help="go on with an interrupted fit")
     add("--overwrite", action="store_true", help="replace a finished model that is in --out")
+    common.add_descriptions(parser)
     common.add_device(parser)
     common.add_training_inputs(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     catalogue = read_data(args.data, args.columns)
-    model = common.call(fit, args, data=catalogue)
+    model = common.call(fit, args, data=catalogue, descriptions=dict(args.descriptions))
     test_data = shell_word(args.data) if catalogue.part(TEST) else "TEST_PHOTOS"
     split = f" --split {shell_word(args.split)}" if args.split else ""
     columns = f" --columns {shell_word(args.columns)}" if args.columns else ""
@@ -63,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
     score = model.classifier.decision.score
     with_score = "its own score" if score.needs_head_score else f"the score {score.name}"
     print(f"{record['method']['title']} on {record['backbone']}, with {with_score}.")
+    common.print_name_weight(model)
     if record["pretraining"] == "none":
         print("The backbone was not pretrained, so expect little of it.")
     for approximation in record["approximations"]:

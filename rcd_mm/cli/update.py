@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from rich.table import Table
 
 from rcd_mm.apis.update import Update, update
-from rcd_mm.cli.common import add_accept, add_max_error, add_model, call, print_decision
+from rcd_mm.cli.common import (
+    add_accept,
+    add_descriptions,
+    add_max_error,
+    add_model,
+    call,
+    print_decision,
+    print_name_weight,
+)
 from rcd_mm.evaluation.summary import plain_table
 from rcd_mm.fitting.assessment import describe
 from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
@@ -21,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--background", metavar="DIR", help="images of no known class, to be rejected from now on")
     add_split(parser)
     add_columns(parser)
+    add_descriptions(parser)
     add(
         "--keep-all",
         action=argparse.BooleanOptionalAction,
@@ -32,13 +41,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    result = call(update, args)
+    result = call(update, args, descriptions=dict(args.descriptions))
     print(
         f"The model is in {args.out}: {len(result.model.classes)} classes. Photos: {result.added:,} added, "
         f"{result.relabelled:,} relabelled, {result.unchanged:,} held already, {result.left_out:,} left out.\n"
     )
     results_console().print(_table(result))
     print_wrapped("", *describe(result.after), "")
+    print_name_weight(result.model)
     print_decision(result.model)
     return 0
 

@@ -40,7 +40,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("RCD_CACHE") or home / "rcd_mm") / "features"
 
 
-class _Table:
+class CacheTable:
     """One file of the cache. If it cannot be used, that costs a warning, and vectors are kept in memory instead."""
 
     def __init__(self, path: Path) -> None:
@@ -79,7 +79,7 @@ class _Table:
 
 def cached_digests() -> set[str]:
     """The images that some backbone has read. They need not be decoded again just to see that they can be."""
-    return {key.partition("/")[0] for path in cache_folder().glob("*.sqlite") for key in _Table(path).stored_keys()}
+    return {key.partition("/")[0] for path in cache_folder().glob("*.sqlite") for key in CacheTable(path).stored_keys()}
 
 
 class FeatureCache:
@@ -90,7 +90,7 @@ class FeatureCache:
 
     def __init__(self, model: OpenSetClassifier) -> None:
         self.model = model
-        self._tables: dict[str, _Table] = {}
+        self._tables: dict[str, CacheTable] = {}
         self._digests: dict[Member | None, str] = {}
 
     def vectors(self, samples: Sequence[Sample], pipeline: Sequence[dict[str, Any]], views: int = 1) -> Tensor:
@@ -157,7 +157,7 @@ class FeatureCache:
             stored = {key for some in batched(stored, 1024) for key in table.read(some)} & stored
         return [key in stored for key in keys]
 
-    def _table(self, pipeline: Sequence[dict[str, Any]], member: Member | None = None) -> _Table:
+    def _table(self, pipeline: Sequence[dict[str, Any]], member: Member | None = None) -> CacheTable:
         model, preprocessor = self.model, self.model.data_preprocessor
         owner, normaliser = member or model, member or preprocessor
         if member not in self._digests:
@@ -174,7 +174,7 @@ class FeatureCache:
         if isinstance(owner.backbone, TransformersEncoder):
             recipe.append(version("transformers"))
         name = hashlib.sha256(json.dumps(recipe, sort_keys=True, default=repr).encode()).hexdigest()[:32]
-        return self._tables.setdefault(name, _Table(cache_folder() / f"{name}.sqlite"))
+        return self._tables.setdefault(name, CacheTable(cache_folder() / f"{name}.sqlite"))
 
 
 def weights_digest(network: torch.nn.Module) -> str:

@@ -39,7 +39,7 @@ class FittedHead:
     It never reads the photos again, so the user may delete an outlier while a network trains.
 
     Args:
-        predictor: Its model has the backbone and the classes.
+        predictor: Its model has the backbone, the classes and any text vectors of them.
         samples: The training photos and any negatives. Each class must have one.
         keep_all: Whether to keep the outliers.
         options: Those of `KernelHead`.
@@ -52,7 +52,7 @@ class FittedHead:
         predictor: Predictor,
         samples: Sequence[Sample],
         keep_all: bool = True,
-        options: Mapping[str, float] | None = None,
+        options: Mapping[str, float | None] | None = None,
         always_keep: Container[int] = (),
         blanks: Tensor | None = None,
     ) -> None:
@@ -60,7 +60,8 @@ class FittedHead:
         vectors, labels = torch.stack([photo.vector for photo in photos]), labels_of(photos)
         groups = torch.tensor([photo.group_key for photo in photos])
         self.estimator = estimator = kernel_estimator(options or {}, keep_all)
-        estimator.fit(vectors.numpy(), labels.numpy(), groups.numpy(), blanks=blanks, always_keep=always_keep)
+        arrays, texts = (each.numpy() for each in (vectors, labels, groups)), text_vectors_of(predictor.model)
+        estimator.fit(*arrays, blanks=blanks, always_keep=always_keep, text_vectors=texts)
         assert len(estimator.classes_) == len(self.classes)
         rows = estimator.kept_rows_.tolist()
         self.kept, left_out = [photos[row] for row in rows], set(range(len(photos))).difference(rows)
@@ -144,11 +145,17 @@ def fit_head(
     return fitted
 
 
-def kernel_estimator(options: Mapping[str, float], keep_all: bool = True) -> "KernelClassifier":
+def kernel_estimator(options: Mapping[str, float | None], keep_all: bool = True) -> "KernelClassifier":
     """An estimator that sets no threshold, since a model's may rest on other photos or on another score."""
     from rcd_mm.osr.estimator import KernelClassifier  # scikit-learn is slow to import, and prediction needs none.
 
-    return KernelClassifier(accept=None, drop_outliers=not keep_all, **options)
+    return KernelClassifier(accept=None, drop_outliers=not keep_all).set_params(**options)
+
+
+def text_vectors_of(model: OpenSetClassifier) -> dict[int, Tensor]:
+    """By label, the text vectors that the model's head holds."""
+    vectors = model.head.text_vectors if isinstance(model.head, KernelHead) else None
+    return {} if vectors is None else dict(enumerate(vectors.cpu()))
 
 
 def kernel_head_of(model: OpenSetClassifier) -> KernelHead:

@@ -107,6 +107,7 @@ def refuse_another_fit(
         "level": (None, None) if targets.reject else (threshold and threshold.level, level),
         "cap on errors": (cap and cap.max_error, targets.max_error),
         "model": (stored.model, stored_config(origin.config, wanted)),
+        "descriptions": (stored.record.get("descriptions", {}), origin.record.get("descriptions", {})),
         "pipeline": (stored.pipeline, wanted.pipeline),
         **{key: (stored.record.get(key), origin.record[key]) for key in ("epochs", "seed", "pretraining")},
     }

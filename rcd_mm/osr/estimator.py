@@ -1,6 +1,6 @@
 """The default model's head as a scikit-learn estimator. Arrays go in; it knows no file, config or network."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from functools import cached_property
 from numbers import Real
@@ -19,7 +19,7 @@ from rcd_mm.osr.audit.findings import Finding, audit
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.calibration import decide, fit_confidence
 from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
-from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelSettings, KernelSolution, kernel_outputs
+from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelSettings, KernelSolution, has_held_out_score, kernel_outputs
 from rcd_mm.osr.options import real_option
 from rcd_mm.osr.scores.logits import HeadScore
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
@@ -44,18 +44,14 @@ class _Rows(NamedTuple):
         return cls(vectors, labels, find_near_duplicates(vectors, labels, given_groups))
 
     def has_held_out_score(self) -> Tensor:
-        """Which rows are of a known class that is still there once their group is left out."""
-        pairs = torch.stack([self.labels, self.groups], dim=1).unique(dim=0)
-        classes, group_counts = pairs[:, 0].unique(return_counts=True)
-        return torch.isin(self.labels, classes[(group_counts > 1) & (classes != UNKNOWN)])
+        return has_held_out_score(self.labels, self.groups)
 
 
 class _Solution:
     """The kernel head on some rows, with what each is answered once its group is left out."""
 
-    def __init__(self, rows: _Rows, classes: int, settings: KernelSettings, repelled: Tensor | None = None) -> None:
-        self.rows = rows
-        self.kernel = KernelSolution(rows.vectors, rows.labels, classes, rows.groups, settings, repelled)
+    def __init__(self, rows: _Rows, kernel: KernelSolution) -> None:
+        self.rows, self.kernel = rows, kernel
 
     @cached_property
     def answers(self) -> Answers:
@@ -94,6 +90,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         width: The kernel's width, as a factor on the mean cosine distance between known rows.
         variance_weight: How much of the predictive variance the score subtracts from the largest logit.
         balance: How strongly the logits of rare classes are lifted, so that they are accepted too. 0 lifts none.
+        name_weight: How much the `text_vectors` of `fit` add to the logits. By default the training rows choose.
 
     Attributes:
         classes_: The known classes, in the order of `predict_proba`'s columns.
@@ -102,6 +99,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         kept_rows_: The training rows that were not left out as outliers.
         groups_: The group of each kept row, after near-duplicates have been joined.
         calibration_: The leave-out answers that set the threshold. A row's number stands for its photo.
+        name_weight_: The weight that the text vectors were given, which is 0 if they do not help.
         state_: The tensors that prediction needs.
 
     >>> rng, y = np.random.default_rng(0), np.repeat(["cat", "dog"], 50)
@@ -121,6 +119,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         width: float = DEFAULT_SETTINGS.width,
         variance_weight: float = DEFAULT_SETTINGS.variance_weight,
         balance: float = DEFAULT_SETTINGS.balance,
+        name_weight: float | None = None,
     ) -> None:
         self.accept = accept
         self.max_error = max_error
@@ -130,6 +129,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         self.width = width
         self.variance_weight = variance_weight
         self.balance = balance
+        self.name_weight = name_weight
 
     def fit(
         self,
@@ -139,6 +139,7 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         *,
         blanks: ArrayLike | None = None,
         always_keep: Container[int] = (),
+        text_vectors: Mapping[Any, ArrayLike] | None = None,
     ) -> "KernelClassifier":
         """Fit the head and set its threshold.
 
@@ -149,13 +150,19 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
                 None, NaN, an empty name and a negative number mean no group.
             blanks: Embeddings of blank and noise images. They become negatives only if the head would accept one.
             always_keep: The numbers of rows that are never left out as outliers.
+            text_vectors: By label, the embedding of each class's name, from an image and text model. Its product with
+                a row of length 1 must be their cosine. A class may have none.
         """
         X, names = validate_data(self, X, y, dtype=np.float32, ensure_all_finite=False)
         check_classification_targets(names)
         vectors, labels, given_groups = torch.tensor(X), self._number_classes(names), _number_groups(groups, len(names))
         targets = self._targets()
 
+        self._text_vectors = self._stacked(text_vectors) if text_vectors else None
+        self._settings = self._checked_settings()
         self._audited = solution = self._solve(_Rows.grouped(vectors, labels, given_groups))
+        self.name_weight_ = solution.kernel.name_weight
+        self._settings = replace(self._settings, name_weight=self.name_weight_)
         is_kept = torch.ones_like(labels, dtype=torch.bool)
         if self.drop_outliers:
             outliers = [each.row for each in self.findings_ if each.is_clear_outlier and each.row not in always_keep]
@@ -247,14 +254,28 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         self._answers = np.array([*self.classes_.tolist(), unknown], dtype)
         return torch.from_numpy(np.where(is_known, is_known.cumsum() - 1, UNKNOWN)[numbers])
 
-    def _solve(self, rows: _Rows, repelled: Tensor | None = None) -> _Solution:
-        settings = KernelSettings(
+    def _stacked(self, text_vectors: Mapping[Any, ArrayLike]) -> Tensor:
+        width = self.n_features_in_
+        rows = [np.asarray(text_vectors.get(name, np.zeros(width)), np.float32) for name in self.classes_.tolist()]
+        if not text_vectors.keys() & self.classes_.tolist():
+            raise RCDError("No key of text_vectors is the label of a class.")
+        if any(row.shape != (width,) or not np.isfinite(row).all() for row in rows):
+            raise RCDError(f"Each text vector must be {width} finite numbers, like a row of X.")
+        return torch.from_numpy(np.stack(rows))
+
+    def _checked_settings(self) -> KernelSettings:
+        return KernelSettings(
             noise=real_option("noise", self.noise, positive=True),
             width=real_option("width", self.width, positive=True),
             variance_weight=real_option("variance_weight", self.variance_weight),
             balance=real_option("balance", self.balance),
+            name_weight=None if self.name_weight is None else real_option("name_weight", self.name_weight),
         )
-        return _Solution(rows, len(self.classes_), settings, repelled)
+
+    def _solve(self, rows: _Rows, repelled: Tensor | None = None) -> _Solution:
+        (vectors, labels, groups), classes = rows, len(self.classes_)
+        kernel = KernelSolution(vectors, labels, classes, groups, self._settings, repelled, self._text_vectors)
+        return _Solution(rows, kernel)
 
     def _rejecting(self, blanks: Tensor, plain: _Solution) -> _Solution:
         """The solution, or if it would accept a blank, one that has learnt the blanks as negatives.

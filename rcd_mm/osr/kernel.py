@@ -6,6 +6,7 @@
     score(x) = max logits(x) - variance_weight variance(x)
 
 A class with few photos gets small logits, and would be rejected. Its gain makes up for that; see `_class_gains`.
+Where the classes have text vectors, a weight times the bonus of `rcd_mm.osr.class_names` adds to the logits.
 
 It is exact for a few thousand photos, and uses a fixed number of centres (Nystrom) for more. Too few centres a class
 cannot tell the classes apart. The process then learns one output g(x), 1 for known photos and 0 for those of no
@@ -19,7 +20,7 @@ rows that are left out is that of Rasmussen and Williams (2006, section 5.4.2), 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,10 +29,14 @@ from scipy.linalg.lapack import dtrtri
 from torch import Tensor
 
 from rcd_mm.osr.answers import Answers
+from rcd_mm.osr.class_names import LEAST_LEAD, NAME_WEIGHTS, NameBonus, chosen_weight
+from rcd_mm.osr.metrics import oscr
 from rcd_runtime.utils.errors import RCDError
 
 KERNEL_STATE = ("origin", "scale", "centres", "weights", "whitening", "class_points", "prior_variance", "penalty")
 """The tensors that prediction needs. `class_points` has no rows unless the logits come from class means."""
+NAME_STATE = ("name_vectors", "name_offsets", "name_weight")
+"""A state has these too if the class names count."""
 
 STATE_VALUES = 24_900_000
 """The most float32 values in a state: just under 100 MB."""
@@ -60,6 +65,7 @@ class KernelSettings:
         width: A factor on the kernel's width m.
         variance_weight: The weight of the variance in the score.
         balance: The exponent of the gains that lift rare classes. benchmarks/kernel/rare.py compares values.
+        name_weight: The weight of the class names, if they have text vectors. None lets the photos choose it.
         most_exact_photos: Up to this many rows, the regression is exact.
         centres: How many Nystrom centres stand in for more rows.
         least_centres_per_class: With fewer centres a class, the logits come from class means.
@@ -69,6 +75,7 @@ class KernelSettings:
     width: float = 1.0
     variance_weight: float = 0.5
     balance: float = 0.5
+    name_weight: float | None = None
     most_exact_photos: int = 4000
     centres: int = 2048
     least_centres_per_class: int = 4
@@ -79,18 +86,23 @@ DEFAULT_SETTINGS = KernelSettings()
 
 def kernel_outputs(state: Mapping[str, Tensor], features: Tensor) -> tuple[Tensor, Tensor]:
     """The N x k logits and N scores of unscaled features, in the precision of the state. Exports to ONNX."""
-    points = _place(features.to(state["origin"].dtype), state["origin"], state["scale"])
+    features = features.to(state["origin"].dtype)
+    points = _place(features, state["origin"], state["scale"])
     kernel = _gaussian_kernel(points, state["centres"])
     logits = kernel @ state["weights"]
     if state["class_points"].shape[0]:
         logits = logits.clamp(LEAST_KNOWN_OUTPUT, 1.0) * _gaussian_kernel(points, state["class_points"])
+    if "name_weight" in state:
+        logits = logits + state["name_weight"] * (unit_rows(features) @ state["name_vectors"].T - state["name_offsets"])
     white = kernel.to(state["whitening"].dtype) @ state["whitening"]
     variances = state["prior_variance"] - (white * white).sum(1)
     return logits, logits.amax(1) - state["penalty"] * variances
 
 
 class KernelSolution:
-    """The head, fitted on the CPU. Leaving rows out drops the centres among them, and keeps the width and the gains.
+    """The head, fitted on the CPU. Leaving rows out drops the centres among them.
+
+    It keeps the width, the gains, and the names' weight and median cosine.
 
     Args:
         features: N x d, not normalised.
@@ -99,6 +111,7 @@ class KernelSolution:
         groups: N numbers. Rows that share one are left out together; the groups do not change the model.
         settings: The hyperparameters.
         repelled: Marks the rows of no class whose targets are -1 instead of 0. They lower all logits near them.
+        text_vectors: Those of `NameBonus`.
 
     >>> fit = KernelSolution(torch.tensor([[9.0, 1], [8, 2], [1, 9], [2, 8]]), torch.tensor([0, 0, 1, 1]), 2)
     >>> fit.left_out().closest.tolist()
@@ -113,6 +126,7 @@ class KernelSolution:
         groups: Tensor | None = None,
         settings: KernelSettings = DEFAULT_SETTINGS,
         repelled: Tensor | None = None,
+        text_vectors: Tensor | None = None,
     ) -> None:
         groups = torch.arange(len(labels)) if groups is None else groups
         if features.ndim != 2 or not labels.shape == groups.shape == features.shape[:1]:
@@ -148,7 +162,15 @@ class KernelSolution:
             "prior_variance": torch.tensor(1 + settings.noise),
             "penalty": torch.tensor(settings.variance_weight),
         }
-        self.state = {name: state[name].float().clone(memory_format=torch.contiguous_format) for name in KERNEL_STATE}
+        self.name_weight = 0.0
+        if text_vectors is not None and text_vectors.any():
+            sums = _class_sums(features, labels, torch.arange(len(labels)), num_classes)
+            self._names = NameBonus(text_vectors.cpu(), sums, labels[labels >= 0].bincount(minlength=num_classes))
+            self.name_weight = self._best_name_weight() if settings.name_weight is None else settings.name_weight
+        if self.name_weight:
+            named = self._names.vectors, self._names.offsets, torch.tensor(self.name_weight)
+            state |= zip(NAME_STATE, named, strict=True)
+        self.state = {name: each.float().clone(memory_format=torch.contiguous_format) for name, each in state.items()}
 
     @property
     def form(self) -> str:
@@ -162,12 +184,8 @@ class KernelSolution:
 
         With `alone`, the answers are for those rows in rising order, each of which is left out by itself.
         """
-        rows, parts = [], []
         asked = (torch.arange(len(self._labels)), self._groups) if alone is None else (alone, alone)
-        for left_out, logits in self._without_groups(*asked):
-            rows.append(left_out.rows)
-            parts.append(Answers.from_logits(self._scores(logits, left_out.variances), logits))
-        return Answers.joined(parts).take(torch.cat(rows).argsort())
+        return self._answers(*asked, [self.name_weight])[0]
 
     def class_left_out(self) -> Tensor:
         """For every row, its float64 score had its whole class been unknown.
@@ -175,16 +193,56 @@ class KernelSolution:
         It is NaN for photos of no class. Past the exact form, it is also NaN outside an evenly spread sample of
         `MOST_CLASSES_LEFT_OUT` classes.
         """
+        rows, scores = self._rows_to_play_unknown(), torch.full(self._labels.shape, math.nan, dtype=torch.float64)
+        scores[rows] = self._answers(rows, self._labels[rows], [self.name_weight], hides_label=True)[0].scores
+        return scores
+
+    def _rows_to_play_unknown(self) -> Tensor:
         classes = self._labels[self._labels >= 0].unique()
         if self.form != "exact" and len(classes) > MOST_CLASSES_LEFT_OUT:
             classes = classes[torch.arange(MOST_CLASSES_LEFT_OUT) * len(classes) // MOST_CLASSES_LEFT_OUT]
-        rows = torch.isin(self._labels, classes).nonzero().flatten()
-        scores = torch.full(self._labels.shape, math.nan, dtype=torch.float64)
-        for left_out, logits in self._without_groups(rows, self._labels[rows]):
-            if logits.shape[1] > 1:  # a lone class keeps its logit, which is now 0
-                logits = logits.scatter(1, self._labels[left_out.rows, None], -math.inf)
-            scores[left_out.rows] = self._scores(logits, left_out.variances)
-        return scores
+        return torch.isin(self._labels, classes).nonzero().flatten()
+
+    def _best_name_weight(self) -> float:
+        """By the OSCR of photos without their group against photos without their class."""
+        is_scored, rows = has_held_out_score(self._labels, self._groups), self._rows_to_play_unknown()
+        if self._names.lead < LEAST_LEAD or not is_scored.any():
+            return 0.0
+        known, labels = is_scored.nonzero().flatten(), self._labels[is_scored]
+        pairs = zip(
+            (each.take(known) for each in self._answers(torch.arange(len(is_scored)), self._groups, NAME_WEIGHTS)),
+            self._answers(rows, self._labels[rows], NAME_WEIGHTS, hides_label=True),
+            strict=True,
+        )
+        figures = [oscr(each.scores, each.closest == labels, unknown.scores) for each, unknown in pairs]
+        return chosen_weight(figures, len(self._groups[known].unique()))
+
+    def _answers(
+        self, rows: Tensor, groups: Tensor, name_weights: Sequence[float], hides_label: bool = False
+    ) -> list[Answers]:
+        """At each weight, the answers for `rows` in rising order, each from a fit without its group."""
+        done, parts = [], [list[Answers]() for _ in name_weights]
+        for batch in _batches_of_groups(rows, groups):
+            offsets, count = self._name_offsets_without(batch) if any(name_weights) else None, 0
+            for left_out, logits in self._logits_without(batch):
+                done.append(left_out.rows)
+                bonus: Tensor | float = 0.0
+                if offsets is not None:
+                    lines = torch.arange(count, count := count + len(logits)) // batch.shape[1]
+                    bonus = unit_rows(self._features[left_out.rows].double()) @ self._names.vectors.T - offsets[lines]
+                if hides_label and logits.shape[1] > 1:  # a lone class keeps its logit, which is now 0
+                    logits = logits.scatter(1, self._labels[left_out.rows, None], -math.inf)
+                for weight, answers in zip(name_weights, parts, strict=True):
+                    named = logits + weight * bonus if weight else logits
+                    scores = named.amax(1) - self._settings.variance_weight * left_out.variances
+                    answers.append(Answers.from_logits(scores, named))
+        return [Answers.joined(answers).take(torch.cat(done).argsort()) for answers in parts]
+
+    def _name_offsets_without(self, batch: Tensor) -> Tensor:
+        is_known = self._labels[batch] >= 0
+        rows, lines = batch[is_known], is_known.nonzero()[:, 0]
+        unit = unit_rows(self._features[rows].double())
+        return self._names.without_groups(unit, self._labels[rows], lines, len(batch))
 
     def _solve(self, targets: Tensor, num_classes: int) -> _ExactSolver | _NystromSolver:
         """Fit the best form whose state stays within `STATE_VALUES`."""
@@ -207,16 +265,11 @@ class KernelSolution:
         """Place each class's mean direction. A class without photos goes so far away that its logit is 0."""
         return _place(sums, self._origin, self._scale).masked_fill(sums.norm(dim=1, keepdim=True) < 1e-6, 1e6)
 
-    def _scores(self, logits: Tensor, variances: Tensor) -> Tensor:
-        return logits.amax(1) - self._settings.variance_weight * variances
-
-    def _without_groups(self, rows: Tensor, groups: Tensor) -> Iterator[tuple[LeaveOutAnswers, Tensor]]:
-        """Chunks of `rows` with their logits, each row's from a fit without its group."""
-        for batch in _batches_of_groups(rows, groups):
-            if self._class_sums is None:
-                yield from ((left_out, left_out.means * self._gains) for left_out in self._solver.leave_out(batch))
-            else:
-                yield from self._class_means_without(batch, self._class_sums)
+    def _logits_without(self, batch: Tensor) -> Iterator[tuple[LeaveOutAnswers, Tensor]]:
+        """Chunks of the rows of `batch`, in its order, with their logits from a fit without their line."""
+        if self._class_sums is None:
+            return ((left_out, left_out.means * self._gains) for left_out in self._solver.leave_out(batch))
+        return self._class_means_without(batch, self._class_sums)
 
     def _class_means_without(self, batch: Tensor, sums: Tensor) -> Iterator[tuple[LeaveOutAnswers, Tensor]]:
         """The logits of the form with class means, where a group moves the mean of each class that it touches."""
@@ -237,6 +290,12 @@ class KernelSolution:
                 kernel[span, classes] = _gaussian_kernel(points[span], moved_points)
             done += len(points)
             yield left_out, left_out.means.clamp(LEAST_KNOWN_OUTPUT, 1.0) * kernel
+
+
+def has_held_out_score(labels: Tensor, groups: Tensor) -> Tensor:
+    """Which rows are of a known class that is still there once their group is left out."""
+    classes, group_counts = torch.stack([labels, groups], dim=1).unique(dim=0)[:, 0].unique(return_counts=True)
+    return torch.isin(labels, classes[(group_counts > 1) & (classes >= 0)])
 
 
 def unit_rows(features: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ def require_transformers() -> None:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[Any]:
     """The library, with its reports and progress bars off until the block ends."""
     require_transformers()
     import transformers
@@ -164,13 +164,13 @@ def _classes(transformers: Any, model_type: Any) -> tuple[Any, Any]:
     return config_class, model_class
 
 
-def _own_settings(transformers: Any, config_class: Any) -> set[str]:
+def own_settings(transformers: Any, config_class: Any) -> set[str]:
     return config_class().to_dict().keys() - transformers.PretrainedConfig().to_dict().keys()
 
 
 def read_model(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The architecture of a model's vision tower, and the settings of its image processor."""
-    with _quiet_transformers() as transformers:
+    with quiet_transformers() as transformers:
         config = _read_json(name, "config.json")
         model_type = config.get("model_type")
         if isinstance(config.get("vision_config"), dict) and model_type in transformers.CONFIG_MAPPING:
@@ -178,7 +178,7 @@ def read_model(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
             config = config["vision_config"]
             model_type = getattr(tower, "model_type", None) or config.get("model_type")
         config_class, _ = _classes(transformers, model_type)
-        own = _own_settings(transformers, config_class)
+        own = own_settings(transformers, config_class)
         # Defaults are written out, since a later version of the library may have others.
         full = config_class(**{key: config[key] for key in own & config.keys()}).to_dict()
     architecture = {"model_type": model_type, **{key: full[key] for key in sorted(own & full.keys())}}
@@ -192,7 +192,7 @@ def _image_processor(name: str) -> dict[str, Any]:
     stated = _read_json(name, "preprocessor_config.json", "processor_config.json")
     kind = str(stated.get("image_processor_type") or stated.get("feature_extractor_type"))
     kind = kind.replace("FeatureExtractor", "ImageProcessor").removesuffix("Fast")
-    with _quiet_transformers() as transformers:
+    with quiet_transformers() as transformers:
         if not (kind.endswith("ImageProcessor") and hasattr(transformers, kind)):
             return stated
         processor = getattr(transformers, kind).from_dict(stated)
@@ -217,9 +217,9 @@ def _read_json(name: str, file: str, *others: str) -> dict[str, Any]:
 def _build_network(architecture: Mapping[str, Any]) -> Any:
     """The network, from the library's own code alone."""
     settings = dict(architecture)
-    with _quiet_transformers() as transformers:
+    with quiet_transformers() as transformers:
         config_class, model_class = _classes(transformers, settings.pop("model_type", None))
-        if foreign := sorted(settings.keys() - _own_settings(transformers, config_class)):
+        if foreign := sorted(settings.keys() - own_settings(transformers, config_class)):
             raise RCDError(
                 f"{foreign[0]!r} is no setting of a {config_class.model_type} network in transformers "
                 f"{transformers.__version__}. Remove it, or install the version that the model was made with."
@@ -244,7 +244,7 @@ def _published_weights(name: str, is_tower: bool) -> dict[str, Tensor]:
 
 def _fill_network(network: Any, state: dict[str, Tensor]) -> str | None:
     """Load published weights, which the library renames as it reads them, or else say how they fail to fit."""
-    with _quiet_transformers():
+    with quiet_transformers():
         loaded, report = type(network).from_pretrained(
             None, config=network.config, state_dict=state, output_loading_info=True, ignore_mismatched_sizes=True
         )

@@ -1,0 +1,105 @@
+"""Giving a kernel head the text vectors of its classes, where its backbone has a text tower."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rcd_mm.features.text import class_text, text_vectors
+from rcd_mm.fitting.additions import class_called
+from rcd_mm.fitting.head import kernel_head_of
+from rcd_mm.models.backbones.joined import JoinedBackbone, member_columns, member_configs, member_networks
+from rcd_mm.models.backbones.text_tower import TOKENIZER_FILE, has_text_tower
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_runtime.data.names import portable, quoted
+from rcd_runtime.utils.errors import RCDError, suggest
+from rcd_runtime.utils.progress import log
+
+LONGEST_DESCRIPTION = 300
+"""In characters, which is about all that a text tower reads."""
+
+
+@dataclass(frozen=True)
+class ClassTexts:
+    """Where a model's text vectors come from. Its record keeps this."""
+
+    text_model: str | None = None
+    """On the hub, or a folder."""
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    """By class. Each takes the place of its class's name."""
+
+    @classmethod
+    def of_backbone(cls, config: Mapping[str, Any]) -> "ClassTexts":
+        """Weights from a file, or random ones, may not suit the published text tower, and a folder may lack it."""
+        own = next(filter(has_text_tower, member_configs(config)), {})
+        name = own.get("hub_name") if own.get("pretrained") is True else None
+        return cls(None if name and os.path.isdir(name) and not os.path.isfile(f"{name}/{TOKENIZER_FILE}") else name)
+
+    @classmethod
+    def of_record(cls, record: Mapping[str, Any]) -> "ClassTexts":
+        return cls(record.get("text_model"), record.get("descriptions", {}))
+
+    def recorded_in(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """The record with these texts in the place of any others. Of a folder it names the last part."""
+        name = self.text_model or ""
+        name = os.path.basename(name) if os.path.isabs(name) else name
+        own = {"text_model": name, "descriptions": dict(self.descriptions)}
+        return {key: value for key, value in {**record, **own}.items() if value or key not in own}
+
+    def described(self, descriptions: Mapping[str, str] | None, classes: Sequence[str]) -> "ClassTexts":
+        """The texts for these classes, with a user's new descriptions. An empty one restores the name."""
+        merged = dict(self.descriptions)
+        for name, text in dict(descriptions or {}).items():
+            if not (found := class_called(portable(str(name)), classes)):
+                hint = suggest(str(name), classes) or f" The classes are {quoted(classes)}."
+                raise RCDError(f"There is no class {name!r} to describe.{hint}")
+            if not isinstance(text, str) or len(text) > LONGEST_DESCRIPTION:
+                raise RCDError(f"The description of {name!r} must be text of at most {LONGEST_DESCRIPTION} characters.")
+            merged[found] = portable(text).strip()
+        return replace(self, descriptions={name: merged[name] for name in classes if merged.get(name)})
+
+    def warn_if_unread(self) -> None:
+        if not self.text_model:
+            log.warning(
+                "The descriptions have no effect, since this model's backbone reads no text. To use them, fit with "
+                "--backbone facebook/dinov2-small google/siglip2-base-patch16-224."
+            )
+
+    def vectors_in(self, model: OpenSetClassifier) -> dict[str, Tensor]:
+        """By their texts, the vectors that a model with these texts holds."""
+        held = kernel_head_of(model).text_vectors
+        pairs = () if held is None else zip(self._texts(model.classes), held.cpu(), strict=True)
+        return {text: vector for text, vector in pairs if text and vector.any()}
+
+    def give_to(
+        self, model: OpenSetClassifier, classes: Sequence[str], held: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Set the head's text vectors for these classes. Only those that are not `held` need the text tower."""
+        head, texts, vectors = kernel_head_of(model), self._texts(classes), dict(held or {})
+        missing = {name: text for name, text in zip(classes, texts, strict=True) if text and text not in vectors}
+        if missing and self.text_model and head.options["name_weight"] != 0:
+            try:
+                vectors |= _in_model_space(model, self.text_model, list(missing.values()))
+            except RCDError as error:
+                log.warning(
+                    f"{error} So these classes are learnt from their photos alone, without their names: "
+                    f"{quoted(missing)}. The next `rcd update` tries again."
+                )
+        rows = [vectors.get(text or "", torch.zeros(head.in_channels)) for text in texts]
+        head.text_vectors = torch.stack(rows) if vectors.keys() & texts else None
+
+    def _texts(self, classes: Sequence[str]) -> list[str | None]:
+        return [class_text(name, self.descriptions.get(name, "")) for name in classes]
+
+
+def _in_model_space(model: OpenSetClassifier, text_model: str, texts: Sequence[str]) -> dict[str, Tensor]:
+    """Vectors whose product with the whole backbone's unit vector is the cosine that one of its members would give."""
+    backbone, vectors = model.backbone, torch.zeros(len(texts), model.head.in_channels)
+    place = list(map(has_text_tower, member_configs(model.backbone_config))).index(True)
+    gain = float(backbone.gains[place]) if isinstance(backbone, JoinedBackbone) else 1.0
+    member, columns = member_networks(backbone)[place], member_columns(backbone)[place]
+    vectors[:, columns] = text_vectors(member, text_model, texts) / gain
+    return dict(zip(texts, vectors, strict=True))
