@@ -30,7 +30,8 @@ def discover(
     Args:
         model: A `Model`, or its folder.
         photos: An image file or a folder of them, or several of either.
-        out: A CSV file to write, with the columns `path`, `group` and an empty `label` to fill in for `update`.
+        out: A CSV file to write, with the columns `path`, `group`, an empty `label` to fill in for `update`, and the
+            `key` by which that finds each photo.
         train: The model's training photos. A model that stores no features needs them to tune how wide a cluster is.
         all_photos: Whether to cluster the accepted photos too.
         overwrite: Whether to replace `out` even if labels were typed into it, or `discover` did not write it.

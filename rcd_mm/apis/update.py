@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rcd_mm.apis.model import Model
 from rcd_mm.features.loading import load_classifier
-from rcd_mm.features.predictor import Predictor
+from rcd_mm.features.predictor import EncodedSample, Predictor
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.fitting.additions import classes_to_remove, each_once, given_photos, held_out_photos, merge, refit
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, ClassFigures, assessment_of
@@ -16,6 +16,7 @@ from rcd_mm.fitting.head import audited_paths
 from rcd_mm.fitting.origin import updated_origin
 from rcd_mm.fitting.photos import list_with_warnings, negatives_by_folder
 from rcd_mm.fitting.saving import save_fitted
+from rcd_mm.fitting.taught import TaughtPhotos
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.store.description import ModelDescription
@@ -89,7 +90,8 @@ def update(
 
     Args:
         model: The folder that `fit` wrote.
-        data: Photos in any form that `fit` takes. One that the model holds already takes the label given here.
+        data: Photos in any form that `fit` takes. One that the model holds already takes the label given here. A
+            photo that a file of `discover` or `review` labels may be gone, if a model beside these two has learnt it.
         out: The folder to write.
         remove: Classes to forget. "unknown" stands for the negatives.
         split: A split file, which chooses among the classes of `data`.
@@ -119,15 +121,20 @@ def update(
             raise RCDError(obstacle)
         predictor, old, before = Predictor(classifier), classifier.decision, _assessment(classifier)
         removed = classes_to_remove(remove, stored.classes)
-        catalogue = None if data is None else list_with_warnings(data, columns)
+        taught = TaughtPhotos(stored, source, folder)
+        catalogue = None if data is None else list_with_warnings(data, columns, taught)
         training, val = given_photos(catalogue, stored.classes, split, removed) if catalogue else ([], [])
         negatives = [each for each in training if each.label_name == UNKNOWN_NAME]
         negatives += unknown_samples(background) if background else []
         training = [each for each in training if each.label_name != UNKNOWN_NAME] + negatives_by_folder(negatives)
+        training, val = taught.recalled(training), taught.recalled(val)
+        if recalled := sum(isinstance(each, EncodedSample) for each in training):
+            log.warning(f"Photos that are no longer at their paths stay taught, by their stored features ({recalled}).")
         given, held = each_once(training, classifier.pipeline), stored.samples(stored.table, audited_paths(source))
         if training and not given:
             raise RCDError("None of the given photos can be used, so the model stays as it is.")
         merged = merge(predictor, held, given, removed)
+        taught.refuse_to_forget({each.label_name for each in training} - set(merged.classes))
         if len(merged.classes) < min(2, len(stored.classes)):
             raise RCDError(f"A model needs at least two classes, and this update would leave {len(merged.classes)}.")
         held_out = held_out_photos(predictor, val, stored.samples(stored.held_out), merged)

@@ -10,6 +10,7 @@ from rcd_mm.cli.common import add_model, call
 from rcd_mm.evaluation.summary import plain_table
 from rcd_mm.inspection.candidates import Candidate
 from rcd_runtime.cli.common import add_columns, add_overwrite, results_console, shell_word
+from rcd_runtime.utils.progress import printable
 
 _SHOWN = 20
 
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 def _table(groups: list[Candidate]) -> Table:
     table = plain_table("Group", "Photos", "Tightness", "Resembles", "Most typical")
     for each in groups[:_SHOWN]:
-        example = "/".join(Path(each.paths[0]).parts[-2:])
+        example = printable("/".join(Path(each.paths[0]).parts[-2:]))
         table.add_row(each.name, f"{len(each.paths):,}", f"{each.tightness:.2f}", each.resembles, example)
     if len(groups) > _SHOWN:
         table.caption = f"The first {_SHOWN} of {len(groups):,} groups."

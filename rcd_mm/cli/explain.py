@@ -4,10 +4,11 @@ import argparse
 
 from rcd_mm.apis.explain import NEIGHBOURS, explain
 from rcd_mm.cli.common import add_model, call
-from rcd_mm.features.table import key_text
 from rcd_runtime.cli.common import add_columns, print_wrapped
+from rcd_runtime.data.keys import key_text
 from rcd_runtime.prediction import score_text
 from rcd_runtime.utils import limits
+from rcd_runtime.utils.progress import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         print("The nearest training photos, by similarity:")
         width = max(len(each.label) for each in found.neighbours)
         for number, each in enumerate(found.neighbours, 1):
-            where = each.path or f"SHA-256 {key_text(each.key)}..."
+            where = printable(each.path or key_text(each.key))
             print(f"{number:3}. {each.similarity:.3f}  {each.label:{width}}  {where}")
     if args.neighbours and not args.train:
         print(f"Add --train DATA to see {'those' if found.neighbours else 'the nearest training'} photos.")

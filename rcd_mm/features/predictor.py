@@ -127,10 +127,11 @@ class Predictor:
         return self.collect(known[:: math.ceil(len(known) / most)], compute, needs_images=True)["values"]
 
     def _cached_vectors(self, samples: Sequence[Sample]) -> Tensor:
-        at_hand = [sample.vector for sample in samples if isinstance(sample, EncodedSample)]
-        if len(at_hand) == len(samples):
-            return torch.stack(at_hand)
-        return self.cache.vectors(samples, self.model.pipeline)[:, 0]
+        files = [sample for sample in samples if not isinstance(sample, EncodedSample)]
+        if len(files) == len(samples):
+            return self.cache.vectors(samples, self.model.pipeline)[:, 0]
+        read = iter(self._cached_vectors(files) if files else ())
+        return torch.stack([each.vector if isinstance(each, EncodedSample) else next(read) for each in samples])
 
     def _inputs(self, samples: Sequence[Sample], needs_images: bool) -> Iterator[Tensor]:
         model, preprocessor = self.model, self.model.data_preprocessor

@@ -68,16 +68,11 @@ def encoded(predictor: Predictor, samples: Sequence[Sample]) -> list[EncodedSamp
     """The samples with their backbone's vectors, through the feature cache."""
     vectors = predictor.vectors(samples, cached=True) if samples else ()
     return [
-        EncodedSample(
-            **{each.name: getattr(sample, each.name) for each in fields(Sample)},
-            vector=vector,
-            stored_key=sample.key(),
-            group_key=group_key(sample),
-        )
+        with_vector(sample, vector, sample.key(), group_key(sample))
         for sample, vector in zip(samples, vectors, strict=True)
     ]
 
 
-def key_text(key: int) -> str:
-    """A photo's key as people see it: the first digits of its SHA-256."""
-    return f"{key:0{KEY_DIGITS}x}"
+def with_vector(sample: Sample, vector: Tensor, key: int, group: int) -> EncodedSample:
+    known = {each.name: getattr(sample, each.name) for each in fields(Sample)}
+    return EncodedSample(**known, vector=vector, stored_key=key, group_key=group)

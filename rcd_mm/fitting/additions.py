@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rcd_mm.features.predictor import EncodedSample, Predictor
-from rcd_mm.features.table import NO_GROUP, FeatureTable, encoded, group_key
+from rcd_mm.features.table import NO_GROUP, FeatureTable, encoded, group_key, with_vector
 from rcd_mm.fitting.calibration import calibrate_model
 from rcd_mm.fitting.head import FittedHead, fit_head, kernel_estimator
 from rcd_mm.fitting.photos import readable
@@ -101,7 +101,8 @@ def _spellings(photos_by_name: Counter[str], classes: Sequence[str]) -> dict[str
 def each_once(samples: Sequence[Sample], pipeline: Sequence[dict]) -> dict[int, Sample]:
     """The readable photos by their keys. A photo that is given under two labels is left out."""
     copies = defaultdict(list)
-    for sample in readable(samples, pipeline):
+    usable = set(readable([sample for sample in samples if not isinstance(sample, EncodedSample)], pipeline))
+    for sample in (each for each in samples if each in usable or isinstance(each, EncodedSample)):
         copies[sample.key()].append(sample)
     disputed = {key: same for key, same in copies.items() if len({sample.label_name for sample in same}) > 1}
     if disputed:
@@ -120,7 +121,7 @@ def merge(
             relabelled += again.label_name != photo.label_name
             unchanged += again.label_name == photo.label_name
             group = photo.group_key if group_key(again) == NO_GROUP else group_key(again)
-            photos.append(EncodedSample(**vars(again), vector=photo.vector, stored_key=photo.key(), group_key=group))
+            photos.append(with_vector(again, photo.vector, photo.key(), group))
         elif photo.label_name not in removed:
             photos.append(photo)
     held_keys = {photo.key() for photo in held}

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from rcd_mm.features.predictor import Predictor, keys_of, labels_of
 from rcd_mm.features.stored import StoredFeatures, blanks_and_noise
-from rcd_mm.features.table import FeatureTable, encoded, key_text
+from rcd_mm.features.table import FeatureTable, encoded
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.osr.audit.findings import NEAR_DUPLICATE, Finding
 from rcd_mm.osr.decision import CalibrationScores
 from rcd_mm.store.model_folder import AUDIT_FILE
+from rcd_runtime.data.keys import key_in, key_text
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.samples import Partition, Sample
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
@@ -126,7 +127,8 @@ def audited_paths(folder: Path) -> dict[int, str]:
     """Where a model's audit found its photos, by their keys. It only serves the next audit, so it may be missing."""
     with suppress(ValueError):
         rows = read_table(folder / AUDIT_FILE, ("path", "key"))
-        return {int(row["key"], 16): row["path"] for row in rows if Path(row["path"]).is_absolute()}
+        paths = {key_in(row["key"]): row["path"] for row in rows if Path(row["path"]).is_absolute()}
+        return {key: path for key, path in paths.items() if key is not None}
     return {}
 
 

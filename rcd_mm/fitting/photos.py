@@ -1,7 +1,7 @@
 """Sorting a user's photos for a model that is already trained, by what it has seen."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -30,9 +30,9 @@ CalibrationPhotos = tuple[list[Sample], list[Sample]]
 """The photos that give a model its calibration scores: held-out ones, and training ones that are left out in turn."""
 
 
-def list_with_warnings(data: Data, columns: Columns = None) -> Catalogue:
-    """List the data, and warn of all that was skipped or reinterpreted."""
-    catalogue = read_data(data, columns).with_copies_grouped()
+def list_with_warnings(data: Data, columns: Columns = None, at_hand: Container[int] = ()) -> Catalogue:
+    """List the data, and warn of all that was skipped or reinterpreted. The arguments are `read_data`'s."""
+    catalogue = read_data(data, columns, at_hand).with_copies_grouped()
     say_what_was_understood(catalogue)
     for note in catalogue.notes:
         log.warning(note)
@@ -46,14 +46,18 @@ def say_what_was_understood(catalogue: Catalogue) -> None:
 
 
 def readable(samples: Sequence[Sample], pipeline: Sequence[Mapping[str, Any]] = ()) -> list[Sample]:
-    """The samples whose images decode for a model with this pipeline. Each other one gets a warning."""
-    kept, blank = [], []
+    """The samples whose images decode for a model with this pipeline. Warnings name the others."""
+    kept, blank, missing = [], [], []
     for sample, reading in zip(samples, check_images(samples, cached_digests(), rule_of(pipeline)), strict=True):
-        if reading.fault:
+        if reading.fault and sample.path and not os.path.exists(sample.path):
+            missing.append(sample.path)
+        elif reading.fault:
             log.warning(f"{reading.fault} It is left out.")
         else:
             kept.append(sample)
         blank += [sample.id] if reading.is_blank else []
+    if missing:
+        log.warning(f"Left out images whose files are missing ({len(missing)}): {quoted(missing, 3)}.")
     if blank:
         log.warning(blank_warning(blank))
     return kept

@@ -9,6 +9,7 @@ import numpy as np
 
 from rcd_mm.inspection.inspector import Embedded
 from rcd_mm.osr.clustering import Clustering
+from rcd_runtime.data.keys import KEY_COLUMN, key_text
 from rcd_runtime.utils.constants import CANDIDATE_PREFIX
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import OutputKind, writing_output
@@ -29,6 +30,8 @@ class Candidate:
     """The mean cosine of its pairs of photos, and 0 for a single photo."""
     resembles: str
     """The known class that is closest to most of its photos."""
+    keys: list[str]
+    """What each of the `paths` held, as in `Prediction.key`."""
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,20 @@ def find_candidates(clustering: Clustering, photos: Sequence[Embedded]) -> list[
     for number, cluster in enumerate(clustering.clusters(np.array([each.vector.numpy() for each in photos])), 1):
         members = [photos[row].prediction for row in cluster.rows]
         paths, closest = [str(each.path) for each in members], mode(str(each.closest) for each in members)
-        candidates.append(Candidate(f"{CANDIDATE_PREFIX}{number}", paths, cluster.tightness, closest))
+        keys = [key_text(photos[row].key) for row in cluster.rows]
+        candidates.append(Candidate(f"{CANDIDATE_PREFIX}{number}", paths, cluster.tightness, closest, keys))
     return candidates
 
 
 def _is_as_written(file: Path) -> bool:
     """Typed labels, renamed groups and added columns are someone's work."""
     try:
-        rows = read_table(file, COLUMNS, all_columns=True)
+        rows = read_table(file, COLUMNS, [KEY_COLUMN], all_columns=True)
     except RCDError:
         return False
     return all(
-        tuple(row.cells) == COLUMNS and row["group"].startswith(CANDIDATE_PREFIX) and not row["label"] for row in rows
+        tuple(row.cells) == (*COLUMNS, KEY_COLUMN) and row["group"].startswith(CANDIDATE_PREFIX) and not row["label"]
+        for row in rows
     )
 
 
@@ -69,6 +74,8 @@ CANDIDATES_FILE = OutputKind("rcd discover", _is_as_written)
 
 
 def write_candidates(candidates: Sequence[Candidate], out: Path, overwrite: bool) -> None:
-    rows = ((path, each.name, None) for each in candidates for path in each.paths)
+    rows = (
+        (path, each.name, None, key) for each in candidates for path, key in zip(each.paths, each.keys, strict=True)
+    )
     with writing_output(out, CANDIDATES_FILE, overwrite) as partial:
-        partial.write_bytes(csv_text(COLUMNS, rows).encode())
+        partial.write_bytes(csv_text((*COLUMNS, KEY_COLUMN), rows).encode())

@@ -20,12 +20,11 @@ from rcd_mm.inspection.explanation import score_percentile, verdict_in_words
 from rcd_mm.inspection.inspector import Embedded, ModelInspector
 from rcd_mm.osr.calibration import decisions_by_level
 from rcd_mm.osr.decision import Decision
-from rcd_mm.reviewing.decisions import fits_in_a_row
 from rcd_mm.reviewing.photos import ReviewPhotos, as_jpeg
 from rcd_mm.store.model_folder import AUDIT_FILE
 from rcd_runtime.data.catalogue import Catalogue
+from rcd_runtime.data.keys import file_key, key_in
 from rcd_runtime.data.names import portable
-from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.prediction import VERDICTS
 from rcd_runtime.utils.constants import UNKNOWN
@@ -112,9 +111,9 @@ def _suspects(model: Model, photos: ReviewPhotos) -> list[Json] | None:
     left_out, suspects = set(() if outliers is None else outliers.tolist()), {}
     try:
         for row in read_table(model.folder / AUDIT_FILE, ("label", "finding", "suggested", "key"), ("twin_key",)):
-            key, twin_key = int(row["key"], 16), int(row["twin_key"], 16) if row["twin_key"] else None
+            key, twin_key = key_in(row["key"]), key_in(row["twin_key"])
             photo = photos.with_key(key)
-            suspects[key] = {
+            suspects[key or row.line] = {
                 "id": photo,
                 "name": None if photo is None else photos.names[photo],
                 "label": row["label"],
@@ -207,11 +206,10 @@ class ModelAnswers:
         for photo, path, outcome in zip(photos, paths, self._lock.run(self._inspector.embed, paths), strict=True):
             if isinstance(outcome, RCDError):
                 self._faults[photo] = portable(str(outcome))
-            elif not fits_in_a_row(path):
-                self._faults[photo] = portable(f"A CSV file cannot hold the name {path!r}. Rename the file.")
-            else:
-                self._photos.identify(photo, outcome.key)
+            elif self._photos.identify(photo, outcome.key):
                 embedded[photo] = outcome
+            else:
+                self._faults[photo] = portable(f"{path} is another photo now. Start the review again to see it.")
         self._embedded |= embedded
         if embedded:
             scores = torch.tensor([each.prediction.score for each in embedded.values()], dtype=torch.float64)
@@ -223,9 +221,12 @@ class ModelAnswers:
         top = os.path.join(self._train.source, "") if self._train else ""
         for key, path in self._inspector.training_paths.items():
             # A box has a key of its own, and a decision could name only its whole file.
-            if not self.is_abandoned and fits_in_a_row(path) and Sample(path).key() == key:
+            if not self.is_abandoned and file_key(path) == key:
                 self._photos.identify(self._photos.add(path, path.removeprefix(top)), key)
         self.has_matched = True
+
+    def is_answered(self, photo: int) -> bool:
+        return photo in self._embedded
 
     def task(self) -> Json | None:
         """How far the reading has come, or None once it is over."""
@@ -283,7 +284,7 @@ class ModelAnswers:
 
     def explanation(self, photo: int) -> Json:
         """Why a photo is answered so. A training photo gets only its neighbours, since the model has seen it."""
-        seen = self._embedded.get(photo) or self._lock.run(self._inspector.embed, [self._photos.paths[photo]])[0]
+        seen = self._embedded.get(photo) or self._lock.run(self._inspector.embed, [self._photos.file_of(photo)])[0]
         if isinstance(seen, RCDError):
             raise seen
         nearest = []
@@ -304,4 +305,6 @@ class ModelAnswers:
         }
 
     def _regions(self, photo: int) -> bytes:
-        return as_jpeg(self._lock.run(self._inspector.regions, self.model.prepare(self._photos.paths[photo])).overlay())
+        return as_jpeg(
+            self._lock.run(self._inspector.regions, self.model.prepare(self._photos.file_of(photo))).overlay()
+        )

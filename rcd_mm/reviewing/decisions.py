@@ -4,14 +4,16 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from rcd_runtime.data.catalogue import TRAIN, class_name
+from rcd_runtime.data.keys import KEY_COLUMN, file_key, key_text
+from rcd_runtime.data.labels.following import required_key
 from rcd_runtime.data.labels.tables import names_in
 from rcd_runtime.data.meanings import means_not_labelled
 from rcd_runtime.utils import limits
@@ -24,8 +26,12 @@ LONGEST_LABEL = limits.NAME_LENGTH.most
 _SECONDS_TO_WAIT = 10
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 
-Labels = dict[str, str]
-"""By a photo's `location`, its class or "unknown"."""
+Identity = int | str
+"""A photo's key. A row that has none, and whose file is missing, is known by that file's `location`."""
+Labels = dict[Identity, str]
+"""By a photo, its class or "unknown"."""
+Changes = dict[Identity, tuple[str | None, str]]
+"""By a photo, its new label or None to withdraw the decision, and where it lies."""
 
 
 def locator() -> Callable[[str], str]:
@@ -37,11 +43,6 @@ def locator() -> Callable[[str], str]:
         return os.path.join(real_folder(folder), name)
 
     return location
-
-
-def fits_in_a_row(path: str) -> bool:
-    """Whether a file's name would be read from a CSV file as it was written."""
-    return not _CONTROL_CHARACTER.search(path) and path == path.rstrip() and "\\" not in path.replace(os.sep, "/")
 
 
 def clean_label(text: str) -> str:
@@ -68,7 +69,10 @@ def _is_one_name(label: str) -> bool:
 
 
 class DecisionsFile:
-    """Rows of `path,label`. Other columns, and rows on other photos, are kept."""
+    """Rows of `path,label,key`, one a photo. Other columns, and rows on other photos, are kept.
+
+    A row without a key is about the photo that lies at its path when the row is first read, and gains that one's key.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
@@ -76,12 +80,15 @@ class DecisionsFile:
             raise RCDError(f"The decisions need a CSV file, and {path} is not a file. Choose another with --decisions.")
         self._threads = threading.RLock()
         self._contents: bytes | None = None
-        self._columns = list(COLUMNS)
-        self._rows: dict[str, list[dict[str, str]]] = {}
+        self._columns, self._has_new_keys = [*COLUMNS, KEY_COLUMN], False
+        self._rows: dict[Identity, list[dict[str, str]]] = {}
         self._labels: Labels = {}
+        self._location = locator()
         self.labels()
         with self._locked():
             remove_partials(self.path)
+        with suppress(RCDError):  # A file that is read-only can still be shown.
+            self.follow(lambda key: ())
 
     def labels(self) -> Labels:
         """What the file holds now. It is the same object for as long as the file is the same; do not change it."""
@@ -92,14 +99,29 @@ class DecisionsFile:
                 self._contents = contents
             return self._labels
 
+    def places(self) -> dict[Identity, str]:
+        """Where the file says that each decided photo lies."""
+        with self._threads:
+            return {photo: self._place(self._rows[photo][0]) for photo in self.labels()}
+
     @contextmanager
-    def changing(self) -> Iterator[tuple[Labels, dict[str, str | None]]]:
-        """Yield the present labels and a place for changes, which are then saved. None withdraws a decision."""
+    def changing(self) -> Iterator[tuple[Labels, Changes]]:
+        """Yield the present labels and a place for changes, which are then saved."""
         with self._locked():
-            changes: dict[str, str | None] = {}
+            changes: Changes = {}
             yield self.labels(), changes
             if changes:
                 self._write(changes)
+
+    def follow(self, places_of: Callable[[Identity], Sequence[str]]) -> None:
+        """Save the keys that rows have gained, and the new path of each photo that has been seen at another place."""
+        with self._locked():
+            labels, moved = self.labels(), {}
+            for photo, place in self.places().items():
+                if (places := places_of(photo)) and place not in places and file_key(place) != photo:
+                    moved[photo] = labels[photo], places[0]
+            if moved or self._has_new_keys:
+                self._write(moved)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -114,31 +136,41 @@ class DecisionsFile:
             ) from error
 
     def _read(self, has_rows: bool) -> None:
-        table = read_table(self.path, COLUMNS, ("part",), all_columns=True) if has_rows else []
-        rows, labels, location = defaultdict(list), {}, locator()
+        table = read_table(self.path, COLUMNS, ("part", KEY_COLUMN), all_columns=True) if has_rows else []
+        rows: dict[Identity, list[dict[str, str]]] = defaultdict(list)
+        labels, self._has_new_keys = Labels(), False
         for row in table:
-            place = location(os.path.join(self.path.parent, row["path"].replace("\\", "/")))
-            rows[place].append(row.cells)
+            if row[KEY_COLUMN]:
+                key: int | None = required_key(row[KEY_COLUMN], f"{self.path}, line {row.line}")
+            elif (key := file_key(self._place(row.cells))) is not None:
+                row.cells[KEY_COLUMN], self._has_new_keys = key_text(key), True
+            photo = self._place(row.cells) if key is None else key
+            rows[photo].append(row.cells)
             if row["label"]:
-                labels[place] = class_name(" ".join(row["label"].split()))
-        has_parts = any(row["part"] for row in table)
-        self._columns = [name for name in table[0].cells if has_parts or name != "part"] if table else list(COLUMNS)
+                labels[photo] = class_name(" ".join(row["label"].split()))
+        has_parts, names = any(row["part"] for row in table), table[0].cells if table else (*COLUMNS, KEY_COLUMN)
+        self._columns = [name for name in names if has_parts or name != "part"]
         self._rows, self._labels = dict(rows), labels
 
-    def _write(self, changes: Mapping[str, str | None]) -> None:
+    def _place(self, row: Mapping[str, str]) -> str:
+        return self._location(os.path.join(self.path.parent, row["path"].replace("\\", "/")))
+
+    def _write(self, changes: Mapping[Identity, tuple[str | None, str]]) -> None:
         rows = dict(self._rows)
-        for place, label in changes.items():
-            old = rows.get(place) or [{"path": self._written(place), "part": TRAIN}]
-            # A row that says more than the decision stays, without its label.
-            kept = [row for row in old if label or any(row[name] for name in row.keys() - {*COLUMNS, "part"})]
-            rows[place] = [row | {"label": label or ""} for row in kept]
+        for photo, (label, place) in changes.items():
+            old = rows.get(photo) or [{"part": TRAIN, KEY_COLUMN: key_text(photo) if isinstance(photo, int) else ""}]
+            # A row that says more than the decision stays, even without its label.
+            annotated = [row for row in old if any(row[name] for name in row.keys() - {*COLUMNS, KEY_COLUMN, "part"})]
+            kept = annotated or (old[:1] if label else [])
+            rows[photo] = [row | {"path": self._written(place), "label": label or ""} for row in kept]
         cells = ([row.get(name) for name in self._columns] for same in rows.values() for row in same)
         # Without the mark, Excel reads names outside ASCII wrongly, and saves them so.
         text = csv_text(self._columns, cells)
         contents = text.encode("utf-8" if text.isascii() else "utf-8-sig")
         write_bytes(self.path, contents)
-        labels = {place: label for place, label in {**self._labels, **changes}.items() if label}
-        self._contents, self._rows, self._labels = contents, rows, labels
+        labels = self._labels | {photo: label or "" for photo, (label, _) in changes.items()}
+        self._contents, self._rows, self._has_new_keys = contents, rows, False
+        self._labels = {photo: label for photo, label in labels.items() if label}
 
     def _written(self, place: str) -> str:
         """The path from this file's folder if the photo lies below that, so that both can move together."""

@@ -1,6 +1,7 @@
 """The photos that a review was given. The page knows each by a number, so it can ask for no other file."""
 
 import io
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,8 @@ from typing import Any
 from PIL import Image
 
 from rcd_mm.inspection.inspector import Photos, find_photos
-from rcd_mm.reviewing.decisions import locator
+from rcd_mm.reviewing.decisions import Identity, locator
+from rcd_runtime.data.keys import file_key
 from rcd_runtime.data.names import portable
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.images.decoding import load_image
@@ -23,14 +25,15 @@ _JPEG_QUALITY = 85
 
 
 class ReviewPhotos:
-    """The new photos, and after them those training photos that have been found."""
+    """The new photos, and after them those training photos that have been found, and any others that are decided."""
 
     def __init__(self, photos: Photos, pipeline: Sequence[Mapping[str, Any]]) -> None:
         self.paths: list[str] = []
         self.names: list[str] = []
         self.id_at: dict[str, int] = {}
-        self._keys: dict[int, int] = {}
-        self._ids_by_key: dict[int, list[int]] = defaultdict(list)
+        self._keys: dict[int, Identity] = {}
+        self._ids_by_key: dict[Identity, list[int]] = defaultdict(list)
+        self._only_decided: dict[Identity, int] = {}
         self._location, self._lock = locator(), threading.Lock()
         # A deep or transparent image must look here as it does to the model.
         self._rule = rule_of(pipeline)
@@ -49,12 +52,27 @@ class ReviewPhotos:
                 self.id_at[place] = len(self.paths) - 1
         return self.id_at[place]
 
-    def identify(self, photo: int, key: int) -> None:
-        """Record a photo's `Sample.key`."""
+    def add_decided(self, key: Identity, place: str) -> None:
+        """Give a number to a photo that only the file of decisions names. Another photo may lie at its place by now."""
+        with self._lock:
+            if not self.copies_with(key):
+                self.paths.append(place)
+                self.names.append(portable(os.path.join(*place.split(os.sep)[-2:])))
+                self._only_decided[key] = photo = len(self.paths) - 1
+                self._keys[photo] = key
+
+    def identify(self, photo: int, key: int) -> bool:
+        """Record a photo's `Sample.key`. False if its file held another photo before, which keeps the number."""
         with self._lock:
             if photo not in self._keys:
                 self._keys[photo] = key
                 self._ids_by_key[key].append(photo)
+            return self._keys[photo] == key
+
+    @property
+    def identified(self) -> int:
+        """How many of the given photos have been read."""
+        return len(self._keys) - len(self._only_decided)
 
     def with_key(self, key: int | None) -> int | None:
         copies = self._ids_by_key.get(key) if key is not None else None
@@ -63,17 +81,32 @@ class ReviewPhotos:
     def is_readable(self, photo: int) -> bool:
         return photo in self._keys
 
-    def copies_of(self, photo: int) -> list[int]:
-        """All photos with this one's contents, itself included. It must have been read."""
+    def key_of(self, photo: int) -> Identity:
         if photo not in self._keys:
             raise RCDError(f"There is no readable photo with the number {photo}.")
-        return self._ids_by_key[self._keys[photo]]
+        return self._keys[photo]
+
+    def copies_with(self, key: Identity) -> list[int]:
+        """The numbers of all photos with these contents."""
+        return self._ids_by_key.get(key) or ([self._only_decided[key]] if key in self._only_decided else [])
+
+    def places_of(self, key: Identity) -> list[str]:
+        """Where this review has seen the photo."""
+        return [self.paths[photo] for photo in self._ids_by_key.get(key, ())]
+
+    def file_of(self, photo: int) -> str:
+        """A file that still holds the photo. The picture of a newer one must not lead to a decision on it."""
+        key = self.key_of(photo)
+        for path in (self.paths[photo], *self.places_of(key)):
+            if file_key(path) == key:
+                return path
+        raise RCDError(f"This photo is no longer at {portable(self.paths[photo])}.")
 
     def large(self, photo: int) -> bytes:
-        return as_jpeg(load_image(self.paths[photo], **self._rule), _LARGE_SIDE)
+        return as_jpeg(load_image(self.file_of(photo), **self._rule), _LARGE_SIDE)
 
     def _thumbnail(self, photo: int) -> bytes:
-        return as_jpeg(load_image(self.paths[photo], _THUMBNAIL_SHORT_SIDE, **self._rule), _THUMBNAIL_SIDE)
+        return as_jpeg(load_image(self.file_of(photo), _THUMBNAIL_SHORT_SIDE, **self._rule), _THUMBNAIL_SIDE)
 
 
 def as_jpeg(image: Image.Image, longest_side: int = _LARGE_SIDE) -> bytes:

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from rcd_mm.apis.model import Model
 from rcd_mm.inspection.inspector import Photos
-from rcd_mm.reviewing.decisions import DecisionsFile
+from rcd_mm.reviewing.decisions import DecisionsFile, Identity
 from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_mm.reviewing.session import ReviewSession
 from rcd_mm.store.model_files import writing_model
+from rcd_runtime.data.keys import file_key, key_text
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.server.listening import address_of, listen, require_server_packages
@@ -63,8 +64,16 @@ class Review:
 
     @property
     def decisions(self) -> dict[str, str]:
-        """By a photo's absolute path, the class that it was given, or "unknown" for a negative."""
-        return dict(self._session.file.labels())
+        """By a photo's absolute path, or its key if it is not there, its class or "unknown" for a negative."""
+        labels, places = self._session.file.labels(), self._session.file.places()
+
+        def name(photo: Identity) -> str:
+            if isinstance(photo, str):
+                return photo
+            seen = (*([places[photo]] if photo in places else []), *self._session.photos.places_of(photo))
+            return next((path for path in seen if file_key(path) == photo), key_text(photo))
+
+        return {name(photo): label for photo, label in labels.items()}
 
     @property
     def updated_model(self) -> Path | None:

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -52,7 +53,7 @@ class ReviewSession:
         self._level = model.threshold and model.threshold.level
         self._model_lock, self._lock = FairLock(), threading.RLock()
         self.answers = ModelAnswers(1, model, photos, train, self._model_lock)
-        self._revision, self._shown = 0, (Labels(), 0, 0)
+        self._revision, self._shown = 0, (Labels(), 0, 0, False)
         self._accept: float | None = None
         self._updating: threading.Thread | None = None
         self._updates = 0
@@ -67,6 +68,8 @@ class ReviewSession:
         self.answers.is_abandoned = True
         for thread in self.answers.threads:
             thread.join()
+        with suppress(RCDError):
+            self.file.follow(self.photos.places_of)
 
     def status(self) -> Json:
         """The counters from which a tab sees what it must fetch again."""
@@ -105,11 +108,14 @@ class ReviewSession:
         """The file's labels. The revision rises whenever they, or the photos and classes that they refer to, change."""
         with self._lock:
             labels, (shown, *shown_with) = self.file.labels(), self._shown
-            now = len(self.photos.paths), self.answers.number
+            now = self.photos.identified, self.answers.number, self._knows_all_photos()
             if labels is not shown or tuple(shown_with) != now:
                 self._spelled(list(labels.values()))  # It refuses a label that could mean two classes.
                 self._revision, self._shown = self._revision + 1, (labels, *now)
             return labels
+
+    def _knows_all_photos(self) -> bool:
+        return self.answers.is_finished and self.answers.has_matched
 
     def _spelled(self, labels: Sequence[str]) -> dict[str, str]:
         """Each label as the model spells that class, or else as the first of these labels that is like it."""
@@ -120,28 +126,33 @@ class ReviewSession:
         }
 
     def decisions(self) -> Json:
+        """The label of every copy of each decided photo, and the decided photos that are not among the new ones."""
         with self._lock:
-            labels, id_at = self._labels(), self.photos.id_at
+            labels, photos, others = self._labels(), self.photos, []
+            if self._knows_all_photos():
+                unseen = [key for key in labels if not any(map(self.answers.is_answered, photos.copies_with(key)))]
+                places = self.file.places() if unseen else {}
+                for key in (key for key in unseen if key in places):
+                    photos.add_decided(key, places[key])
+                    photo = photos.copies_with(key)[0]
+                    others.append({"id": photo, "name": photos.names[photo]})
             spelled = self._spelled(list(labels.values()))
-            pairs = [(id_at[place], spelled[label]) for place, label in labels.items() if place in id_at]
-            return {"revision": self._revision, "labels": pairs, "elsewhere": len(labels) - len(pairs)}
+            pairs = [(photo, spelled[label]) for key, label in labels.items() for photo in photos.copies_with(key)]
+            return {"revision": self._revision, "labels": pairs, "count": len(labels), "others": others}
 
     def decide(self, changes: Sequence[Change]) -> Json:
-        """Save the changes, all or none. Copies of a photo are decided with it, since `update` sees them as one."""
+        """Save the changes, all or none. A decision is about a photo's contents, and so about all its copies."""
         cleaned = {label: clean_label(label) for label in {change.label for change in changes} if label is not None}
         with self._lock:
             with self.file.changing() as (labels, to_write):
                 spelled, made = self._spelled([*labels.values(), *cleaned.values()]), []
                 for change in changes:
                     label = None if change.label is None else spelled[cleaned[change.label]]
-                    copies = self.photos.copies_of(change.photo)
-                    # An undo lists each copy itself, with the label that it had.
-                    for photo in copies if change.only_if is None else [change.photo]:
-                        place = self.photos.paths[photo]
-                        was = spelled[labels[place]] if place in labels else None
-                        if place not in to_write and (change.only_if is None or was in change.only_if):
-                            to_write[place] = label
-                            made.append({"photo": photo, "label": label, "was": was})
+                    key = self.photos.key_of(change.photo)
+                    was = spelled[labels[key]] if key in labels else None
+                    if key not in to_write and (change.only_if is None or was in change.only_if):
+                        to_write[key] = label, self.photos.paths[change.photo]
+                        made.append({"photo": change.photo, "label": label, "was": was})
             return self.decisions() | {"changes": made}
 
     def start_update(self, level: float | None) -> int:
@@ -161,21 +172,22 @@ class ReviewSession:
         out = self._out or next_free_folder(self._source)
         options = {"accept": accept, "overwrite": self._overwrite or out in self.written, "device": self._device}
         try:
-            data, elsewhere = self.file.path if has_decisions else None, self.decisions()["elsewhere"]
+            with suppress(RCDError):  # It spares `update` a search, and a read-only file may still be taught.
+                self.file.follow(self.photos.places_of)
+            data = self.file.path if has_decisions else None
             done = self._model_lock.run(update, self._source, data, out=out, keep_all=True, **options)
         except Exception as error:
             self.outcome = {"error": message_of(error)}
             return
-        self.outcome, self._accept = _outcome_of(done, elsewhere) | {"level_before": self._level}, accept
+        self.outcome, self._accept = _outcome_of(done) | {"level_before": self._level}, accept
         self.written.append(out)
         self.answers.is_abandoned = True
         self.answers = ModelAnswers(self.answers.number + 1, done.model, self.photos, self._train, self._model_lock)
 
 
-def _outcome_of(done: Update, elsewhere: int) -> Json:
-    note = f"The file's decisions on photos outside this review were taught too ({elsewhere:,})."
+def _outcome_of(done: Update) -> Json:
     return asdict(replace(done, model=None)) | {  # type: ignore[arg-type]
         "folder": portable(str(done.model.folder)),
         "level": done.model.threshold and done.model.threshold.level,
-        "notes": [*map(portable, done.notes), *([note] if elsewhere else [])],
+        "notes": list(map(portable, done.notes)),
     }

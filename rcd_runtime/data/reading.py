@@ -39,7 +39,7 @@ MOST_FILES = 200
 _FOLDERS_INSTEAD = "To read the class folders, pass --columns none."
 
 
-def read_data(data: Data, columns: Columns = None) -> Catalogue:
+def read_data(data: Data, columns: Columns = None, at_hand: Container[int] = ()) -> Catalogue:
     """List class folders, a label file, or a folder that holds label files. A catalogue is passed through.
 
     List once and pass the catalogue on. Otherwise a photo that is added during a run would change the hold-out.
@@ -47,6 +47,7 @@ def read_data(data: Data, columns: Columns = None) -> Catalogue:
     Args:
         data: The folder or the file.
         columns: How to read a label file: `{"path": "file", "label": "species"}`, or the text of `--columns`.
+        at_hand: The keys of photos that the caller needs no file of. A missing one gets its key as its file name.
     """
     if isinstance(data, Catalogue):
         if columns and columns_text(columns) != data.columns:
@@ -58,7 +59,7 @@ def read_data(data: Data, columns: Columns = None) -> Catalogue:
             read_class_folders(data) if wants_class_folders(columns) else _read_folder(data, parse_columns(columns))
         )
     elif data.is_file() and data.suffix.lower() not in IMAGE_SUFFIXES:
-        catalogue = _read_file(LabelFile(data, parse_columns(columns)))
+        catalogue = _read_file(LabelFile(data, parse_columns(columns)), at_hand)
     else:
         problem = f"{data} is a single image" if data.is_file() else f"There is no folder or file {data}"
         raise RCDError(f"{problem}. {LAYOUT}, or a label file such as a CSV with the columns path and label.")
@@ -74,7 +75,7 @@ def data_name(data: Data) -> str:
     return Path(data.source if isinstance(data, Catalogue) else data).resolve().stem
 
 
-def _read_file(file: LabelFile) -> Catalogue:
+def _read_file(file: LabelFile, at_hand: Container[int]) -> Catalogue:
     if remedy := _REMEDY_BY_SUFFIX.get(file.path.suffix.lower()):
         raise RCDError(f"{file.path} is {remedy}.")
     labels = read_labels(file)
@@ -85,7 +86,7 @@ def _read_file(file: LabelFile) -> Catalogue:
             f"{file.path} has no columns 'path' and 'label'. It needs a header row, and commas, semicolons or tabs "
             "between the cells; or else lines that hold a path, a space and a class number."
         )
-    locator = Locator(file.path.parent)
+    locator = Locator(file.path.parent, at_hand=at_hand)
     found = locate(file, labels, locator)
     refuse_idle_columns(file.columns, [found])
     has_numbers = not labels.is_literal and any(entry.label.isdigit() for entry in found.entries)

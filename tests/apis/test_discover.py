@@ -17,14 +17,14 @@ def test_rejected_photos_become_classes_once_their_rows_are_labelled(old_model, 
     rejected = {each.path for each in answers if each.verdict == "unknown"}
     assert f"Photos: 120. Rejected: {len(rejected)}." in rcd("discover", old_model, colours / "all").said
     rows = csv_rows("groups.csv")
-    assert list(rows[0]) == ["path", "group", "label"]
+    assert list(rows[0]) == ["path", "group", "label", "key"]
     assert sorted(row["path"] for row in rows) == sorted(rejected)
     assert not any(row["label"] for row in rows)
 
     # Each of the first two groups is named after its first photo.
     names = {row["group"]: Path(row["path"]).parent.name for row in reversed(rows)}
     names = {group: names[group] for group in ("candidate-1", "candidate-2")}
-    labelled = [(row["path"], row["group"], names.get(row["group"])) for row in rows[:40]]
+    labelled = [(row["path"], row["group"], names.get(row["group"]), row["key"]) for row in rows[:40]]
     write_csv(tmp_path / "elsewhere/groups.csv", list(rows[0]), labelled)
     result = rcd_mm.update(old_model, tmp_path / "elsewhere/groups.csv", out=tmp_path / "new")
     assert result.model.classes == [*OLD, *sorted(names.values())]
@@ -62,7 +62,7 @@ def test_typed_labels_and_other_files_are_not_replaced(old_model, colours, tmp_p
     command = ("discover", old_model, colours / "new/cyan", "--out")
     rcd(*command, out)
     rcd(*command, out)
-    out.write_text(typed := out.read_text().replace(",\n", ",cyan\n", 1))
+    out.write_text(typed := out.read_text().replace(",,", ",cyan,", 1))
     other.write_text("mine")
     assert "was changed after rcd discover wrote it" in refusal(*command, out)
     assert "rcd discover did not write" in refusal(*command, other)

@@ -54,3 +54,11 @@ def photo_numbers(client):
 def decide(client, labels):
     changes = [{"photo": photo, "label": label} for photo, label in labels.items()]
     return client.post("api/decisions", json={"changes": changes})
+
+
+def updated(client):
+    """Press the button, and return what the page would show."""
+    assert client.post("api/update", json={}).is_success
+    until(lambda: client.get("api/status").json()["update"]["state"] == "over")
+    finish_reading(client)
+    return client.get("api/update").json()

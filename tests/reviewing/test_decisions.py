@@ -6,25 +6,25 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from rcd_mm.reviewing.decisions import DecisionsFile, clean_label, fits_in_a_row
+from rcd_mm.reviewing.decisions import DecisionsFile, clean_label
+from rcd_runtime.data.keys import file_key
 from rcd_runtime.data.reading import read_data
 from rcd_runtime.utils.errors import RCDError
 from tests.apis.commands import csv_rows
 from tests.reviewing.scene import ODD_FILE
 
-AWKWARD = st.text("a1É=+-@'\",;[]{} \t#%:|赤", min_size=1, max_size=6)
+AWKWARD = st.text("a1É=+-@'\",;[]{} \t#%:|赤\x1b\\\n", min_size=1, max_size=6)
 
 
 def write(path, changes):
     with DecisionsFile(path).changing() as (_, to_write):
-        to_write.update({str(photo): label for photo, label in changes.items()})
+        to_write.update({file_key(photo) or str(photo): (label, str(photo)) for photo, label in changes.items()})
 
 
 @given(AWKWARD, AWKWARD)
 def test_fit_reads_any_accepted_label_and_file_name_as_it_was_decided(scene, tmp_path_factory, name, typed):
     folder = tmp_path_factory.mktemp("any").resolve()
     photo = shutil.copy(scene / "inbox" / ODD_FILE, folder / f"{name}.png")
-    assume(fits_in_a_row(str(photo)))
     try:
         label = clean_label(typed)
     except RCDError:
@@ -32,7 +32,7 @@ def test_fit_reads_any_accepted_label_and_file_name_as_it_was_decided(scene, tmp
     write(folder / "decisions.csv", {photo: label})
     (entry,) = read_data(folder / "decisions.csv").entries
     assert (photo.samefile(entry.path), entry.label) == (True, label)
-    assert DecisionsFile(folder / "decisions.csv").labels() == {str(photo): label}
+    assert DecisionsFile(folder / "decisions.csv").labels() == {file_key(photo): label}
 
 
 @pytest.mark.parametrize(

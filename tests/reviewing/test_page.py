@@ -263,6 +263,18 @@ def test_a_decision_that_cannot_be_saved_is_taken_back_and_the_page_says_why(sta
     expect(page.locator("#banner")).to_contain_text("has stopped")
 
 
+def test_decisions_on_photos_that_are_not_here_are_shown_and_can_be_withdrawn(start, visit, scene, tmp_path):
+    rows = ["gone/a.png,gull,sha256:0123456789abcde", f"{scene / 'train' / ARABIC / MISLABELLED},tern,"]
+    (tmp_path / "decisions.csv").write_text("\n".join(["path,label,key", *rows]), encoding="utf-8")
+    review, _ = start()
+    page = visit(review.url + "#photos/decided")
+    assert shown(page) == ["gone/a.png", f"{ARABIC}/{MISLABELLED}"]
+    expect(tile(page, "gone/a.png")).to_contain_text("not among the new photos")
+    press(page, "ArrowRight", "Backspace")
+    expect_saved(review, scene / "train" / ARABIC, {MISLABELLED: "tern"})
+    expect(page.locator("#saved")).to_have_text("1 decision saved")
+
+
 def test_empty_views_say_what_to_do(start, visit, tmp_path):
     (tmp_path / "<u>cut.jpg").write_bytes(b"\xff\xd8\xff")
     page = visit(start(photos=tmp_path / "<u>cut.jpg", train=None)[0].url)

@@ -22,20 +22,12 @@ from tests.reviewing.scene import (
     NEW,
     ODD_FILE,
     decide,
-    finish_reading,
     inbox_of,
     photo_numbers,
     saved,
     until,
+    updated,
 )
-
-
-def updated(client):
-    """Press the button, and return what the page would show."""
-    assert client.post("api/update", json={}).is_success
-    until(lambda: client.get("api/status").json()["update"]["state"] == "over")
-    finish_reading(client)
-    return client.get("api/update").json()
 
 
 def test_fit_and_update_read_the_decisions_as_the_button_does(start, scene, model, tmp_path):
@@ -80,7 +72,8 @@ def test_copies_of_a_photo_are_decided_together_under_the_models_spelling(start,
     copies = [shutil.copy(scene / "inbox" / ODD_FILE, tmp_path / name) for name in ("a.png", "b.png")]
     review, client = start(photos=copies)
     decide(client, {0: MARKUP.upper()})
-    assert saved(review.decisions_file) == dict.fromkeys(copies, MARKUP)
+    assert client.get("api/decisions").json()["labels"] == [[0, MARKUP], [1, MARKUP]]
+    assert saved(review.decisions_file) == {copies[0]: MARKUP}
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=lambda stop: stop.name)

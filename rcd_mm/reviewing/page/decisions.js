@@ -2,7 +2,7 @@
 
 import { counted, isolated, toast } from "./dom.js";
 import { forgetDecisions, save } from "./server.js";
-import { NEGATIVE, changed, state } from "./state.js";
+import { NEGATIVE, changed, state, takeDecisions } from "./state.js";
 
 /** Lists of steps. A step's `changes` are what the server did, each as {photo, label, was}. */
 export const history = { done: [], undone: [] };
@@ -58,7 +58,7 @@ function send(step, changes, onSaved, onFailed = () => {}) {
       forgetDecisions();
       return toast(`Not saved: ${answer.error.message}`, { isError: true });
     }
-    if (!state.unsaved) state.decisions = new Map(answer.labels);
+    if (!state.unsaved) takeDecisions(answer);
     changed("decisions");
     onSaved();
   });

@@ -17,7 +17,7 @@ function drawTop() {
   }
   Object.assign($("#model-name"), { textContent: model.name, title: model.folder });
   document.title = `${model.name} · rcd review`;
-  const saved = state.decisions.size > 0 && [icon("check"), `${counted(state.decisions.size, "decision")} saved`];
+  const saved = state.savedDecisions > 0 && [icon("check"), `${counted(state.savedDecisions, "decision")} saved`];
   fill($("#saved"), state.unsaved ? "Saving…" : saved).title = model.decisions_file;
   $("[data-do=undo]").disabled = !history.done.length;
   $("[data-do=redo]").disabled = !history.undone.length;

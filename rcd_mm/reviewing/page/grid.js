@@ -163,12 +163,12 @@ function paint(tile, index) {
 }
 
 function captionOf(photo) {
-  const { title, note, tone, answer } = state.view.describe(photo);
+  const { title, note, tone, answer, remark } = state.view.describe(photo);
   const label = state.decisions.get(photo.id) ?? (photo.learnt == null ? null : className(photo.learnt));
   if (label === null) return [title, note, tone];
   const kind = label === NEGATIVE ? "negative" : label === answer ? "confirmed" : "relabelled";
   const isLearnt = photo.learnt != null && className(photo.learnt) === label;
-  return [labelText(label), isLearnt ? "learnt" : label === answer ? "confirmed" : `was ${isolated(title)}`, kind];
+  return [labelText(label), remark ?? (isLearnt ? "learnt" : label === answer ? "confirmed" : `was ${isolated(title)}`), kind];
 }
 
 function drawHeaders(wanted, afresh) {

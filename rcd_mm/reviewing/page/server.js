@@ -1,7 +1,7 @@
 // Talking to `rcd review`, and following what changes there: the reading of photos, and other tabs' decisions.
 
 import { $ } from "./dom.js";
-import { changed, state } from "./state.js";
+import { changed, state, takeDecisions } from "./state.js";
 
 const BUSY_POLL_MS = 150;
 const IDLE_POLL_MS = 1000;
@@ -93,7 +93,7 @@ async function catchUp(status) {
   // A decision of this tab's that was made meanwhile is newer than this answer.
   if (decisions && !state.unsaved && decisions.revision >= seen.decisions) {
     seen.decisions = decisions.revision;
-    state.decisions = new Map(decisions.labels);
+    takeDecisions(decisions);
     topics.push("decisions");
   }
   changed(...topics);

@@ -23,6 +23,9 @@ export const state = {
   groups: null,
   /** By a photo's id, the label that the user gave it. */
   decisions: new Map(),
+  /** How many are saved, where copies of a photo count once, and the decided photos that are not among the new ones. */
+  savedDecisions: 0,
+  decidedOthers: [],
   unsaved: 0,
   route: { tab: "photos", part: "" },
   search: "",
@@ -44,6 +47,10 @@ export function on(topics, listener) {
 
 export function changed(...topics) {
   for (const each of listeners) if (each.topics.some((topic) => topics.includes(topic))) each.listener();
+}
+
+export function takeDecisions({ labels, count, others }) {
+  Object.assign(state, { decisions: new Map(labels), savedDecisions: count, decidedOthers: others });
 }
 
 export const chosenLevel = () => state.model.levels[state.level];

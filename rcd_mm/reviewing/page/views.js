@@ -32,6 +32,10 @@ function mostDoubtfulFirst() {
 }
 
 function describeAnswer(photo) {
+  if (!photo.verdicts) {
+    const [label, note] = [state.decisions.get(photo.id) ?? NEGATIVE, "not among the new photos"];
+    return { title: labelText(label), note, remark: note, tone: "known", answer: label, choices: [label] };
+  }
   const answer = answerOf(photo);
   const choices = photo.best.map(className);
   if (answer === UNKNOWN) return { title: "Unknown", note: `near ${isolated(choices[0])}`, tone: "unknown", answer: NEGATIVE, choices };
@@ -79,7 +83,7 @@ function photosView() {
 export const movedByLevel = (photos) => photos.filter((photo) => answerOf(photo) !== answerOf(photo, state.model.own_level));
 
 function decidedView(newPhotos) {
-  const photos = newPhotos.filter((photo) => state.decisions.has(photo.id));
+  const photos = [...newPhotos, ...state.decidedOthers].filter((photo) => state.decisions.has(photo.id));
   const byLabel = groupedBy(photos, (photo) => state.decisions.get(photo.id));
   const sections = [...byLabel.keys()].sort().map((label) => {
     const isNew = label !== NEGATIVE && !state.model.classes.includes(label);

@@ -61,6 +61,7 @@ def locate(file: LabelFile, labels: Labels, locator: Locator) -> Located:
     if "box" in file.columns and any(row.box for row in labels.rows):
         labels.rows = [row._replace(box=None) for row in labels.rows]
         labels.obeyed.add("box")
+    locator.follow_keys(file, labels)
     rows: list[Row] = []
     unused: dict[Cause, list[Row]] = defaultdict(list)
     for row in labels.rows:
@@ -182,8 +183,8 @@ def assemble(source: Path, files: Sequence[Located], training: Sequence[Entry] =
 def _refuse_unprintable(row: Row, where: str) -> None:
     if not row.path:
         raise RCDError(f"{where} {row.line}: the path is empty. Fill it in or delete the row.")
-    for column, text in (("path", row.path), ("label", "".join(row.names))):
-        if found := _CONTROL_CHARACTER.search(text):
+    for column, text, refused in (("path", row.path, "\0"), ("label", "".join(row.names), _CONTROL_CHARACTER)):
+        if found := re.search(refused, text):
             raise RCDError(
                 f"{where} {row.line}: the {column} holds the invisible character {found[0]!r}. Type it again."
             )

@@ -191,6 +191,8 @@ class Labels:
     """What a row's `line` counts."""
     is_literal: bool = False
     """Whether this is our own `path,label` file, in which nothing is inferred from the images' folders."""
+    has_keys: bool = False
+    """Whether its photos were found by their contents, so that the rows' paths are exact."""
     holds_votes: bool = False
     """Whether rows that disagree on an image are normal, and leave the image out rather than stop the reading."""
     obeyed: set[str] = field(default_factory=set)

@@ -3,14 +3,17 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
 from rcd_runtime.data.catalogue import TRAIN
 from rcd_runtime.data.class_folders import list_data_folder
+from rcd_runtime.data.labels.following import follow_keys
 from rcd_runtime.data.labels.label_file import LabelFile, Labels, NoImagesError, Row
-from rcd_runtime.data.meanings import part_of_path, part_within
+from rcd_runtime.data.meanings import only_holds_files, part_named, part_of_path, part_within
 from rcd_runtime.data.names import portable
 from rcd_runtime.scan import Listing, has_image_suffix
 from rcd_runtime.utils.errors import RCDError
@@ -18,24 +21,33 @@ from rcd_runtime.utils.errors import RCDError
 _SAMPLE_ROWS = 200
 _ELSEWHERE = re.compile(r"/|[A-Za-z]:/|\.\./|~/")
 _ADDRESS = re.compile(r"[A-Za-z][\w+.-]+://")
+_LABEL_STUDIO_ADDRESSES = ("/data/upload/", "/data/local-files/?")
 _FOLDERS_OF_LABEL_FILES = re.compile(r"meta(data)?|annotations?|labels?|lists?|splits?|csvs?|exports?", re.IGNORECASE)
 # Label Studio stores an upload under eight random digits and its own name, less most punctuation.
 _UPLOAD_PREFIX = re.compile(r"^.*/[0-9a-f]{8}-(?=[^/]+$)")
 _LOST_IN_UPLOAD = str.maketrans(" ", "_", "()[]{},'&#+@!~=;%$")
+# A digest, a UUID or a time to the second. A camera's counter is shorter, or is padded with zeros.
+_UNIQUE_NAME = re.compile(r"[1-9a-f](?:[-_ t]?[0-9a-f]){13}", re.IGNORECASE)
 _OPENOOD_LISTS, _OPENOOD_IMAGES = "benchmark_imglist", ("images_classic", "images_largescale")
 
 
 class Locator:
     """Looks for the images of label files under `root`. It lists a folder only if it must, and then only once."""
 
-    def __init__(self, root: Path, listing: Listing | None = None) -> None:
-        self.root = root
+    def __init__(self, root: Path, listing: Listing | None = None, at_hand: Container[int] = ()) -> None:
+        self.root, self._at_hand = root, at_hand
         self._listings = {os.path.abspath(root): listing} if listing else {}
         self._keys: dict[str, dict[str, str]] = {}
 
+    def follow_keys(self, file: LabelFile, labels: Labels) -> None:
+        """Settle the rows that name their photos by their contents."""
+        follow_keys(file, labels, next(self._folders(file)), self._at_hand)
+
     def paths(self, file: LabelFile, labels: Labels, rows: Sequence[Row]) -> list[str]:
         """The file of each row. One that is not found gets the path at which it should be, for `check` to name."""
-        written = [_as_path(row.path) for row in rows]
+        if labels.has_keys:
+            return [row.path for row in rows]
+        written, doubt = [_as_path(row.path) for row in rows], ""
         sample = written[:: (step := -(-len(written) // _SAMPLE_ROWS))]
         folders = list(dict.fromkeys(self._folders(file)))
         hits = {folder: sum(os.path.isfile(os.path.join(folder, path)) for path in sample) for folder in folders}
@@ -54,6 +66,10 @@ class Locator:
             searches = (self._search(folder, file, rows, names) for each in likely for names in _shortened(each))
             most: list[str | None] = []
             for found in searches:
+                for at, image in enumerate(() if "images" in file.columns else found):
+                    if image and _may_be_another(rows[at].path, written[at], folder, image):
+                        found[at] = None
+                        doubt = doubt or f" {image!r} has the name of {rows[at].path!r}, but may be another photo."
                 most = max(most, found, key=lambda paths: sum(map(bool, paths)))
                 if 2 * sum(map(bool, most)) > len(rows):
                     break
@@ -63,8 +79,8 @@ class Locator:
             return [os.path.join(best, path) for path in written]
         raise NoImagesError(
             f"None of the images in {file.path} exists; {labels.unit} {rows[0].line} names {rows[0].path!r}. Paths are "
-            f"relative to the {'' if file.is_json else 'CSV or list '}file's folder, or name images under it. "
-            "If the images are elsewhere, pass --columns images=FOLDER."
+            f"relative to the {'' if file.is_json else 'CSV or list '}file's folder, or name images under it."
+            f"{doubt} If the images are elsewhere, pass --columns images=FOLDER."
         )
 
     def _folders(self, file: LabelFile) -> Iterator[str]:
@@ -108,6 +124,32 @@ class Locator:
 
 def _is_for_label_files(folder: str | Path) -> bool:
     return bool(_FOLDERS_OF_LABEL_FILES.fullmatch(os.path.basename(os.path.abspath(folder))))
+
+
+def _may_be_another(as_written: str, written: str, top: str, image: str) -> bool:
+    """Whether an image under `top` that has the end of a row's path could be a different photo of that name."""
+    folder, _, name = written.rpartition("/")
+    if not _ELSEWHERE.match(written) or _UPLOAD_PREFIX.match(written) or _UNIQUE_NAME.search(name):
+        return False
+    is_address = not _ELSEWHERE.match(as_written.replace("\\", "/")) or as_written.startswith(_LABEL_STUDIO_ADDRESSES)
+    return not _is_same_folder(folder, os.path.abspath(top), image.rpartition("/")[0], is_address)
+
+
+@lru_cache(maxsize=4096)
+def _is_same_folder(written: str, top: str, found: str, is_address: bool) -> bool:
+    """Whether the folder `found` under `top` is the written one in a new place: no folder's name says otherwise."""
+
+    def steps(path: str) -> list[str]:
+        return [step for step in reversed(path.split("/")) if step not in ("", ".", "..")]
+
+    is_local = Path(written).is_relative_to(top)
+    theirs, ours = steps(Path(written).relative_to(top).as_posix() if is_local else written), steps(found)
+    shared = sum(takewhile(bool, map(str.__eq__, map(_key, theirs), map(_key, ours))))
+    if 0 < shared == len(theirs):
+        return True
+    if is_address:  # Whoever fetched the images had to choose a folder for them.
+        return all(only_holds_files(name) or part_named(name) for name in ours[shared:])
+    return not is_local and shared == len(ours) and (shared > 0 or theirs[:1] == [os.path.basename(top)])
 
 
 def _disambiguate(
