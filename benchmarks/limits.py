@@ -88,6 +88,7 @@ def cases(root: Path) -> Iterator[Case]:
     yield Case("Answers of 200,000 levels", ("monitor", model, nested), too_deep)
     yield past("Answers as CSV", table, "monitor", model, large("answers.csv", table))
     yield past("A label file", table, *fit, large("labels.csv", table))
+    yield past("A data.yaml", limits.YAML_FILE, *fit, large("data.yaml", limits.YAML_FILE))
     yield Case("A label file of 200,000 levels", (*fit, nested), too_deep)
     yield past("Predictions", table, "metrics", large("predictions.csv", table))
     yield past("An image", limits.IMAGE_FILE, "predict", model, large("photo.jpg", limits.IMAGE_FILE))

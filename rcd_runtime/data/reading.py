@@ -1,6 +1,7 @@
 """Listing what a command calls DATA: class folders, a label file, a folder of label files or a published data set."""
 
 import os
+import shlex
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
@@ -13,9 +14,12 @@ from rcd_runtime.data.class_folders import LAYOUT, list_data_folder, read_class_
 from rcd_runtime.data.labels.assembly import Located, assemble, locate, refuse_idle_columns
 from rcd_runtime.data.labels.columns import Columns, columns_text, parse_columns, wants_class_folders
 from rcd_runtime.data.labels.formats import read_labels
-from rcd_runtime.data.labels.label_file import SUFFIXES, LabelFile, NoImagesError, NoLabelsError, Trust
+from rcd_runtime.data.labels.label_file import SUFFIXES, LabelFile, Labels, NoImagesError, NoLabelsError, Trust
 from rcd_runtime.data.labels.lists import NAME_FILES
 from rcd_runtime.data.labels.locating import Locator
+from rcd_runtime.data.labels.part_lists import VOC_LISTS
+from rcd_runtime.data.labels.per_image import FORMATS, YOLO, read_per_image
+from rcd_runtime.data.labels.yolo import SETTINGS_SUFFIXES, read_settings
 from rcd_runtime.data.meanings import doubts_about, only_holds_files, part_within
 from rcd_runtime.data.names import is_one_to_one, loose_key
 from rcd_runtime.data.published import FINE_GRAINED, find_fine_grained
@@ -32,7 +36,6 @@ _REMEDY_BY_SUFFIX = {
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), 'a workbook. Save its sheet as "CSV UTF-8"'),
     **dict.fromkeys(VIDEO_SUFFIXES, A_VIDEO),
     ".parquet": "a Parquet file. Save its images as files, and its labels as CSV",
-    ".xml": "XML, which is not read. Export the labels as COCO, ImageNet or CSV",
 }
 DEEPEST_FOLDER = 3
 MOST_FILES = 200
@@ -78,9 +81,18 @@ def data_name(data: Data) -> str:
 def _read_file(file: LabelFile, at_hand: Container[int]) -> Catalogue:
     if remedy := _REMEDY_BY_SUFFIX.get(file.path.suffix.lower()):
         raise RCDError(f"{file.path} is {remedy}.")
-    labels = read_labels(file)
+    if file.path.suffix.lower() in SETTINGS_SUFFIXES:
+        return _read_yolo(file)
+    of_one_image = (read_per_image(kind, file.path.parent, [file.path.name], file.columns) for kind in FORMATS)
+    labels = read_labels(file) or next((found[1] for found in of_one_image if found), None)
+    if labels is None and file.path.name in NAME_FILES:
+        return _read_yolo(file)
+    if labels is None and file.xml is not None:
+        raise RCDError(f"{file.path} is not the XML of CVAT or Pascal VOC.")
     if labels is None and file.is_json:
-        raise RCDError(f"{file.path} is not the JSON of COCO, Label Studio or OpenMMLab, nor a list of objects.")
+        raise RCDError(
+            f"{file.path} is not the JSON of COCO, Label Studio, LabelMe or OpenMMLab, nor a list of objects."
+        )
     if labels is None:
         raise RCDError(
             f"{file.path} has no columns 'path' and 'label'. It needs a header row, and commas, semicolons or tabs "
@@ -94,6 +106,24 @@ def _read_file(file: LabelFile, at_hand: Container[int]) -> Catalogue:
     if found.images:
         catalogue.account_for(found.images)
     return catalogue
+
+
+def _read_yolo(file: LabelFile) -> Catalogue:
+    """The data set that a `data.yaml` or a `classes.txt` belongs to."""
+    if not (settings := read_settings(file.path)):
+        raise RCDError(f"{file.path} lists no class names, as YOLO's data.yaml does under 'names'.")
+    root = file.path.parent
+    if not all(home.is_relative_to(os.path.abspath(root)) for home in settings.homes):
+        root = Path(os.path.commonpath(settings.homes))
+    listing = list_data_folder(root)
+    if not (read := read_per_image(YOLO, root, listing.other_files, file.columns, settings)):
+        raise RCDError(
+            f"{file.path} names classes, but {root} holds none of YOLO's label files, such as labels/a.txt for "
+            "images/a.jpg. Give the folder of the data, or its label file, as DATA."
+        )
+    found = locate(*read, Locator(root, listing))
+    refuse_idle_columns(file.columns, [found])
+    return _with_files_counted(assemble(file.path, [found]), root, listing, found.labels.files)
 
 
 def _training_entries(file: LabelFile, locator: Locator) -> list[Entry]:
@@ -147,7 +177,7 @@ def _read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
     published, published_root = (not columns and find_fine_grained(root, listing.images)) or (None, root)
     own_files = {path for path in listing.other_files if published and published.is_own_file(path)}
     label_files = [path for path in listing.other_files if path not in own_files]
-    exports, failures = _read_exports(root, listing, _candidates(label_files, listing.images), columns)
+    exports, failures = _read_exports(root, listing, label_files, columns)
     try:
         folders = read_class_folders(root, listing)
         folders.notes += [
@@ -181,7 +211,7 @@ def _read_folder(root: Path, columns: Mapping[str, str]) -> Catalogue:
     for failure in failures:
         is_warning = _deserves_a_warning(failure) or TRAIN not in export.parts
         (catalogue.notes if is_warning else catalogue.understood).append(f"Not read: {failure}")
-    catalogue.notes += [f"Not read: {other}. To use such a file, give it as DATA." for other in others]
+    catalogue.notes += [f"Not read: {other}. To use that, give its file or folder as DATA." for other in others]
     read = (path for file in export.files for path in (file.path, *file.labels.files))
     return _with_files_counted(catalogue, root, listing, read)
 
@@ -227,7 +257,15 @@ def _read_exports(
 ) -> tuple[list[_Export], list[RCDError]]:
     """The sets of label files whose images are here, and why other files that look like label files were not read."""
     locator, located, failed = Locator(root, listing), defaultdict(list), defaultdict(list)
-    for path in (path for path in paths if (root / path).is_file()):
+    for kind in FORMATS:
+        try:
+            if read := read_per_image(kind, root, paths, columns):
+                paths = _besides(read[1], root, paths)
+                found = locate(*read, locator)
+                located[kind.title, False, kind.title].append(found)
+        except RCDError as error:
+            failed[kind.title].append(error)
+    for path in (path for path in _candidates(paths, listing.images) if (root / path).is_file()):
         file, (part, family), labels = LabelFile(root / path, columns), part_within(path), None
         try:
             if labels := read_labels(file):
@@ -252,12 +290,20 @@ def _read_exports(
     return exports, failures
 
 
+def _besides(labels: Labels, root: Path, paths: list[str]) -> list[str]:
+    """The files that are no part of this export. VOC's lists for single classes would pass for label files."""
+    own, whole_root = set(map(str, labels.files)), os.path.abspath(root)
+    others = (path for path in paths if VOC_LISTS not in path.split("/"))
+    return [path for path in others if os.path.normpath(os.path.join(whole_root, path)) not in own]
+
+
 def _mentions_images(file: LabelFile) -> bool:
     """Whether a file that could not be read deserves a word. Notes and settings do not."""
     if file.path.suffix.lower() in (".csv", ".tsv", ".jsonl") or "content" not in vars(file):
         return True
     if file.is_blank:
-        return file.is_json or bool(part_within(file.path.name)[0]) or file.path.name in NAME_FILES
+        is_export = file.path.suffix.lower() != ".txt"
+        return is_export or bool(part_within(file.path.name)[0]) or file.path.name in NAME_FILES
     start = file.content[:100_000].replace(b"\0", b"").lower()
     return any(sign in start for sign in (b".jp", b".png", b".tif", b".webp", b".bmp", b"annotations"))
 
@@ -277,7 +323,8 @@ def _choose(exports: list[_Export]) -> tuple[_Export, list[_Export]]:
     others = [export for export in exports if export is not main and not export.facts <= main.facts]
     # Beside a file that is called train, one that lists other images is no second reading of the training data.
     rivals = [export for export in rivals if export.names_its_parts >= main.names_its_parts or export.overlaps(main)]
-    if rival := next((export for export in others if export in rivals), None):
+    # Files of single images cannot be given as DATA apart from those beside them, so the fullest set is taken.
+    if surest != Trust.PER_IMAGE and (rival := next((export for export in others if export in rivals), None)):
         raise RCDError(f"{main.root} can be read by {main} or by {rival}, which differ. Give one such file as DATA.")
     files, aside = list(main.files), []
     for other in others:
@@ -295,15 +342,29 @@ def _any_exists(listed: Catalogue, besides: Container[str]) -> bool:
     return any(os.path.abspath(entry.path) not in besides and os.path.isfile(entry.path) for entry in listed.entries)
 
 
+def _boxes_say_less(folders: Catalogue, with_boxes: list[Entry], box_classes: int) -> bool:
+    """Whether boxes only say where things are in class folders, since they are on few images or all of one class."""
+    lie_in_one = len({entry.label for entry in with_boxes}) < 2
+    if lie_in_one and all(only_holds_files(Path(entry.path).parent.name) for entry in with_boxes):
+        return False
+    return box_classes < 2 or 2 * len(set(with_boxes)) < len(folders.entries)
+
+
 def _folders_win(folders: Catalogue, export: _Export, unread: list[str]) -> bool:
     """Whether to read the class folders rather than the label files beside them. If it is unclear, this stops."""
     listed = export.catalogue
-    if not _are_classes(folders) or any(entry.box for entry in listed.entries):
+    has_boxes = any(entry.box for entry in listed.entries)
+    if not _are_classes(folders) or (has_boxes and export.trust != Trust.PER_IMAGE):
         return False
     in_folders = {os.path.abspath(entry.path): entry for entry in folders.entries}
     pairs = [
         (in_folders[path], entry) for entry in listed.entries if (path := os.path.abspath(entry.path)) in in_folders
     ]
+    if has_boxes:
+        if wins := _boxes_say_less(folders, [own for own, _ in pairs], len(listed.class_names())):
+            option = shlex.quote(f"images={export.root}")
+            folders.notes.append(f"Read the class folders and not {export}. For its boxes, pass --columns {option}.")
+        return wins
     covered = len(pairs) + sum(file.left_out for file in export.files)
     differing = [(own, entry) for own, entry in pairs if loose_key(own.label) != loose_key(entry.label)]
     is_renaming = is_one_to_one({(own.label, entry.label) for own, entry in pairs})

@@ -53,6 +53,7 @@ class NumberLimit:
             raise RCDError(f"The {self.what} must be from {self}; got {value:,}{f' ({where})' if where else ''}.")
 
 
+YAML_FILE = FileLimit("a YAML file", _MB)
 SPLIT_FILE = FileLimit("a split or a list of class names", 10 * _MB)
 SETTINGS_FILE = FileLimit("a config, a plan or stored settings", 100 * _MB)
 JSON_ANSWERS = FileLimit("answers as JSON", 500 * _MB, "Write them as CSV, or in parts with --shard.")

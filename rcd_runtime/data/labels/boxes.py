@@ -11,7 +11,6 @@ from rcd_runtime.data.names import quoted
 from rcd_runtime.images.decoding import SHARES, Box, size_and_orientation
 from rcd_runtime.utils.errors import RCDError
 
-Point = Sequence[float]
 Size = tuple[float, ...]
 Stored = dict[str, tuple[Size, int]]
 """For the path of each image, its size as it is stored, and its EXIF orientation."""
@@ -50,13 +49,13 @@ def make_box(layout: str, numbers: Sequence[str | float], frame: Sequence[str | 
     return Box(x, y, right, bottom, size if all(side > 0 for side in size) else ())
 
 
-def around(points: Iterable[Point], frame: Sequence[str | float] = ()) -> Box:
+def around(points: Iterable[Sequence[str | float]], frame: Sequence[str | float] = ()) -> Box:
     """The box around the corners of a polygon."""
     xs, ys = zip(*((float(x), float(y)) for x, y in points), strict=True)
     return make_box("xyxy", (min(xs), min(ys), max(xs), max(ys)), frame)
 
 
-def turned(box: Box, degrees: float, pivot: Point = (), aspect: float = 1, is_ellipse: bool = False) -> Box:
+def turned(box: Box, degrees: float, pivot: Sequence[float] = (), aspect: float = 1, is_ellipse: bool = False) -> Box:
     """The upright box around a rectangle that is turned clockwise.
 
     Args:

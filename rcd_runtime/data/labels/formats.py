@@ -16,6 +16,7 @@ from rcd_runtime.data.labels.label_file import (
 )
 from rcd_runtime.data.labels.label_studio import read_label_studio, read_label_studio_table
 from rcd_runtime.data.labels.lists import read_list, read_openmmlab_json
+from rcd_runtime.data.labels.shapes import read_cvat
 from rcd_runtime.data.labels.tables import TICK, part_column, path_column, read_sheet, tick_columns
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.tabular import TOO_DEEP
@@ -103,6 +104,7 @@ def read_any_table(file: LabelFile) -> Labels | None:
 # They are tried in this order, so those that take many kinds of file come last.
 READERS = (
     read_coco,
+    read_cvat,
     read_openmmlab_json,
     read_label_studio,
     read_list,

@@ -1,4 +1,4 @@
-"""What the readers of label files take and give: a file as text, as JSON or as named columns, and its rows."""
+"""What the readers of label files take and give: a file as text, JSON, XML or named columns, and its rows."""
 
 import codecs
 import json
@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 from rcd_runtime.data.names import alphanumeric_key, quoted
 from rcd_runtime.images.decoding import Box
@@ -27,7 +28,7 @@ BURST = "seq_id"
 """What camera traps call the photos of one trigger, which form a group."""
 _SAMPLE_ROWS = 200
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-SUFFIXES = (".csv", ".tsv", ".txt", ".json", *JSON_LINES_SUFFIXES)
+SUFFIXES = (".csv", ".tsv", ".txt", ".xml", ".json", *JSON_LINES_SUFFIXES)
 """The files that are tried when a folder is given."""
 
 
@@ -167,8 +168,10 @@ class Trust(IntEnum):
 
     GUESSED = 0
     """No column has a usual name for labels."""
-    NAMED = 1
-    EXPORTED = 2
+    PER_IMAGE = 1
+    """Each image has a file of its own. Where a file for all lies beside them, it was made from them."""
+    NAMED = 2
+    EXPORTED = 3
     """A labelling tool wrote it."""
 
 
@@ -238,8 +241,16 @@ class LabelFile:
         return parse_json(self.content, self.path, remedy) if self.is_json else None
 
     @cached_property
+    def xml(self) -> ElementTree.Element | None:
+        """The root of an XML file, or else None. The parser fetches nothing, and limits how far entities expand."""
+        try:
+            return ElementTree.fromstring(self.content) if self.path.suffix.lower() == ".xml" else None
+        except (ElementTree.ParseError, ValueError, LookupError) as error:
+            raise RCDError(f"{self.path} is not valid XML ({error}). Export it again, as UTF-8.") from error
+
+    @cached_property
     def sheet(self) -> Sheet | None:
         """The file as a table, if it is a CSV file or a list of JSON objects."""
         if self.is_json:
             return records_sheet(self.path, self.json)
-        return csv_sheet(self.path, self.content, self.columns)
+        return csv_sheet(self.path, self.content, self.columns) if self.xml is None else None

@@ -89,7 +89,7 @@ def read_class_names(paths: Iterable[Path]) -> ClassNames:
 
 def read_list(file: LabelFile) -> Labels | None:
     """Lines of a path and a class number, as MMPretrain, OpenOOD and CVAT's ImageNet export write them."""
-    if file.is_json or file.path.suffix.lower() in (".csv", ".tsv") or not _is_list(file):
+    if file.is_json or file.path.suffix.lower() in (".csv", ".tsv", ".xml") or not _is_list(file):
         return None
     if file.columns.keys() & {"path", "label"} and file.sheet:
         return None
