@@ -7,6 +7,7 @@ from pathlib import Path
 
 import rcd_mm
 from benchmarks.kernel.features import selection_of
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE
 from rcd_runtime.data.samples import Sample
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +29,7 @@ class Setup:
     def model(self, name: str) -> Path:
         """The default model of a set."""
         if not (folder := self.work / name).exists():
-            rcd_mm.fit(self.data / name, folder, split=self.data / name / "split.json")
+            rcd_mm.fit(self.data / name, folder, split=self.data / name / "split.json", backbone=DEFAULT_BACKBONE)
         return folder
 
     def exported(self, name: str, int8: bool = False) -> Path:

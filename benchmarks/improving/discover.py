@@ -17,6 +17,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import rcd_mm
 from benchmarks.kernel.features import known_samples, selection_of
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE
 from rcd_mm.features.predictor import Predictor, labels_of
 from rcd_mm.inspection.inspector import ModelInspector
 from rcd_mm.osr.clustering import Cluster, Clustering
@@ -44,7 +45,7 @@ def hdbscan(features: np.ndarray, **settings: int | None) -> np.ndarray:
 
 def measure(root: Path) -> dict[str, str]:
     with TemporaryDirectory() as work:
-        model = rcd_mm.fit(root, work, split=root / "split.json")
+        model = rcd_mm.fit(root, work, split=root / "split.json", backbone=DEFAULT_BACKBONE)
         clustering = ModelInspector(model).clustering
     selection, predictor = selection_of(root), Predictor(model.classifier)
     training = known_samples(selection, "train")

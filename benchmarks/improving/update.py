@@ -17,6 +17,7 @@ import numpy as np
 
 import rcd_mm
 from benchmarks.kernel.features import known_samples, selection_of
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE
 from rcd_mm.inspection.inspector import ModelInspector
 from rcd_runtime.data.samples import Sample
 
@@ -50,9 +51,9 @@ def main() -> None:
     later = set(np.random.default_rng(0).choice(len(selection.classes), NEW_CLASSES, replace=False).tolist())
     with TemporaryDirectory() as folder:
         work = Path(folder)
-        whole = rcd_mm.fit(copied(training, work / "all"), work / "whole", keep_all=True)
+        whole = rcd_mm.fit(copied(training, work / "all"), work / "whole", keep_all=True, backbone=DEFAULT_BACKBONE)
         first = copied([each for each in training if each.label not in later], work / "first")
-        rcd_mm.fit(first, work / "old", keep_all=True)
+        rcd_mm.fit(first, work / "old", keep_all=True, backbone=DEFAULT_BACKBONE)
         for gone in (first, work / "all"):
             shutil.rmtree(gone)
         new = copied([each for each in training if each.label in later], work / "second")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rcd_mm.apis.fit_options import DEFAULT_METHOD, FitOptions
+from rcd_mm.apis.fit_options import BACKBONE_KEYS, DEFAULT_METHOD, FitOptions
 from rcd_mm.apis.kernel_fit import KernelFit, kernel_model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.features.predictor import keys_of
@@ -20,7 +20,6 @@ from rcd_mm.store.description import Origin
 from rcd_runtime.utils.progress import log
 
 Fit = KernelFit | NetworkFit
-_BACKBONE_KEYS = ("model.backbone.", "model.data_preprocessor.")
 
 
 class ComparedFit:
@@ -28,7 +27,7 @@ class ComparedFit:
 
     def __init__(self, network: NetworkFit, options: FitOptions, data: TrainingData, device: torch.device) -> None:
         self._network, self._data, self._device, self._keeps_better = network, data, device, options.keeps_better
-        shared = {key: value for key, value in options.cfg_options.items() if key.startswith(_BACKBONE_KEYS)}
+        shared = {key: value for key, value in options.cfg_options.items() if key.startswith(BACKBONE_KEYS)}
         self._score, self._lost_score = network.predictor.model.decision.score, False
         if options.keeps_better and options.names_score:
             self._lost_score = self._score.needs_last_layer
@@ -45,6 +44,8 @@ class ComparedFit:
     def finish(self, work_dir: Path, resume: bool) -> tuple[Fit, Origin, dict[str, bytes]]:
         """The finished fit to save, its origin with the comparison, and its files."""
         network, held_out = self._network, self._network.partition.held_out
+        if network.head:
+            network.head.warn_of_findings()
         record = {"choice": self._recipe_digest()} if self._keeps_better else {}
         if held_out and network.head:
             frozen, _ = kernel_model(self._frozen, self._data, self._device)

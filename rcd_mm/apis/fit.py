@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rcd_mm.apis.backbone_search import BackboneSearch
 from rcd_mm.apis.compared_fit import ComparedFit, Fit
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, FitOptions
 from rcd_mm.apis.kernel_fit import KernelFit
@@ -31,7 +32,7 @@ def fit(
     *,
     split: str | Path | None = None,
     method: str | Path | None = None,
-    backbone: str | Sequence[str] = DEFAULT_BACKBONE,
+    backbone: str | Sequence[str] | None = None,
     weights: str | Path | None = None,
     finetune: bool = False,
     image_size: int | None = None,
@@ -59,7 +60,8 @@ def fit(
         out: The folder to write.
         split: A split file or a published split's name, which says which classes are known.
         method: A method's name or file. By default it is "kernel", or "plain" with `finetune`.
-        backbone: A model of timm or transformers, or several, which the kernel method joins.
+        backbone: A model of timm or transformers, or several, which the kernel method joins. By default it is
+            DINOv2-S, and the kernel method adds SigLIP 2 where the training photos show that it helps.
         weights: A file with the backbone's weights, or "none" for random ones. By default they are downloaded.
         finetune: Whether to train the backbone too. Without a `method`, the default model is saved instead unless the
             network is clearly better on the held-out photos.
@@ -101,7 +103,8 @@ def fit(
             method = method or "rcd"
         options = FitOptions(
             method=method or (FINETUNED_METHOD if finetune else DEFAULT_METHOD),
-            backbone=backbone,
+            backbone=DEFAULT_BACKBONE if backbone is None else backbone,
+            names_backbone=backbone is not None,
             weights=weights,
             finetune=finetune,
             image_size=image_size,
@@ -121,23 +124,20 @@ def fit(
         photos = TrainingData.checked(catalogue if is_format_1 else catalogue.with_copies_grouped(), split, background)
 
         job: Fit
+        choice: ComparedFit | BackboneSearch
         if options.trains_network:
             job = NetworkFit(options, photos, target, is_format_1, resumed=unfinished if resume else None)
-            compared = ComparedFit(job, options, photos, target)
+            choice = ComparedFit(job, options, photos, target)
         else:
-            job, compared = KernelFit(options, photos, target), None
+            job = KernelFit(options, photos, target)
+            choice = BackboneSearch(job, options, photos, target)
         if holds_model(out) and not overwrite and not unfinished.was_started(job.request):
-            job = compared.kept_in(load_model(out)[1].record) if compared else job
+            job = choice.kept_in(load_model(out)[1].record)
             refuse_another_fit(out, job.predictor.model, job.partition, options.targets, job.origin)
             log.info(f"{out} already holds the finished model.")
             return Model(out, device)
-        if job.head:
-            job.head.warn_of_findings()
         with unfinished.workplace(job.request, is_format_1) as work_dir:
-            if compared:
-                job, origin, files = compared.finish(work_dir, resume)
-            else:
-                files, origin = job.finish(work_dir, resume), job.origin
+            job, origin, files = choice.finish(work_dir, resume)
             origin = replace(origin, warnings=without_locations(warnings, catalogue.source, background))
             save_fitted(job.predictor, job.head, job.partition.held_out, out, origin, files)
         if descriptions:

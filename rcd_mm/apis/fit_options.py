@@ -25,6 +25,8 @@ DEFAULT_METHOD = "kernel"
 FINETUNED_METHOD, FINETUNED_SCORE = "plain", "kernel"
 """What did best with a trained backbone in docs/results.md, and so what `finetune` trains unless a method is named."""
 DEFAULT_BACKBONE = "facebook/dinov2-small"
+SECOND_BACKBONE = "google/siglip2-base-patch16-224"
+BACKBONE_KEYS = ("model.backbone.", "model.data_preprocessor.")
 RESIZES = ("whole", "crop")
 
 
@@ -50,6 +52,8 @@ class FitOptions:
     keeps_better: bool = False
     """Whether no method was named for a network, so that the default model may be saved in its place."""
     descriptions: Mapping[str, str] | None = None
+    names_backbone: bool = True
+    """False where `backbone` is only the default."""
 
     def __post_init__(self) -> None:
         if self.resize not in RESIZES:
@@ -67,6 +71,12 @@ class FitOptions:
     @property
     def names_score(self) -> bool:
         return self.score is not None or any(key.startswith("model.score") for key in self.cfg_options)
+
+    @property
+    def searches_backbone(self) -> bool:
+        """Whether no option pins the backbone, so that the kernel method may add a second."""
+        changes_it = any(key.startswith(BACKBONE_KEYS) for key in self.cfg_options)
+        return not (self.names_backbone or self.weights is not None or changes_it)
 
     @cached_property
     def trains_network(self) -> bool:

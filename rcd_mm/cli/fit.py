@@ -4,7 +4,7 @@ import argparse
 
 from rcd_mm.apis.configs import method_names
 from rcd_mm.apis.fit import fit
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, RESIZES
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, RESIZES, SECOND_BACKBONE
 from rcd_mm.cli import common
 from rcd_mm.fitting.assessment import NOT_MEASURED, POOR
 from rcd_mm.osr.decision import tensors_of
@@ -32,8 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"with --finetune, {FINETUNED_METHOD})",
     )
     add("--score", metavar="NAME", help="how to tell known from unknown (default: the method's)")
-    backbone = "the pretrained network, by its name in timm or transformers, or several to join (default: %(default)s)"
-    add("--backbone", nargs="+", default=DEFAULT_BACKBONE, metavar="NAME", help=backbone)
+    add(
+        "--backbone",
+        nargs="+",
+        metavar="NAME",
+        help="the pretrained network, by its name in timm or transformers, or several to join (default: "
+        f"{DEFAULT_BACKBONE}, and beside it {SECOND_BACKBONE} where that helps)",
+    )
     add("--weights", metavar="FILE|none", help="the backbone's weights from a local file, or random ones")
     mode = parser.add_mutually_exclusive_group()
     finetune = "train the backbone too; without --method, keep the frozen model unless the trained one is better"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rcd_mm.features.predictor import EncodedSample, Predictor, keys_of, labels_of
+from rcd_mm.models.backbones.joined import member_columns
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_runtime.data.samples import KEY_DIGITS, Sample
 from rcd_runtime.utils.constants import UNKNOWN
@@ -32,7 +33,8 @@ class FeatureTable:
     def of(cls, predictor: Predictor, samples: Sequence[Sample]) -> "FeatureTable":
         vectors, labels = predictor.vectors(samples, cached=True), labels_of(samples)
         given_groups = torch.tensor([group_key(sample) for sample in samples])
-        return cls(vectors, labels, keys_of(samples), given_groups, find_near_duplicates(vectors, labels, given_groups))
+        groups = find_near_duplicates(vectors, labels, grouped_by_members(predictor, vectors, labels, given_groups))
+        return cls(vectors, labels, keys_of(samples), given_groups, groups)
 
     def folds(self, count: int) -> list[Tensor]:
         """For each of up to `count` folds, which rows it asks about. A group stays whole, and classes are spread.
@@ -53,6 +55,17 @@ class FeatureTable:
             for rest, asked in splits
         ]
         return [fold for fold in folds if fold.any()]
+
+
+def grouped_by_members(predictor: Predictor, vectors: Tensor, labels: Tensor, groups: Tensor) -> Tensor:
+    """The groups, joined with the near-duplicates that any member of a joined backbone finds by itself.
+
+    The other members would hide many of them, and they would still lift each other's scores.
+    """
+    columns = member_columns(predictor.model.backbone)
+    for own in columns if len(columns) > 1 else ():
+        groups = find_near_duplicates(vectors[:, own], labels, groups)
+    return groups
 
 
 def group_key(sample: Sample) -> int:

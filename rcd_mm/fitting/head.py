@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rcd_mm.features.predictor import Predictor, keys_of, labels_of
 from rcd_mm.features.stored import StoredFeatures, blanks_and_noise
-from rcd_mm.features.table import FeatureTable, encoded
+from rcd_mm.features.table import FeatureTable, encoded, grouped_by_members
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.osr.audit.findings import NEAR_DUPLICATE, Finding
@@ -61,7 +61,8 @@ class FittedHead:
         vectors, labels = torch.stack([photo.vector for photo in photos]), labels_of(photos)
         groups = torch.tensor([photo.group_key for photo in photos])
         self.estimator = estimator = kernel_estimator(options or {}, keep_all)
-        arrays, texts = (each.numpy() for each in (vectors, labels, groups)), text_vectors_of(predictor.model)
+        together = grouped_by_members(predictor, vectors, labels, groups)
+        arrays, texts = (each.numpy() for each in (vectors, labels, together)), text_vectors_of(predictor.model)
         estimator.fit(*arrays, blanks=blanks, always_keep=always_keep, text_vectors=texts)
         assert len(estimator.classes_) == len(self.classes)
         rows = estimator.kept_rows_.tolist()

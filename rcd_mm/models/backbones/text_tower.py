@@ -15,7 +15,7 @@ from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.utils.progress import track
 
 TOKENIZER_FILE = "tokenizer.json"
-_TOKEN_TABLE = "text_model.embeddings.token_embedding.weight"
+TOKEN_TABLE = "text_model.embeddings.token_embedding.weight"
 _TEXTS_AT_ONCE = 16
 
 
@@ -40,7 +40,7 @@ def encode_texts(name: str, texts: Sequence[str]) -> Tensor:
             own = own_settings(transformers, transformers.SiglipTextConfig)
             config = transformers.SiglipTextConfig(**{key: stated[key] for key in own & stated.keys()})
             used, tokens = _tokens(name, texts, config.max_position_embeddings).unique(return_inverse=True)
-            state = {_TOKEN_TABLE: weights.rows(_TOKEN_TABLE, used.tolist())} | weights.tensors(text_layers(weights))
+            state = {TOKEN_TABLE: weights.rows(TOKEN_TABLE, used.tolist())} | weights.tensors(text_layers(weights))
             config.vocab_size = len(used)
             tower, report = transformers.SiglipTextModel.from_pretrained(
                 None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
@@ -56,7 +56,7 @@ def encode_texts(name: str, texts: Sequence[str]) -> Tensor:
 
 def text_layers(weights: PartialWeights) -> list[str]:
     """The tensors that `encode_texts` needs whole."""
-    return [key for key in weights.shapes if key.startswith("text_model.") and key != _TOKEN_TABLE]
+    return [key for key in weights.shapes if key.startswith("text_model.") and key != TOKEN_TABLE]
 
 
 def _tokens(name: str, texts: Sequence[str], length: int) -> Tensor:
