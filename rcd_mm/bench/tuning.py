@@ -4,6 +4,7 @@ import gc
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -25,7 +26,7 @@ from rcd_mm.fitting.calibration import fit_scores
 from rcd_mm.osr.scores import build_score
 from rcd_mm.report.published import SCORE_OPTION
 from rcd_mm.store.checkpoints import remove_checkpoints
-from rcd_mm.store.ownership import FolderInUse
+from rcd_mm.store.ownership import FolderInUse, claim, locked
 from rcd_mm.store.results import predictions_of
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_json
@@ -61,7 +62,10 @@ def tuned_config(run: PlannedRun, folder: Path, launcher: str) -> Config:
     if is_first_process(launcher):
         header = ["options", "chosen", tune.metric, *(f"fold {fold}" for fold in range(tune.folds))]
         rows = ([json.dumps(options), options is chosen, fmean(figures), *figures] for options, figures in measured)
-        write_csv(folder / TRIALS_FILE, header, rows)
+        # Every bench comes here again, also for a finished run, and must not stop at a table that was edited.
+        with suppress(RCDError), locked(folder):
+            claim(folder, [TRIALS_FILE])
+            write_csv(folder / TRIALS_FILE, header, rows)
     cfg = run.build()
     configs.set_options(cfg, chosen)
     cfg.planned["tuning"] = {"trials": len(tune.trials), "folds": tune.folds, "metric": tune.metric, "chosen": chosen}

@@ -15,6 +15,9 @@ from rcd_mm.fitting.additions import class_called
 from rcd_mm.reviewing.answers import FairLock, Json, ModelAnswers, message_of
 from rcd_mm.reviewing.decisions import DecisionsFile, Labels, clean_label
 from rcd_mm.reviewing.photos import ReviewPhotos
+from rcd_mm.store.model_files import holds_model, read_model_files
+from rcd_mm.store.model_folder import FIT_FILES
+from rcd_mm.store.ownership import locked, refuse_foreign
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.names import loose_key, portable
 from rcd_runtime.utils.constants import UNKNOWN_NAME
@@ -174,6 +177,8 @@ class ReviewSession:
         try:
             with suppress(RCDError):  # It spares `update` a search, and a read-only file may still be taught.
                 self.file.follow(self.photos.places_of)
+            if out in self.written and not self._overwrite:
+                self._refuse_changes_in(out)
             data = self.file.path if has_decisions else None
             done = self._model_lock.run(update, self._source, data, out=out, keep_all=True, **options)
         except Exception as error:
@@ -183,6 +188,13 @@ class ReviewSession:
         self.written.append(out)
         self.answers.is_abandoned = True
         self.answers = ModelAnswers(self.answers.number + 1, done.model, self.photos, self._train, self._model_lock)
+
+    def _refuse_changes_in(self, out: Path) -> None:
+        """The model that this review wrote is replaced only as long as nobody has worked on it."""
+        with locked(out, overwrite=False):
+            refuse_foreign(out, FIT_FILES)
+            if holds_model(out) and read_model_files(out)[0].get("id") != self.answers.model.id:
+                raise RCDError(f"The model in {out} was changed since. Move that away, or pass --overwrite.")
 
 
 def _outcome_of(done: Update) -> Json:

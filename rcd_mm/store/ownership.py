@@ -37,12 +37,13 @@ _SIGNS = (
     ("assessment.json", b'"effective_photos"', ("assessment.txt",)),
     ("unfinished_fit.py", b"CalibrationHook", ()),
     ("run.json", b'"highest_unknown"', ("metrics.json", "predictions.csv", "per_class.csv", "embeddings.safetensors")),
+    ("trials.csv", b"options,chosen,", ()),
     ("table.csv", b"data,test_set,method,", ("table.md", "table.tex")),
     ("table_for_paper.tex", b"% Written by rcd bench.", ("table_for_paper.md",)),
 )
 _CHECKPOINT_SIGN = b"steps an epoch"
 # Models, checkpoints and logs are known by their names alone: they are large, or grow.
-_DOCUMENT_SUFFIXES = (".csv", ".md", ".tex", ".txt")
+_DOCUMENT_SUFFIXES = (".csv", ".md", ".tex", ".txt", "metrics.json", "run.json", "assessment.json")
 
 
 class _Hold(NamedTuple):

@@ -34,6 +34,9 @@ def test_changing_the_test_images_and_their_labels_changes_nothing_that_tune_cho
     assert first.record["tuning"]["chosen"] == second.record["tuning"]["chosen"] == best
     assert first.record["score"] == best["model.score"]
     assert first.metrics["acc"] > second.metrics["acc"] + 0.3
+    (table := tmp_path / "a/out/mine/tuned/tuning/trials.csv").write_bytes(edited := table.read_bytes() + b"my note")
+    bench(tmp_path / "a", photos, TUNE)
+    assert table.read_bytes() == edited
 
 
 def test_each_class_plays_unknown_in_one_fold_and_no_fold_holds_a_test_image(photos):

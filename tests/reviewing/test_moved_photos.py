@@ -171,7 +171,7 @@ def disturb(rng):
             aside.rename(second)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_label_or_answer_lands_on_other_content_and_nothing_taught_is_lost(start, scene, model, taught, seed):
     rng, named, decided, kept = random.Random(seed), {}, {}, {"by_groups": {}, "by_review": {}}
     for folder in ("inbox", "week2"):

@@ -60,6 +60,19 @@ def test_a_withdrawn_decision_leaves_no_trace_in_the_next_model(start, scene, mo
     assert classes == [[], ["amber"], ["cyan"]]
 
 
+def test_a_second_update_keeps_a_model_that_was_worked_on(start, tmp_path):
+    _, client = start(train=None)
+    decide(client, {0: "unknown"})
+    updated(client)
+    written = (audit := tmp_path / "new/audit.csv").read_bytes()
+    audit.write_bytes(written + b"checked")
+    assert "audit.csv', which was changed" in updated(client)["error"]
+    audit.write_bytes(written)
+    calibrated = rcd_mm.calibrate(tmp_path / "new", accept=0.6)
+    assert "was changed since" in updated(client)["error"]
+    assert rcd_mm.load(tmp_path / "new").id == calibrated.id
+
+
 def test_two_reviews_that_write_to_one_file_at_once_lose_nothing(start, scene):
     (review, first), (_, second) = start(), start()
     numbers = photo_numbers(first)

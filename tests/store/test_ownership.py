@@ -97,10 +97,11 @@ def test_evaluate_replaces_its_own_results_and_no_others(fitted, photos, tmp_pat
     assert_kept(theirs, ["predictions.csv"])
 
 
-def test_evaluate_keeps_a_result_that_was_edited(fitted, photos, tmp_path):
+@pytest.mark.parametrize("name", ["per_class.csv", "metrics.json"])
+def test_evaluate_keeps_a_result_that_was_edited(fitted, photos, tmp_path, name):
     rcd("evaluate", fitted, photos, "--out", tmp_path)
-    before = contents(with_users_files(tmp_path, ["per_class.csv"]))
-    assert "per_class.csv', which was changed after" in refusal("evaluate", fitted, photos, "--out", tmp_path)
+    before = contents(with_users_files(tmp_path, [name]))
+    assert f"{name}', which was changed after" in refusal("evaluate", fitted, photos, "--out", tmp_path)
     assert contents(tmp_path) == before
 
 
