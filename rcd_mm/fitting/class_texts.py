@@ -16,10 +16,8 @@ from rcd_mm.models.backbones.text_tower import TOKENIZER_FILE, has_text_tower
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.names import portable, quoted
 from rcd_runtime.utils.errors import RCDError, suggest
+from rcd_runtime.utils.limits import DESCRIPTION_LENGTH
 from rcd_runtime.utils.progress import log
-
-LONGEST_DESCRIPTION = 300
-"""In characters, which is about all that a text tower reads."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,9 @@ class ClassTexts:
             if not (found := class_called(portable(str(name)), classes)):
                 hint = suggest(str(name), classes) or f" The classes are {quoted(classes)}."
                 raise RCDError(f"There is no class {name!r} to describe.{hint}")
-            if not isinstance(text, str) or len(text) > LONGEST_DESCRIPTION:
-                raise RCDError(f"The description of {name!r} must be text of at most {LONGEST_DESCRIPTION} characters.")
+            if not isinstance(text, str):
+                raise RCDError(f"The description of {name!r} must be text; got {type(text).__name__}.")
+            DESCRIPTION_LENGTH.check(len(text), f"that of {found!r}")
             merged[found] = portable(text).strip()
         return replace(self, descriptions={name: merged[name] for name in classes if merged.get(name)})
 

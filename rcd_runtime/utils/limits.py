@@ -62,6 +62,7 @@ IMAGE_FILE = FileLimit("an image", 2 * _GB, "Scale it down.")
 ARRAY_FILE = FileLimit("weights, features or other arrays", 50 * _GB)
 
 NAME_LENGTH = NumberLimit("length of a class name", 0, 255)
+DESCRIPTION_LENGTH = NumberLimit("length of a class's description", 0, 300)
 CLASSES = NumberLimit("number of classes", 0, 50_000)
 IMAGE_SIZE = NumberLimit("image size", 8, 1024)
 RESIZED_SIDE = NumberLimit("side to which a pipeline resizes", 1, 8192)

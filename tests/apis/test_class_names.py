@@ -123,7 +123,7 @@ def test_without_the_tower_a_new_class_is_taught_and_is_named_later(model, tower
 def test_descriptions_that_cannot_apply_are_named(model, towers, colours, tmp_path):
     fit = ("fit", colours / "old", "--out", tmp_path / "model")
     assert "'green'" in refusal(*fit, *TINY, "--describe", "grean", "leaf")
-    assert "at most 300" in refusal(*fit, *TINY, "--describe", "green", "leaf " * 100)
+    assert "0 to 300" in refusal(*fit, *TINY, "--describe", "green", "leaf " * 100)
     assert "Only the kernel method" in refusal(*fit, *QUICK, "--describe", "green", "leaf")
     assert "reads no text" in rcd(*fit, *TINY, "--describe", "green", "leaf").said
     assert "reads no text" in rcd("update", fit[-1], "--out", tmp_path / "new", "--describe", "green", "leaf").said
