@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.table import Table
 
-from rcd_mm.apis.update import Update, update
+from rcd_mm.apis.update import ClassChange, Update, update
 from rcd_mm.cli.common import (
     add_accept,
     add_descriptions,
@@ -18,6 +18,8 @@ from rcd_mm.cli.common import (
 from rcd_mm.evaluation.summary import plain_table
 from rcd_mm.fitting.assessment import describe
 from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
+
+MOST_CLASSES_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,16 +57,32 @@ def run(args: argparse.Namespace) -> int:
 
 def _table(result: Update) -> Table:
     table = plain_table("Class", "Photos", "Right", "Accepted", "", caption="Each cell reads: before > after.")
-    for change in result.classes:
-        counts, shares = f"{change.photos_before:,} > {change.photos_after:,}", _shares(change.before, change.after)
+    shown = {change.name for change in sorted(result.classes, key=_importance, reverse=True)[:MOST_CLASSES_SHOWN]}
+    for change in (each for each in result.classes if each.name in shown):
+        counts, shares = _photos([change]), _shares(change.before, change.after)
         note = "new" if not change.photos_before else "" if change.photos_after else "removed"
         table.add_row(change.name, counts, *shares, note)
+    if others := [change for change in result.classes if change.name not in shown]:
+        table.add_row(f"({len(others):,} more)", _photos(others))
+        table.caption = f"{table.caption} assessment.json has every class."
     if result.negatives_before or result.negatives_after:
         table.add_row("(no class)", f"{result.negatives_before:,} > {result.negatives_after:,}")
     table.add_section()
-    photos = [sum(getattr(change, name) for change in result.classes) for name in ("photos_before", "photos_after")]
-    table.add_row("All classes", "{:,} > {:,}".format(*photos), *_shares(result.before, result.after))
+    table.add_row("All classes", _photos(result.classes), *_shares(result.before, result.after))
     return table
+
+
+def _importance(change: ClassChange) -> tuple[bool, bool, float]:
+    """New and removed classes lead, and then those with other photos. Among equals, the one that lost most does."""
+    losses = (
+        (getattr(change.before, name, None) or 0) - (getattr(change.after, name, None) or 0)
+        for name in ("accuracy", "accepted")
+    )
+    return not (change.photos_before and change.photos_after), change.photos_before != change.photos_after, max(losses)
+
+
+def _photos(changes: list[ClassChange]) -> str:
+    return f"{sum(each.photos_before for each in changes):,} > {sum(each.photos_after for each in changes):,}"
 
 
 def _shares(*figures: object) -> Iterator[str]:

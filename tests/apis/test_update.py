@@ -1,11 +1,13 @@
+import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import rcd_mm
-from rcd_mm.apis.update import why_not_updatable
+from rcd_mm.apis.update import ClassChange, why_not_updatable
 from rcd_mm.features.stored import StoredFeatures, blanks_and_noise
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.samples import Sample
@@ -209,3 +211,21 @@ def test_a_refused_update_changes_nothing(old_model, colours, tmp_path):
     assert "two classes" in refusal("update", own, "--remove", "red", "--remove", "blue", *in_place)
     assert "None of the given photos" in refusal("update", own, tmp_path / "broken", *in_place)
     assert model_bytes(own) == before
+
+
+def test_the_table_of_many_classes_shows_those_that_matter(old_model, tmp_path, monkeypatch):
+    result = rcd_mm.update(old_model, out=tmp_path, accept=0.8)
+    good = replace(result.before.classes[0], accuracy=1.0, accepted=1.0)
+    changes = [ClassChange(f"kept_{number}", 10, 10, good, good) for number in range(996)]
+    changes += [
+        ClassChange("harmed", 10, 10, good, replace(good, accuracy=0.5)),
+        ClassChange("grown", 10, 15, good, good),
+        ClassChange("taught", 0, 5, None, good),
+        ClassChange("dropped", 10, 0, good, None),
+    ]
+    monkeypatch.setattr("rcd_mm.cli.update.update", lambda **_: replace(result, classes=changes))
+    outcome = rcd("update", old_model, "--out", tmp_path)
+    assert len(outcome.out.splitlines()) < 60
+    for row in ("harmed 10 > 10 100% > 50%", "grown 10 > 15", "taught 0 > 5", "dropped 10 > 0"):
+        assert row in outcome.said
+    assert "(980 more) 9,800 > 9,800 All classes 9,990 > 9,990" in " ".join(re.findall(r"[\w(),>]+", outcome.out))
