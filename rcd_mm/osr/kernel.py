@@ -13,8 +13,8 @@ cannot tell the classes apart. The process then learns one output g(x), 1 for kn
 class, and the logit of a class is g(x) k(x, the class's mean direction). That hardly depends on the class's size, so
 it has no gain.
 
-Fitting is in float64. A *point* is a feature vector placed so that the kernel is exp(-|a - b|^2 / 2). The formula for
-rows that are left out is that of Rasmussen and Williams (2006, section 5.4.2), for a block of rows.
+Systems are solved in float64. A *point* is a feature vector placed so that the kernel is exp(-|a - b|^2 / 2). The
+formula for rows that are left out is that of Rasmussen and Williams (2006, section 5.4.2), for a block of rows.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from scipy.linalg.lapack import dtrtri
+from scipy.linalg.lapack import dlauum, dtrtri
 from torch import Tensor
 
 from rcd_mm.osr.answers import Answers
@@ -52,6 +52,10 @@ AMPLE_PHOTOS = 20
 REPELLED = -2
 """The label of a row that counts against every class: its targets are all -1."""
 CHUNK_ROWS = 1024
+KEPT_ROWS = 12_288
+"""With centres, this many photos keep their features for the leave-out answers, which takes 200 MB."""
+LEAST_NOISE_FOR_FLOAT32 = 0.01
+"""With centres, each photo's features are in float32, unless its rounding could rival the noise."""
 CENTRE_JITTER = 1e-3
 """Added to the centres' kernel matrix. It allows equal centres, and keeps the weights small enough for float32."""
 
@@ -223,12 +227,12 @@ class KernelSolution:
         """At each weight, the answers for `rows` in rising order, each from a fit without its group."""
         done, parts = [], [list[Answers]() for _ in name_weights]
         for batch in _batches_of_groups(rows, groups):
-            offsets, count = self._name_offsets_without(batch) if any(name_weights) else None, 0
+            offsets = self._name_offsets_without(batch) if any(name_weights) else None
             for left_out, logits in self._logits_without(batch):
                 done.append(left_out.rows)
                 bonus: Tensor | float = 0.0
                 if offsets is not None:
-                    lines = torch.arange(count, count := count + len(logits)) // batch.shape[1]
+                    lines = _lines_of(left_out.rows, batch)
                     bonus = unit_rows(self._features[left_out.rows].double()) @ self._names.vectors.T - offsets[lines]
                 if hides_label and logits.shape[1] > 1:  # a lone class keeps its logit, which is now 0
                     logits = logits.scatter(1, self._labels[left_out.rows, None], -math.inf)
@@ -266,29 +270,24 @@ class KernelSolution:
         return _place(sums, self._origin, self._scale).masked_fill(sums.norm(dim=1, keepdim=True) < 1e-6, 1e6)
 
     def _logits_without(self, batch: Tensor) -> Iterator[tuple[LeaveOutAnswers, Tensor]]:
-        """Chunks of the rows of `batch`, in its order, with their logits from a fit without their line."""
+        """Chunks of the rows of `batch`, with their logits from a fit without their line."""
         if self._class_sums is None:
             return ((left_out, left_out.means * self._gains) for left_out in self._solver.leave_out(batch))
         return self._class_means_without(batch, self._class_sums)
 
     def _class_means_without(self, batch: Tensor, sums: Tensor) -> Iterator[tuple[LeaveOutAnswers, Tensor]]:
         """The logits of the form with class means, where a group moves the mean of each class that it touches."""
-        class_points, moved = self._class_points(sums), []
-        for rows in batch:
-            rows = rows[self._labels[rows] >= 0]
-            classes, local_labels = self._labels[rows].unique(return_inverse=True)
-            removed = _class_sums(self._features, local_labels, rows, len(classes))
-            moved.append((classes, self._class_points(sums[classes] - removed)))
-        done, group_size = 0, batch.shape[1]
-        for left_out in self._solver.leave_out(batch):  # in the order of `batch`: whole groups, or parts of one
+        is_known, classes = self._labels[batch] >= 0, len(sums)
+        pairs, pair_of_row = (is_known.nonzero()[:, 0] * classes + self._labels[batch][is_known]).unique(
+            return_inverse=True
+        )
+        removed = _class_sums(self._features, pair_of_row, batch[is_known], len(pairs))
+        class_points, moved_points = self._class_points(sums), self._class_points(sums[pairs % classes] - removed)
+        for left_out in self._solver.leave_out(batch):
             points = self._points(left_out.rows)
             kernel = _gaussian_kernel(points, class_points)
-            first_line, last_line = done // group_size, (done + len(points) - 1) // group_size
-            for line in range(first_line, last_line + 1):
-                span = slice(max(line * group_size - done, 0), (line + 1) * group_size - done)
-                classes, moved_points = moved[line]
-                kernel[span, classes] = _gaussian_kernel(points[span], moved_points)
-            done += len(points)
+            row, pair = (_lines_of(left_out.rows, batch)[:, None] == pairs // classes).nonzero().T
+            kernel[row, pairs[pair] % classes] = _gaussian_kernel(points, moved_points)[row, pair]
             yield left_out, left_out.means.clamp(LEAST_KNOWN_OUTPUT, 1.0) * kernel
 
 
@@ -385,6 +384,12 @@ def _batches_of_groups(rows: Tensor, groups: Tensor) -> Iterator[Tensor]:
         yield from sorted_rows[sorted_sizes == size].view(-1, size).split(max(CHUNK_ROWS // size, 1))
 
 
+def _lines_of(rows: Tensor, batch: Tensor) -> Tensor:
+    """The line of `batch` that each of these rows is in."""
+    ordered, places = batch.flatten().sort()
+    return places[torch.searchsorted(ordered, rows)] // batch.shape[1]
+
+
 class _ExactSolver:
     """Every row is a centre. With C = (K + noise I)^-1, the weights are C T.
 
@@ -417,46 +422,58 @@ class _NystromSolver:
     def __init__(
         self, points_of: Callable[[Tensor], Tensor], centre_rows: Tensor, labels: Tensor, columns: int, noise: float
     ) -> None:
-        self.points_of, self.labels, self.columns, self.noise = points_of, labels, columns, noise
+        self.labels, self.columns, self.noise = labels, columns, noise
         self.centres = centres = points_of(centre_rows)
         self.centre_of_row = torch.full_like(labels, -1).index_put_((centre_rows,), torch.arange(len(centres)))
         self.centre_root = _inverse_root(_gaussian_kernel(centres, centres), CENTRE_JITTER)
-        gram, class_sums = self._sums(torch.arange(len(labels)))
-        self.ridge_root = _inverse_root(_on_both_sides(gram, self.centre_root), noise)
-        self.both_roots = _times_upper(self.centre_root, self.ridge_root)
-        self.white_weights = self.both_roots.T @ class_sums
+        self.dtype = torch.float32 if noise >= LEAST_NOISE_FOR_FLOAT32 else torch.float64
+        places, root = centres.to(self.dtype), self.centre_root.to(self.dtype)
+        self._projected = projected = _KeptRows(
+            lambda rows: _times_upper(_gaussian_kernel(points_of(rows).to(places), places), root), len(labels)
+        )
+        self.gram, self.class_sums = self._sums(torch.arange(len(labels)))
+        ridge_root = _inverse_root(self.gram.clone(), noise)
+        rounded = ridge_root.to(self.dtype)
+        self._white = _KeptRows(lambda rows: _times_upper(projected[rows], rounded), len(labels))
+        self.both_roots = _times_upper(self.centre_root, ridge_root)
+        self.white_weights = ridge_root.T @ self.class_sums
         self.weights = self.both_roots @ self.white_weights
-        explained = -noise * self.ridge_root @ self.ridge_root.T
+        explained = -noise * torch.from_numpy(dlauum(ridge_root.numpy())[0])
         explained.diagonal().add_(1 + 1e-7)  # I - noise A^-1 is singular if two centres are equal
-        self.whitening = self.centre_root @ torch.linalg.cholesky(explained)
+        self.whitening = root @ torch.linalg.cholesky(explained.triu() + explained.triu(1).T).to(self.dtype)
 
     def leave_out(self, batch: Tensor) -> Iterator[LeaveOutAnswers]:
         if batch.shape[1] > len(self.centres):
             for rows in batch:
                 yield from self._refit_without(rows)
             return
-        white, residual_variance = self._whitened(batch, self._own_directions(batch, self.centre_root))
-        own = self._own_directions(batch, self.both_roots)
-        white -= white @ own.mT @ own
-        targets = _targets(self.labels[batch], self.columns)
+        has_centre = (self.centre_of_row[batch] >= 0).any(1)  # Most lines have none, and are far cheaper by themselves.
+        yield from (self._leave_out_lines(lines) for lines in (batch[has_centre], batch[~has_centre]) if len(lines))
+
+    def _leave_out_lines(self, batch: Tensor) -> LeaveOutAnswers:
+        white, own = self._white[batch].double(), self._own_directions(batch, self.both_roots)
+        along, targets = white @ own.mT, _targets(self.labels[batch], self.columns)
+        means = white @ self.white_weights - along @ (own @ self.white_weights)
         # By the Woodbury identity, these are the exact solver's C and C T for the kernel f(a) . f(b).
-        blocks = (torch.eye(batch.shape[1]) - white @ white.mT) / self.noise
-        answers = _leave_out_blocks(batch, blocks, (targets - white @ self.white_weights) / self.noise, targets)
-        yield answers._replace(variances=answers.variances + residual_variance.flatten())
+        blocks = (torch.eye(batch.shape[1]) - white @ white.mT + along @ along.mT) / self.noise
+        answers = _leave_out_blocks(batch, blocks, (targets - means) / self.noise, targets)
+        residual = _residual_variance(self._projected[batch], self._own_directions(batch, self.centre_root))
+        return answers._replace(variances=answers.variances + residual.flatten())
 
     def _refit_without(self, rows: Tensor) -> Iterator[LeaveOutAnswers]:
         """Subtract a group from the sums and solve again, which is cheaper once it outnumbers the centres."""
         gram, class_sums = self._sums(rows)
-        root = _inverse_root(-_on_both_sides(gram, self.both_roots), 1.0)
-        weights = root.T @ (self.white_weights - self.both_roots.T @ class_sums)
+        root = _inverse_root(self.gram - gram, self.noise)
         own_projected = self._own_directions(rows, self.centre_root)
-        own = self._own_directions(rows, _times_upper(self.both_roots, root))
+        own = _orthonormal(_times_upper(own_projected, root))
+        weights = root.T @ (self.class_sums - class_sums)
         weights -= own.T @ (own @ weights)
+        root, own = root.to(self.dtype), own.to(self.dtype)
         for chunk in rows.split(CHUNK_ROWS):
-            white, residual_variance = self._whitened(chunk, own_projected)
-            white = _times_upper(white, root)
+            white = _times_upper(projected := self._projected[chunk], root)
             leverage = white.square().sum(1) - (white @ own.T).square().sum(1)
-            yield LeaveOutAnswers(chunk, white @ weights, self.noise * (1 + leverage) + residual_variance)
+            variances = self.noise * (1 + leverage) + _residual_variance(projected, own_projected)
+            yield LeaveOutAnswers(chunk, white.double() @ weights, variances.double())
 
     def _own_directions(self, groups: Tensor, root: Tensor) -> Tensor:
         """For each group of rows, orthonormal rows that span the rows of `root` for its centres, padded with zeros.
@@ -465,27 +482,46 @@ class _NystromSolver:
         """
         centres = self.centre_of_row[groups]
         centres = centres.topk(int((centres >= 0).sum(-1).max())).values
-        directions = root[centres] * (centres >= 0)[..., None]
-        gram = directions @ directions.mT + torch.diag_embed(centres < 0)
-        return torch.linalg.solve_triangular(torch.linalg.cholesky(gram), directions, upper=False)
+        return _orthonormal(root[centres].mul_((centres >= 0)[..., None]))
 
     def _sums(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """K'K and K'T, where K holds the similarities of `rows` to the centres."""
+        """F'F and F'T over `rows`."""
         size, band = len(self.centres), 256
         gram, class_sums = self.centres.new_zeros(size, size), self.centres.new_zeros(self.columns + 2, size)
         for chunk in rows.split(CHUNK_ROWS):
-            kernel = _gaussian_kernel(self.points_of(chunk), self.centres)
-            class_sums.index_add_(0, self.labels[chunk] - REPELLED, kernel)
+            projected = self._projected[chunk].double()  # Rounding would give F'F negative eigenvalues.
+            class_sums.index_add_(0, self.labels[chunk] - REPELLED, projected)
             for first in range(0, size, band):  # the upper triangle is enough
-                gram[first : first + band, first:].addmm_(kernel[:, first : first + band].T, kernel[:, first:])
+                gram[first : first + band, first:].addmm_(projected[:, first : first + band].T, projected[:, first:])
         return gram.triu() + gram.triu(1).T, (class_sums[2:] - class_sums[0]).T
 
-    def _whitened(self, groups: Tensor, own_directions: Tensor) -> tuple[Tensor, Tensor]:
-        """f A^-1/2, and 1 - |f|^2 without the groups' own centres. Both keep the shape of `groups`."""
-        projected = _times_upper(_gaussian_kernel(self.points_of(groups.flatten()), self.centres), self.centre_root)
-        white = _times_upper(projected, self.ridge_root).view(*groups.shape, -1)
-        projected = projected.view_as(white)
-        return white, 1 - projected.square().sum(-1) + (projected @ own_directions.mT).square().sum(-1)
+
+class _KeptRows:
+    """A matrix with a row for each photo. It keeps the first `KEPT_ROWS`, and computes any others each time."""
+
+    def __init__(self, compute: Callable[[Tensor], Tensor], count: int) -> None:
+        self._compute, rows = compute, torch.arange(min(count, KEPT_ROWS))
+        self._kept = torch.cat([compute(chunk) for chunk in rows.split(CHUNK_ROWS)])
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        flat = rows.flatten()
+        values, is_later = self._kept.index_select(0, flat.clamp(max=len(self._kept) - 1)), flat >= len(self._kept)
+        if is_later.any():
+            values[is_later] = self._compute(flat[is_later])
+        return values.view(*rows.shape, -1)
+
+
+def _orthonormal(directions: Tensor) -> Tensor:
+    """Orthonormal rows with the span of each matrix's rows. A row of zeros stays one."""
+    gram = directions @ directions.mT
+    gram += torch.diag_embed(gram.diagonal(dim1=-2, dim2=-1) == 0)
+    return torch.linalg.inv(torch.linalg.cholesky(gram)) @ directions
+
+
+def _residual_variance(projected: Tensor, own_directions: Tensor) -> Tensor:
+    """1 - |f|^2, without the centres that these directions belong to."""
+    along = projected @ own_directions.to(projected.dtype).mT
+    return 1 - torch.linalg.vector_norm(projected, dim=-1).square() + along.square().sum(-1)
 
 
 def _leave_out_blocks(batch: Tensor, blocks: Tensor, weights: Tensor, targets: Tensor) -> LeaveOutAnswers:
@@ -505,8 +541,3 @@ def _times_upper(rows: Tensor, upper: Tensor, band: int = 256) -> Tensor:
     """rows @ upper, in bands that skip the zeros below the diagonal."""
     ends = range(band, len(upper) + band, band)
     return torch.cat([rows[:, :end] @ upper[:end, end - band : end] for end in ends], dim=1)
-
-
-def _on_both_sides(symmetric: Tensor, upper: Tensor) -> Tensor:
-    """upper' symmetric upper."""
-    return _times_upper(_times_upper(symmetric, upper).T, upper)

@@ -319,3 +319,33 @@ def test_repelled_rows_lower_the_scores_near_them_and_change_no_class(form):
     before, after = plain.left_out(), repelling.left_out()
     assert after.closest.tolist() == before.closest.tolist()
     assert (after.scores - before.scores)[labels < 0].mean() < -0.5
+
+
+@pytest.mark.parametrize("form", ["centres", "class means"])
+def test_photos_past_those_whose_features_are_kept_get_the_same_answers(form, monkeypatch):
+    (features, labels), groups = photos(), torch.arange(70).clamp(max=44) // 2
+    kept = KernelSolution(features, labels, 4, groups, FORMS[form])
+    monkeypatch.setattr(kernel, "KEPT_ROWS", 15)
+    computed = KernelSolution(features, labels, 4, groups, FORMS[form])
+    assert_near(computed.left_out().scores, kept.left_out().scores)
+    assert_near(computed.class_left_out()[labels >= 0], kept.class_left_out()[labels >= 0])
+
+
+def test_leaving_out_compares_no_photo_with_the_centres_again(monkeypatch):
+    fit = KernelSolution(*photos(), 4, settings=FORMS["centres"])
+    expected = fit.left_out().scores, fit.class_left_out().nan_to_num()
+    monkeypatch.delattr(kernel, "_gaussian_kernel")
+    torch.testing.assert_close((fit.left_out().scores, fit.class_left_out().nan_to_num()), expected)
+
+
+@pytest.mark.parametrize("noise", [NOISE, 1e-4])
+def test_many_centres_in_few_dimensions_answer_like_the_exact_form(noise):
+    """Their kernel matrix is nearly singular, which magnifies every rounding."""
+    features, labels = photos(900, width=3, spread=1.5)
+    exact = replace(DEFAULT_SETTINGS, noise=noise)
+    fits = [
+        KernelSolution(features, labels, 4, settings=each)
+        for each in (exact, replace(exact, most_exact_photos=0, centres=500))
+    ]
+    assert (fits[0].left_out().scores - fits[1].left_out().scores).abs().median() < 0.03
+    assert fits[1].class_left_out()[labels >= 0].isfinite().all()

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,7 @@ ENSEMBLE_WEIGHTS = (0.65, 0.25, 0.1)
 NEIGHBOURS = 3
 
 BLOCK_ROWS = 2048
+_STRIP_ROWS = 128
 _ROUNDING = 1e-5
 _TINY = 1e-6
 _SAMPLED_PHOTOS = 256
@@ -249,21 +251,32 @@ def _find_neighbours(unit: Tensor, labels: Tensor, groups: Tensor, closest: Tens
 
 
 def _search(unit: Tensor, labels: Tensor, groups: Tensor, is_typical: Tensor) -> tuple[Tensor, Tensor]:
-    distances = (unit @ unit.T).neg_().add_(1).clamp_(min=0).fill_diagonal_(math.inf)
-    same_class, same_group = labels[:, None] == labels, groups[:, None] == groups
-    own, others = distances.masked_fill(~same_class, math.inf), distances.masked_fill(same_class, math.inf)
-    nearest = own.min(dim=1), others.min(dim=1)
-    means = [
-        _mean_of_nearest(candidates.masked_fill_(same_group, math.inf))
-        for candidates in (distances.masked_fill_(~is_typical, math.inf), own, others)
-    ]
-    return torch.stack([*means, *(each.values for each in nearest)]), torch.stack([each.indices for each in nearest])
+    """The distances and the rows of `_Neighbours`. NumPy is several times as fast as torch at masks and minima."""
+    classes, numbers, strips = labels.numpy().astype(np.int32), groups.numpy().astype(np.int32), []
+    untypical = np.where(is_typical.numpy(), np.float32(0), np.float32(np.inf))
+    for start in range(0, len(unit), _STRIP_ROWS):
+        rows = slice(start, start + _STRIP_ROWS)
+        distances = (unit[rows] @ unit.T).neg_().add_(1).clamp_(min=0).numpy()
+        np.fill_diagonal(distances[:, rows], np.inf)
+        same_class, same_group = classes[rows, None] == classes, numbers[rows, None] == numbers
+        own, others = np.where(same_class, distances, np.inf), np.where(same_class, np.inf, distances)
+        nearest = [own.min(1), others.min(1)], [own.argmin(1), others.argmin(1)]
+        means = [_mean_of_nearest(each, same_group) for each in (distances + untypical, own, others)]
+        strips.append((np.stack([*means, *nearest[0]]), np.stack(nearest[1])))
+    found, found_rows = (torch.from_numpy(np.hstack(parts)) for parts in zip(*strips, strict=True))
+    return found.float(), found_rows
 
 
-def _mean_of_nearest(distances: Tensor) -> Tensor:
-    nearest = distances.topk(min(NEIGHBOURS, len(distances)), largest=False).values
-    means = nearest.masked_fill(nearest.isinf(), math.nan).nanmean(dim=1)
-    return means.masked_fill(means.isnan(), math.inf)
+def _mean_of_nearest(distances: np.ndarray, is_excluded: np.ndarray) -> np.ndarray:
+    """Overwrites `distances`."""
+    np.copyto(distances, np.inf, where=is_excluded)
+    rows, sums, counts = np.arange(len(distances)), np.zeros(len(distances)), np.zeros(len(distances))
+    for _ in range(NEIGHBOURS):
+        columns = distances.argmin(1)
+        is_found = np.isfinite(nearest := distances[rows, columns])
+        sums, counts = sums + np.where(is_found, nearest, 0), counts + is_found
+        distances[rows, columns] = np.inf
+    return np.where(counts, sums / counts.clip(min=1), np.inf)
 
 
 def _blocks(unit: Tensor, labels: Tensor, closest: Tensor) -> Iterator[Tensor]:
