@@ -13,7 +13,7 @@ from benchmarks.deploy import Setup, agreement, quality, speed
 from benchmarks.kernel.features import SETS
 from rcd_runtime.utils.tabular import markdown_row, markdown_table
 
-_SPEEDS = (speed.first_answer, speed.many_photos, speed.resnet18)
+_SPEEDS = (speed.first_answer, speed.many_photos, speed.resnet18, speed.joined)
 _ANSWERS = (quality.int8_quality, quality.cropping, agreement.agreement, speed.openvino_agreement)
 CASES = {case.__name__: case for case in (*_SPEEDS, *_ANSWERS)}
 

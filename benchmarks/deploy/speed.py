@@ -8,12 +8,18 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import rcd_mm
 import rcd_runtime
 from benchmarks.comparisons import alternate
 from benchmarks.deploy import PEERS, ROOT, Rows, Setup
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, SECOND_BACKBONE
+from rcd_mm.exporting.graphs import save, traced
+from rcd_mm.features.batches import stack_pixels
+from rcd_mm.features.folding import lean_transformer
+from rcd_runtime.predict.onnx_model import open_session, run_each
 
 # Linux counts a parent's peak memory as its child's too, so a small process does the starting.
 _STOPWATCH = """
@@ -99,6 +105,35 @@ def openvino_agreement(setup: Setup) -> Rows:
     ours = [model.classes.index(each.closest) if each.known else -1 for each in model.predict(photos)]
     same = sum(left == right for left, right in zip(ours, theirs, strict=True))
     yield {"runtime": "OpenVINO, int8", "decided as in onnxruntime": f"{same} of {len(photos)}"}
+
+
+def joined(setup: Setup) -> Rows:
+    """A joined model's file against its backbones, each exported alone and given pixels that are ready for it."""
+    data, folder, file = setup.data / setup.sets[0], setup.work / "joined", setup.work / "joined.onnx"
+    if not file.exists():
+        rcd_mm.fit(
+            data, folder, split=data / "split.json", backbone=[DEFAULT_BACKBONE, SECOND_BACKBONE], overwrite=True
+        )
+        rcd_mm.export(folder, file)
+    model, exported, paths = rcd_mm.load(folder), rcd_runtime.load(file), setup.some_paths(setup.photos)
+    pixels, bare = stack_pixels(list(map(model.prepare, paths))).flip(1).float().contiguous(), []
+    for number, member in enumerate(model.classifier.backbone.members):
+        inputs = (pixels - member.mean) / member.std
+        if not (path := setup.work / f"member_{number}.onnx").exists():
+            save(traced(lean_transformer(member.backbone, inputs[:1]), inputs[:2], "inputs", ["vectors"]), path)
+        bare.append((open_session(path), list(inputs.numpy())))
+    runs = (lambda: exported.predict(paths), lambda: [run_each(*each) for each in bare])
+    ours, theirs = alternate(setup.rounds, *(partial(timeit, run, number=1) for run in runs))
+    pairs = list(zip(model.predict(paths), exported.predict(paths), strict=True))
+    yield {
+        "decided as in torch": f"{sum(left.prediction == right.prediction for left, right in pairs)} of {len(pairs)}",
+        "unknown": str(sum(not each.known for each, _ in pairs)),
+        "largest gap in a score": f"{max(abs(left.score - right.score) for left, right in pairs):.1g}",
+        "seconds a photo": f"{median(ours) / len(paths):.3f}",
+        "times the bare backbones' time": ", ".join(
+            f"{own / other:.2f}" for own, other in zip(ours, theirs, strict=True)
+        ),
+    }
 
 
 def resnet18(setup: Setup) -> Rows:

@@ -1,6 +1,6 @@
 """Fit with no options and test on the whole test sets, with clean and with untidy training photos.
 
-    python -m benchmarks.kernel.five_sets DATA [--only default outliers copies blanks second_fit] [--sets NAME ...]
+    python -m benchmarks.kernel.five_sets DATA [--only default few_photos outliers copies ...] [--sets NAME ...]
 
 DATA holds a folder for each set, with `train/`, `test/` and `split.json`.
 """
@@ -20,12 +20,14 @@ import numpy as np
 import rcd_mm
 from benchmarks.kernel.features import COPIES, SETS, augmented, blank_images, known_samples, selection_of
 from benchmarks.kernel.validation import logistic_head, neighbours_head
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE
 from rcd_mm.features.predictor import Predictor, labels_of
 from rcd_mm.fitting.assessment import Assessment
 from rcd_mm.osr.metrics import oscr
 from rcd_runtime.utils.tabular import markdown_table, write_csv
 
 OUTLIER_SHARE = 0.04
+FEW_PHOTOS, DRAWS = 3, 3
 # The strongest of those that validation.py tries.
 RIVALS = {"logistic regression": partial(logistic_head, strength=100), "5 nearest neighbours": neighbours_head}
 Row = dict[str, str]
@@ -39,13 +41,19 @@ def fit_and_test(root: Path, work: Path, data: Path | None = None, **options: ob
     return model, result.metrics
 
 
+def is_joined(model: rcd_mm.Model) -> bool:
+    return model.description.record["backbone"] != DEFAULT_BACKBONE
+
+
 def default(root: Path, work: Path, others: Sequence[Path]) -> Row:
     model, metrics = fit_and_test(root, work)
     selection, predictor = selection_of(root), Predictor(model.classifier)
     training, tested = known_samples(selection, "train"), [selection.sample(entry) for entry in selection.test()]
     labels = labels_of(tested)
     known = labels >= 0
-    row = {"OSCR": f"{metrics['oscr/all']:.3f}"}
+    row = {"backbone": model.description.record["backbone"], "OSCR": f"{metrics['oscr/all']:.3f}"}
+    small = fit_and_test(root, work, backbone=DEFAULT_BACKBONE)[1] if is_joined(model) else metrics
+    row["OSCR of the small backbone"] = f"{small['oscr/all']:.3f}"
     for name, head in RIVALS.items():
         classes, scores = head(predictor.vectors(training), labels_of(training), predictor.vectors(tested))
         row[f"OSCR of {name}"] = f"{oscr(scores[known], (classes == labels)[known], scores[~known]):.3f}"
@@ -62,6 +70,23 @@ def default(root: Path, work: Path, others: Sequence[Path]) -> Row:
     }
 
 
+def few_photos(root: Path, work: Path, others: Sequence[Path]) -> Row:
+    """The mean over some draws of a few training photos a class."""
+    rng, samples, draws = np.random.default_rng(0), known_samples(selection_of(root), "train"), []
+    labels = labels_of(samples).numpy()
+    for _ in range(DRAWS):
+        rows = [
+            row for label in np.unique(labels) for row in rng.permutation(np.flatnonzero(labels == label))[:FEW_PHOTOS]
+        ]
+        lines = ((Path(samples[row].path).absolute(), samples[row].label_name) for row in rows)
+        write_csv(work / "labels.csv", ("path", "label"), lines)
+        model, metrics = fit_and_test(root, work, work / "labels.csv")
+        small = fit_and_test(root, work, work / "labels.csv", backbone=DEFAULT_BACKBONE)[1]
+        draws.append((metrics["oscr/all"], small["oscr/all"], is_joined(model)))
+    names = "OSCR with few photos", "the same, small backbone", "share of draws that kept the pair"
+    return {name: f"{mean:.3f}" for name, mean in zip(names, np.mean(draws, axis=0), strict=True)}
+
+
 def difference_bound(stated: Assessment, tested: float, test_photos: int) -> float:
     """Half the width of the 99% interval of the difference, with one right and one wrong photo added to each share."""
     sides = ((stated.accuracy or 0, stated.effective_photos), (tested, test_photos))
@@ -70,7 +95,7 @@ def difference_bound(stated: Assessment, tested: float, test_photos: int) -> flo
 
 
 def outliers(root: Path, work: Path, others: Sequence[Path]) -> Row:
-    """Training photos of the other sets, put into random classes."""
+    """Training photos of the other sets, put into random classes. The backbone is the small one."""
     rng, own = np.random.default_rng(0), known_samples(selection := selection_of(root), "train")
     pool = [each.path for other in others for each in known_samples(selection_of(other), "train")]
     planted = rng.choice(pool, round(OUTLIER_SHARE * len(own)), replace=False).tolist()
@@ -78,10 +103,8 @@ def outliers(root: Path, work: Path, others: Sequence[Path]) -> Row:
     write_csv(work / "labels.csv", ("path", "label"), ((Path(path).absolute(), str(name)) for path, name in rows))
     runs = {"clean": {}, "4% outliers": {"data": work / "labels.csv"}}
     runs["4% outliers, `--keep-all`"] = {"data": work / "labels.csv", "keep_all": True}
-    return {
-        f"unknown rejected, {name}": f"{fit_and_test(root, work, **options)[1]['reject_rate/all']:.3f}"
-        for name, options in runs.items()
-    }
+    tested = {name: fit_and_test(root, work, backbone=DEFAULT_BACKBONE, **options)[1] for name, options in runs.items()}
+    return {f"unknown rejected, {name}": f"{metrics['reject_rate/all']:.3f}" for name, metrics in tested.items()}
 
 
 def copies(root: Path, work: Path, others: Sequence[Path]) -> Row:
@@ -118,7 +141,7 @@ def second_fit(root: Path, work: Path, others: Sequence[Path]) -> Row:
     return {"seconds of a second fit": f"{whole:.1f}", "seconds of the imports": f"{imports:.1f}"}
 
 
-MEASUREMENTS = {each.__name__: each for each in (default, outliers, copies, blanks, second_fit)}
+MEASUREMENTS = {each.__name__: each for each in (default, few_photos, outliers, copies, blanks, second_fit)}
 
 
 def measure(name: str, data: Path, sets: Sequence[str]) -> Iterator[Row]:

@@ -65,11 +65,11 @@ class Predict(nn.Module):
 
 def traced(module: nn.Module, example: Tensor, input_name: str, output_names: Sequence[str]) -> ir.Model:
     """The graph of a module that takes one tensor, with a free batch size. `example` has at least two rows."""
-    logger = logging.getLogger("torch.onnx")
     with warnings.catch_warnings(), ExitStack() as undo:
         warnings.simplefilter("ignore")
-        undo.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.ERROR)
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
         program = torch.onnx.export(
             module.eval().requires_grad_(False),
             (example,),
