@@ -85,6 +85,11 @@ def compare(
     catalogue, target = read_data(data, columns).with_copies_grouped(), usable_device(device)
     photos, audited, measured = TrainingData.checked(catalogue, split), None, {}
     training = photos.partition().training
+    if len(photos.selection().classes) == 1:
+        raise RCDError(
+            "One class cannot rank anything. Fit each candidate with the same photos of no class in --background, and "
+            "compare how many of them it rejects."
+        )
     sizes: Sequence[int | None] = image_sizes or [None]
     with preserve_global_state(target), naming_config_mistakes():
         for backbone, size, method in dict.fromkeys(product(backbones, sizes, methods)):

@@ -14,7 +14,7 @@ from rcd_mm.datasets import OpenSetFolders
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.settings import result_settings
 from rcd_mm.evaluation.predictions import Predictions
-from rcd_mm.evaluation.summary import summarise
+from rcd_mm.evaluation.summary import ONE_CLASS_NOTE, summarise
 from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.fitting.photos import KnownPhotos, among, list_with_warnings, readable
@@ -123,6 +123,8 @@ def evaluate(
     of_fit = [f"When the model was fitted: {warning}" for warning in description.warnings]
     record |= {"model": f"{source} (id {description.id})", "warnings": [*warnings, *of_fit]}
     classes, results = classifier.classes, {}
+    if len(classes) == 1:
+        log.info(ONE_CLASS_NOTE)
     for name, decision, each in zip(names, decisions, answers, strict=True):
         verdicts = verdicts_of(decision, each.scores, each.best_logits)
         predictions = predictions_of(classes, samples, each.closest, each.scores, verdicts)

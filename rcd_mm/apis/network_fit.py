@@ -13,7 +13,7 @@ from rcd_mm.apis import configs
 from rcd_mm.apis.fit_options import FINETUNED_SCORE, FitOptions
 from rcd_mm.apis.runs import choose_checkpoint, prepared
 from rcd_mm.engine.hooks.calibration import CalibrationHook
-from rcd_mm.engine.run_state import RunData, RunState, check_mixing
+from rcd_mm.engine.run_state import RunData, RunState, check_trainable
 from rcd_mm.engine.runner import open_runner
 from rcd_mm.engine.settings import inference_pipeline, model_config, origin_of
 from rcd_mm.features.predictor import Predictor
@@ -68,7 +68,7 @@ class NetworkFit:
         if dataset.holdout:
             options.targets.check(_held_out_count(data.selection(), dataset.holdout, options.seed))
         model = options.untrained_model(model_config(cfg), inference_pipeline(cfg), given.classes)
-        check_mixing(model, cfg)
+        check_trainable(model, cfg)
         if cfg.get("load_from"):
             weights, _ = read_checkpoint(Path(cfg.load_from).expanduser())
             check_weights_fit(model, weights, only_backbone=True)

@@ -135,8 +135,8 @@ def update(
             raise RCDError("None of the given photos can be used, so the model stays as it is.")
         merged = merge(predictor, held, given, removed)
         taught.refuse_to_forget({each.label_name for each in training} - set(merged.classes))
-        if len(merged.classes) < min(2, len(stored.classes)):
-            raise RCDError(f"A model needs at least two classes, and this update would leave {len(merged.classes)}.")
+        if not merged.classes:
+            raise RCDError("A model needs a class, and this update would leave none.")
         held_out = held_out_photos(predictor, val, stored.samples(stored.held_out), merged)
         old_texts = ClassTexts.of_record(description.record)
         texts = old_texts.described(descriptions, merged.classes)

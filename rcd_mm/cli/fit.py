@@ -11,6 +11,7 @@ from rcd_mm.osr.decision import tensors_of
 from rcd_mm.store.model_folder import ASSESSMENT_FILE
 from rcd_runtime.cli.common import DATA_HELP, shell_word, with_resume_flag
 from rcd_runtime.data.catalogue import TEST
+from rcd_runtime.data.names import counted
 from rcd_runtime.data.reading import read_data
 
 resuming = with_resume_flag
@@ -65,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
         print(" ".join(catalogue.understood))
     record, folder = model.description.record, shell_word(args.out)
     trained_on = len(tensors_of(model.classifier.provenance).get("training_images", ()))
-    print(f"The model is in {args.out}: {len(model.classes)} classes, trained on {trained_on:,} images.")
+    classes = counted(len(model.classes), "class", "classes")
+    print(f"The model is in {args.out}: {classes}, trained on {trained_on:,} images.")
     score = model.classifier.decision.score
     with_score = "its own score" if score.needs_head_score else f"the score {score.name}"
     print(f"{record['method']['title']} on {record['backbone']}, with {with_score}.")
@@ -80,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     common.print_decision(model)
     print(f"\nNext:\n  rcd predict {folder} PHOTO_OR_FOLDER")
     print(f"  rcd evaluate {folder} {test_data}{split}{columns if catalogue.part(TEST) else ''}")
-    if model.assessment and model.assessment.verdict in (POOR, NOT_MEASURED):
+    if len(model.classes) > 1 and model.assessment and model.assessment.verdict in (POOR, NOT_MEASURED):
         print(f"  rcd compare {shell_word(args.data)}{split}{columns}")
     else:
         print(f"  rcd export {folder} model.onnx")

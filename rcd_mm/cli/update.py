@@ -18,6 +18,7 @@ from rcd_mm.cli.common import (
 from rcd_mm.evaluation.summary import plain_table
 from rcd_mm.fitting.assessment import describe
 from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
+from rcd_runtime.data.names import counted
 
 MOST_CLASSES_SHOWN = 20
 
@@ -44,8 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     result = call(update, args, descriptions=dict(args.descriptions))
+    classes = counted(len(result.model.classes), "class", "classes")
     print(
-        f"The model is in {args.out}: {len(result.model.classes)} classes. Photos: {result.added:,} added, "
+        f"The model is in {args.out}: {classes}. Photos: {result.added:,} added, "
         f"{result.relabelled:,} relabelled, {result.unchanged:,} held already, {result.left_out:,} left out.\n"
     )
     results_console().print(_table(result))

@@ -18,6 +18,7 @@ from rcd_mm.engine.settings import inference_pipeline
 from rcd_mm.features.predictor import Predictor
 from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.models.heads.kernel import KernelHead
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.data.reading import read_data
@@ -124,8 +125,8 @@ def bound_model(runner: Runner) -> OpenSetClassifier:
     """The runner's model, with its `classes` and `pipeline` filled in."""
     model = bare_model(runner)
     if not model.classes:
-        check_mixing(model, runner.cfg)
         classes = state_of(runner).data.partition.classes
+        check_trainable(model, runner.cfg)
         if len(classes) != model.head.num_classes:
             raise RCDError(
                 f"The data has {len(classes)} known classes, but model.head.num_classes is {model.head.num_classes}."
@@ -134,6 +135,11 @@ def bound_model(runner: Runner) -> OpenSetClassifier:
     return model
 
 
-def check_mixing(model: OpenSetClassifier, cfg: Config) -> None:
+def check_trainable(model: OpenSetClassifier, cfg: Config) -> None:
+    if model.head.num_classes == 1 and not isinstance(model.head, KernelHead):
+        raise RCDError(
+            "A network learns by telling classes apart, and this data has one class. Only the kernel method learns "
+            "from that: `rcd fit` without --method and --finetune."
+        )
     if model.data_preprocessor.batch_augments and cfg.train_dataloader.dataset.get("background"):
         raise RCDError("Mixup and CutMix cannot mix background images, which have no class. Remove model.train_cfg.")

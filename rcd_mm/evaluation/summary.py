@@ -38,6 +38,7 @@ LOWER_IS_BETTER = ("fpr95", "fpr95_out", "aurc")
 POSITIVE_CLASS_NOTE = (
     "Known is the positive class, except in figures that end in -out. Lower is better for FPR@95 and AURC."
 )
+ONE_CLASS_NOTE = "The model has one class, so its ACC is always 1, and its OSCR equals its AUROC."
 FPR95_CONVENTIONS = ("known", "openood")
 TIER_FAMILIES = ("near", "far")
 """As in OpenOOD, the figures of `near` are the plain means of those of the tiers `near_...`."""

@@ -68,6 +68,7 @@ def given_photos(
     catalogue: Catalogue, classes: Sequence[str], split: str | Path | None, removed: Collection[str]
 ) -> tuple[list[Sample], list[Sample]]:
     """The photos to train on and those of `val/`, whose `label_name` is spelled as the model will spell it."""
+    catalogue.check_plain_folder(classes)
     entries = [*catalogue.part(TRAIN), *catalogue.part(VAL)]
     if not catalogue.part(TRAIN):
         raise RCDError(f"{catalogue.source} has no training photos. Give class folders, or put them under train/.")

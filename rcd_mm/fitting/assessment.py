@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import Decision
-from rcd_runtime.data.names import quoted
+from rcd_runtime.data.names import counted, quoted
 from rcd_runtime.utils.constants import UNKNOWN
 
 GOOD, FAIR, POOR, NOT_MEASURED = "good", "fair", "poor", "not measured"
@@ -19,6 +19,8 @@ POOR_ACCURACY = 0.6
 POOR_REJECTION = 0.2
 GOOD_ACCURACY = 0.9
 GOOD_REJECTION = 0.5
+ONE_CLASS_REJECTION = 0.5, 0.9
+"""The bounds of poor and good for a model of one class, which does nothing but reject."""
 WEAK_ACCURACY = 0.8
 """A good model's interval starts above this, and so does its mean accuracy over classes."""
 SELDOM_ACCEPTED = 0.8
@@ -39,7 +41,8 @@ class ClassFigures:
     name: str
     photos: int
     groups: int
-    accuracy: float
+    accuracy: float | None
+    """None for a model's only class."""
     accepted: float
     confused_with: str | None
     """The class that its photos are most often taken for."""
@@ -117,36 +120,41 @@ def assess(
     correct, accepted, given = answers.closest == labels, verdicts.accepted, verdicts.answered
 
     figures = _class_figures(classes, answers.closest, labels, groups, accepted)
-    measured, weak = {one.name for one in figures}, [one for one in figures if one.accuracy < GOOD_ACCURACY]
-    accuracy, effective_photos = _share(correct), _effective_photos(correct, groups)
-    low, high = _interval(accuracy, effective_photos)
+    measured, effective_photos = {one.name for one in figures}, _effective_photos(correct, groups)
     by_acceptance = sorted(figures, key=lambda one: (one.accepted, one.groups))
     assessment = Assessment(
         NOT_MEASURED,
         photos=len(labels),
         groups=int(groups.max()) + 1,
         effective_photos=effective_photos,
-        accuracy=accuracy,
-        accuracy_low=low,
-        accuracy_high=high,
-        mean_class_accuracy=sum(one.accuracy for one in figures) / len(figures),
         accepted=_share(accepted),
         answered=_share(given) if decision.error_cap else None,
-        wrong_among_accepted=_share(~correct[given]) if given.any() else None,
-        unknown_rejected=_rejected_share(decision, *class_left_out) if class_left_out else None,
         classes=figures,
-        weakest=[one.name for one in sorted(weak, key=lambda one: (one.accuracy, -one.photos))[:NAMED_CLASSES]],
         not_measured=[name for name in classes if name not in measured],
         seldom_accepted=[one.name for one in by_acceptance if one.accepted < SELDOM_ACCEPTED],
         acceptance_in_doubt=[one.name for one in by_acceptance if one.accepted >= SELDOM_ACCEPTED and _in_doubt(one)],
     )
+    if len(classes) > 1:  # A lone class is always the closest, and without it no model is left.
+        accuracies = {one.name: one.accuracy or 0.0 for one in figures}
+        worst = sorted(figures, key=lambda one: (one.accuracy, -one.photos))[:NAMED_CLASSES]
+        low, high = _interval(_share(correct), effective_photos)
+        assessment = replace(
+            assessment,
+            accuracy=_share(correct),
+            accuracy_low=low,
+            accuracy_high=high,
+            mean_class_accuracy=sum(accuracies.values()) / len(figures),
+            wrong_among_accepted=_share(~correct[given]) if given.any() else None,
+            unknown_rejected=_rejected_share(decision, *class_left_out) if class_left_out else None,
+            weakest=[one.name for one in worst if accuracies[one.name] < GOOD_ACCURACY],
+        )
     assessment = _with_rejection(assessment, decision)
     return replace(assessment, verdict=_verdict(assessment))
 
 
 def describe(assessment: Assessment) -> list[str]:
     """The assessment as short paragraphs for someone who is no expert."""
-    if assessment.verdict == NOT_MEASURED:
+    if not assessment.photos:
         return [
             "This model could not be measured, so do not rely on it yet. That takes at least two photos of a class "
             "that are neither near-duplicates nor of one group. Add photos and fit again."
@@ -236,7 +244,12 @@ def _class_figures(
         confused[pair // count] = classes[pair % count], confusions
     return [
         ClassFigures(
-            name, size, group_counts[label], right[label] / size, taken[label] / size, *confused.get(label, (None, 0))
+            name,
+            size,
+            group_counts[label],
+            right[label] / size if count > 1 else None,
+            taken[label] / size,
+            *confused.get(label, (None, 0)),
         )
         for label, (name, size) in enumerate(zip(classes, photos, strict=True))
         if size
@@ -248,13 +261,18 @@ def _verdict(assessment: Assessment) -> str:
         return POOR
     is_measured = assessment.unknown_photos >= LEAST_UNKNOWN_PHOTOS
     rejection = assessment.rejection if is_measured else assessment.unknown_rejected
-    is_good = (
-        (assessment.accuracy or 0) >= GOOD_ACCURACY
-        and min(assessment.accuracy_low or 0, assessment.mean_class_accuracy or 0) >= WEAK_ACCURACY
-        and (rejection or 0) >= GOOD_REJECTION
-        and not (assessment.not_measured or assessment.seldom_accepted or assessment.acceptance_in_doubt)
-    )
-    return GOOD if is_good else FAIR
+    if assessment.accuracy is not None:
+        is_good = (
+            assessment.accuracy >= GOOD_ACCURACY
+            and min(assessment.accuracy_low or 0, assessment.mean_class_accuracy or 0) >= WEAK_ACCURACY
+            and (rejection or 0) >= GOOD_REJECTION
+        )
+    elif rejection is None:
+        return NOT_MEASURED
+    else:
+        is_good = rejection >= ONE_CLASS_REJECTION[1]
+    has_doubts = assessment.not_measured or assessment.seldom_accepted or assessment.acceptance_in_doubt
+    return GOOD if is_good and not has_doubts else FAIR
 
 
 def _faults(assessment: Assessment) -> list[str]:
@@ -262,11 +280,13 @@ def _faults(assessment: Assessment) -> list[str]:
     # The mean over classes exposes a model that always names the largest class.
     accuracy = min(assessment.accuracy or 0, assessment.mean_class_accuracy or 0)
     halfway_from_guessing = (1 + 1 / _class_count(assessment)) / 2
-    faults = ["it often names the wrong class"] if accuracy < max(POOR_ACCURACY, halfway_from_guessing) else []
+    has_one_class, is_inaccurate = _class_count(assessment) == 1, accuracy < max(POOR_ACCURACY, halfway_from_guessing)
+    faults = ["it often names the wrong class"] if is_inaccurate and not has_one_class else []
     if (assessment.accepted or 0) < POOR_ACCEPTANCE:
         faults.append("it rejects most photos of your classes")
-    if assessment.unknown_photos >= LEAST_UNKNOWN_PHOTOS and (assessment.rejection or 0) < POOR_REJECTION:
-        faults.append("it rejects hardly any of your photos of no class")
+    least, share = (ONE_CLASS_REJECTION[0], "under half") if has_one_class else (POOR_REJECTION, "hardly any")
+    if assessment.unknown_photos >= LEAST_UNKNOWN_PHOTOS and (assessment.rejection or 0) < least:
+        faults.append(f"it rejects {share} of your photos of no class")
     return faults
 
 
@@ -278,10 +298,15 @@ def _headline(assessment: Assessment) -> str:
     faults = _faults(assessment)
     verdict = f"This model is {assessment.verdict}{': ' if faults else ''}{' and '.join(faults)}."
     if _class_count(assessment) == 1:
-        return f"{verdict} It has one class, so there is no accuracy to measure."
-    basis = f"{assessment.photos:,} photo{'s' if assessment.photos > 1 else ''}"
+        if assessment.verdict == NOT_MEASURED:
+            verdict = f"This model gets no verdict until {LEAST_UNKNOWN_PHOTOS} photos of no class have tested it."
+        return (
+            f"{verdict} It has one class, so there is no accuracy to measure, and its confidence is always 1 and means "
+            "nothing. Only the score tells how usual a photo is."
+        )
+    basis = counted(assessment.photos, "photo")
     if assessment.groups < assessment.photos:
-        basis += f" in {assessment.groups:,} group{'s' if assessment.groups > 1 else ''}"
+        basis += f" in {counted(assessment.groups, 'group')}"
     return (
         f"{verdict} Expect the right class for {_percent(assessment.accuracy)} of new photos like yours (95% interval "
         f"{_percent(assessment.accuracy_low)} to {_percent(assessment.accuracy_high)}, from {basis})."
@@ -290,6 +315,8 @@ def _headline(assessment: Assessment) -> str:
 
 def _errors(assessment: Assessment) -> str:
     verb, share = ("accepts", assessment.accepted) if assessment.answered is None else ("answers", assessment.answered)
+    if _class_count(assessment) == 1:
+        return f"It accepts {_percent(share)} of the photos of its class."
     text = f"It {verb} {_percent(share)} of the photos of your classes"
     if assessment.wrong_among_accepted:
         text += f", and about {_percent(assessment.wrong_among_accepted)} of those answers will be wrong"
@@ -299,6 +326,11 @@ def _errors(assessment: Assessment) -> str:
 
 
 def _rejection(assessment: Assessment) -> str:
+    if assessment.rejection is None and _class_count(assessment) == 1:
+        return (
+            "Only photos of bad parts, or of whatever else it should reject, can measure how many of those it rejects. "
+            "Leaving its only class out estimates nothing."
+        )
     if assessment.rejection is None:
         return "How many unknown photos it rejects was not measured: `rcd calibrate --background` does so on new ones."
     expected = f"{_percent(assessment.rejection_low)} to {_percent(assessment.rejection_high)}"
@@ -321,7 +353,7 @@ def _acceptance(one: ClassFigures) -> str:
 
 
 def _mistakes(one: ClassFigures) -> str:
-    right = round(one.accuracy * one.photos)
+    right = round((one.accuracy or 0) * one.photos)
     return f"{one.name!r} ({right} of {one.photos} right, {one.confusions} taken for {one.confused_with!r})"
 
 
@@ -337,7 +369,8 @@ def _advice(assessment: Assessment, weakest: list[ClassFigures]) -> str:
     if assessment.rejection is not None and assessment.rejection < GOOD_REJECTION:
         more = "give up known photos to reject more with `--reject`"
         steps.append(more if assessment.unknown_photos else "give photos of what to reject with `--background`")
-    steps.append("look for a better backbone with `rcd compare DATA`")
+    if _class_count(assessment) > 1:
+        steps.append("look for a better backbone with `rcd compare DATA`")
     if assessment.answered is None and (assessment.wrong_among_accepted or 0) > OFTEN_WRONG:
         steps.append("hold back unsure answers with `--max-error`")
     return f"To improve it: {'; '.join(steps)}."

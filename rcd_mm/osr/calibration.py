@@ -59,6 +59,11 @@ def decide(
     if labelled is None or decision.confidence is None:
         raise RCDError("This model kept no labels, so a cap on errors needs DATA: photos of its classes.")
     answers, _, groups = labelled
+    if answers.best_logits.shape[1] == 1:
+        raise RCDError(
+            "A cap on errors concerns wrong classes, and this model has only one. To let fewer bad photos through, use "
+            "--reject or a lower --accept."
+        )
     verdicts = decision.apply(answers.scores, answers.best_logits)
     is_exact = exact and not (chose_model or decision.confidence.from_evidence)
     confidences = np.asarray(verdicts.confidences)

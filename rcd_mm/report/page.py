@@ -16,9 +16,9 @@ from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.evaluation.summary import tier_title, verdict_counts
 from rcd_mm.osr.thresholds import accept_range
 from rcd_mm.report import plots, sheets
-from rcd_mm.report.ranking import RANKED_BY, Row, counted, find_grids, protocol, rank_runs
+from rcd_mm.report.ranking import RANKED_BY, Row, find_grids, protocol, rank_runs
 from rcd_mm.store.results import Example, Run
-from rcd_runtime.data.names import portable
+from rcd_runtime.data.names import counted, portable
 from rcd_runtime.images.decoding import load_image
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError

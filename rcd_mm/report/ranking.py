@@ -11,6 +11,7 @@ from rcd_mm.evaluation.summary import Contributions, significance
 from rcd_mm.osr.intervals import Comparison, Interval, Spread, holm, over_seeds, paired_delong, spread
 from rcd_mm.report.published import SCORE_OPTION, SPEED, comparable_figures
 from rcd_mm.store.results import Run
+from rcd_runtime.data.names import counted
 
 RANKED_BY = "oscr/all"
 WORSE_ON_ONE_SEED = "worse on one seed"
@@ -131,10 +132,6 @@ def protocol(run: Run) -> dict[str, str]:
 
 def option_name(key: str) -> str:
     return key.removeprefix("model.")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def _rank(runs: Sequence[Run]) -> Ranking:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rcd_mm.evaluation.predictions import MERGED_TIER
-from rcd_mm.evaluation.summary import TITLES, interval_text, p_value_text, tier_families, tier_title
+from rcd_mm.evaluation.summary import ONE_CLASS_NOTE, TITLES, interval_text, p_value_text, tier_families, tier_title
 from rcd_mm.report.published import CREDIT, SPEED
-from rcd_mm.report.ranking import RANKED_BY, WORSE_ON_ONE_SEED, Ranking, Row, counted, option_name, split_of
+from rcd_mm.report.ranking import RANKED_BY, WORSE_ON_ONE_SEED, Ranking, Row, option_name, split_of
 from rcd_mm.store.results import Run
+from rcd_runtime.data.names import counted
 from rcd_runtime.utils.constants import ALL_TIERS
 
 EXTRA_DATA_HEADING = "With extra training data"
@@ -139,7 +140,8 @@ def tuning_text(row: Row) -> str:
 
 def fairness_notes(rows: Sequence[Row]) -> list[str]:
     """What a reader must know before comparing these rows of one test set."""
-    found, titles = [], Counter(row.title for row in rows)
+    found = [ONE_CLASS_NOTE] if any(len(row.runs[0].classes) == 1 for row in rows) else []
+    titles = Counter(row.title for row in rows)
     if varied := sorted(title for title, count in titles.items() if count > 1):
         found.append(
             f"Several settings of {', '.join(varied)} are compared on the test images. Picking the best of them "

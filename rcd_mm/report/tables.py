@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, overview
-from rcd_mm.report.ranking import Ranking, Row, counted, rank_runs, split_of
+from rcd_mm.report.ranking import Ranking, Row, rank_runs, split_of
 from rcd_mm.report.sheets import (
     HOW_TO_READ,
     SEPARATE_TEST_SETS,
@@ -22,6 +22,7 @@ from rcd_mm.report.sheets import (
 )
 from rcd_mm.store.ownership import claim
 from rcd_mm.store.results import LEFT_OUT_FILE, Run
+from rcd_runtime.data.names import counted
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import write_json, write_text
 from rcd_runtime.utils.tabular import markdown_table, write_csv

@@ -8,7 +8,7 @@ from rich.text import Text
 from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_console
 from rcd_runtime.data.catalogue import PARTS
 from rcd_runtime.data.check import CheckReport, check_data
-from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN_NAME
+from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN_NAME
 from rcd_runtime.utils.files import encodable
 from rcd_runtime.utils.levels import highest_level
 
@@ -47,6 +47,8 @@ def _what_fit_does(report: CheckReport) -> str:
         return f"`rcd fit` {split}"
     total = training + held_out
     default = f"`rcd fit` learns from {total:,} images, enough for --accept {highest_level(total):g} at the most."
+    if list(report.tiers.values()).count(KNOWN_TIER) == 1:
+        return default
     return f"{default} With --method rcd it {split if held_out else 'can hold out none for a threshold.'}"
 
 

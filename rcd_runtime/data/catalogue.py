@@ -52,6 +52,8 @@ class Catalogue:
         columns: The `--columns` with which it was read.
         in_class_order: Order the entries as class folders of the same images would be, so that both train one model.
         tallies: What became of the files, rows and annotations. `account_for` adds one.
+        is_plain_folder: Whether the images lie directly in `source`, whose name was taken for their class.
+        may_hide_classes: Whether its only class folder holds folders that may be the real classes.
     """
 
     source: str
@@ -64,6 +66,8 @@ class Catalogue:
     columns: str | None = None
     in_class_order: bool = False
     tallies: list[Tally] = field(default_factory=list, repr=False)
+    is_plain_folder: bool = False
+    may_hide_classes: bool = False
 
     def __post_init__(self) -> None:
         def as_in_class_folders(entry: Entry) -> tuple[str, str]:
@@ -107,6 +111,14 @@ class Catalogue:
         self.tallies.append(tally)
         self.understood += tally.summary()
         self.notes += tally.warnings()
+
+    def check_plain_folder(self, classes: Iterable[str]) -> None:
+        """Refuse a plain folder whose name is none of a model's classes, since it may as well hold unsorted photos."""
+        if self.is_plain_folder and not match_names(self.class_names(), classes):
+            raise RCDError(
+                f"{self.source} has images outside class folders, and the model has no class of its name. Put them in "
+                f"a folder in it that is named after their class, or {UNKNOWN_NAME} if they have none."
+            )
 
     def image(self, entry: Entry) -> ImageSource:
         if entry.id in self.images:

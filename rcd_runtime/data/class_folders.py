@@ -1,4 +1,4 @@
-"""Reading a folder of class folders, or `train/`, `val/` and `test/` of them."""
+"""Reading a folder of class folders, or `train/`, `val/` and `test/` of them, or a plain folder of one class."""
 
 import os
 from collections import Counter, defaultdict
@@ -23,6 +23,7 @@ from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
 LAYOUT = "Expected one folder of images a class, either directly or under train/, val/ and test/"
+_LABEL_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".xml", ".xlsx", ".xls", ".ods", ".mat", ".parquet")
 
 
 def list_data_folder(root: Path) -> Listing:
@@ -54,17 +55,23 @@ def read_class_folders(root: Path, listing: Listing | None = None) -> Catalogue:
             placed.append((image, *place))
     labels = _label_folders(root, {folder for _, _, folder, _ in placed})
     causes = _without_a_class([(image, folder) for image, _, folder, _ in placed])
-    causes |= dict.fromkeys(outside, "images that lie outside the class folders")
     # Files beside the class folders, such as a licence or a split file, were never meant as images.
     strays = [path for path in listing.other_files if (place := locate(path)) and place[1] != path]
     causes |= dict.fromkeys(strays, "files that are not images in a supported format")
     placed = [place for place in placed if place[0] not in causes]
+    has_classes = part_by_folder or any(labels[folder] != UNKNOWN_NAME for _, _, folder, _ in placed)
+    if own_class := _class_of_plain_folder(root, listing) if outside and not has_classes else None:
+        placed += [(image, TRAIN, "", image) for image in outside]
+        labels[""] = own_class
+    else:
+        causes |= dict.fromkeys(outside, "images that lie outside the class folders")
     tally = tally_files(root, listing, {image for image, *_ in placed}, causes)
     if not placed:
         found = f"images outside class folders, such as {outside[0]!r}" if outside else "no labelled images"
         expected = f"{LAYOUT}, or a label file such as a CSV with the columns path and label."
         lie_deeper = any(image.count("/") > 1 and not part_of_path(image) for image in listing.images)
         advice = ["If the classes lie in a folder below, give that as DATA."] if lie_deeper else []
+        advice += ["If they all show one class, put them in a folder that is named after it."] if outside else []
         raise RCDError(" ".join([f"{root} has {found}.", *tally.warnings(), expected, *advice]))
 
     ids = portable_ids([f"{part}/{inner}" if part_by_folder else inner for _, part, _, inner in placed])
@@ -74,13 +81,29 @@ def read_class_folders(root: Path, listing: Listing | None = None) -> Catalogue:
     ]
     empty = [path for path in listing.folders if (place := locate(path)) and place[1] == path and path not in labels]
     notes = [f"Skipped class folders that hold no images ({len(empty)}): {quoted(empty)}."] if empty else []
-    notes += _doubts(root, [(image, folder) for image, _, folder, _ in placed], labels)
+    in_folders = [(image, folder) for image, _, folder, _ in placed if folder]
+    notes += _doubts(root, in_folders, labels)
     parts = [f"{part} from {folder!r}" for part in PARTS for folder in part_by_folder if part_by_folder[folder] == part]
     how = "parts from the folders within each class" if parts_within else ", ".join(parts) or "no parts"
-    understood = [f"Read {root} as class folders, with {how}."]
+    layout = f"photos of one class, {own_class!r}" if own_class else f"class folders, with {how}"
+    understood = [f"Read {root} as {layout}."]
     catalogue = Catalogue(str(root), entries, bool(part_by_folder) or parts_within, notes, understood=understood)
+    catalogue.is_plain_folder = bool(own_class)
+    if not catalogue.has_parts and len({entry.label for entry in entries}) == 1 and catalogue.class_names():
+        deeper = [image.rpartition("/")[0] for image, _ in in_folders if image.count("/") > 1]
+        catalogue.may_hide_classes = len(set(deeper)) > 1 and 2 * len(deeper) > len(entries)
     catalogue.account_for(tally)
     return catalogue
+
+
+def _class_of_plain_folder(root: Path, listing: Listing) -> str | None:
+    """The folder's name, unless that or a file in it suggests that its images are of several classes."""
+    name, stems = os.path.basename(os.path.abspath(root)), {Path(image).stem for image in listing.images}
+    has_labels = any(
+        file.suffix.lower() in _LABEL_SUFFIXES or file.stem in stems for file in map(Path, listing.other_files)
+    )
+    is_no_class = part_named(name) or means_not_labelled(name) or is_never_a_class(name)
+    return None if has_labels or is_no_class or class_name(name) in ("", UNKNOWN_NAME) else class_name(name)
 
 
 def tally_files(root: Path, listing: Listing, used: Collection[str], causes: Mapping[str, str]) -> Tally:

@@ -82,6 +82,10 @@ def quoted(names: Iterable[str], limit: int = 5) -> str:
     return first_few(list(map(repr, names)), limit)
 
 
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
 def first_few(texts: Sequence[str], limit: int = 5) -> str:
     return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
 

@@ -46,6 +46,8 @@ class Selection:
             self.classes = [str(name) for name in classes]
             if len(set(self.classes)) < len(self.classes):
                 raise RCDError(f"classes names {max(self.classes, key=self.classes.count)!r} twice. Keep one.")
+            if self.classes:
+                catalogue.check_plain_folder(self.classes)
             in_data = match_names(self.classes, present)
             self._labels = {in_data[name]: label for label, name in enumerate(self.classes) if name in in_data}
             absent = [name for name in self.classes if name not in in_data]
@@ -86,8 +88,12 @@ class Selection:
 
     def train_and_holdout(self, share: float, seed: int) -> tuple[list[Entry], list[Entry]]:
         source = self.catalogue.source
-        if len(self.classes) < 2:
-            raise RCDError(f"Training needs at least two known classes; {source} gives only {quoted(self.classes)}.")
+        if self.catalogue.may_hide_classes and not self.split:
+            folder = os.path.join(source, self.classes[0])
+            raise RCDError(
+                f"Cannot tell whether {folder} is one class or holds the classes. If the folders in it are the "
+                f"classes, give it as DATA. If it is one class, move it into a folder {os.path.join(source, TRAIN)}."
+            )
         if missing := self.classes_missing_from(TRAIN):
             raise RCDError(f"{source} has no usable training image of {quoted(missing)}. Add some, or drop the class.")
         train = self.known(TRAIN)

@@ -208,7 +208,7 @@ def test_a_refused_update_changes_nothing(old_model, colours, tmp_path):
     assert "already holds a model" in refusal("update", own, colours / "new", "--out", own)
     assert "nothing to change" in refusal("update", own, *in_place)
     assert "Did you mean 'green'?" in refusal("update", own, "--remove", "grean", *in_place)
-    assert "two classes" in refusal("update", own, "--remove", "red", "--remove", "blue", *in_place)
+    assert "leave none" in refusal("update", own, *(f"--remove={name}" for name in OLD), *in_place)
     assert "None of the given photos" in refusal("update", own, tmp_path / "broken", *in_place)
     assert model_bytes(own) == before
 

@@ -153,9 +153,9 @@ def test_spelling_may_differ_between_parts_but_folders_are_never_merged(tmp_path
     ("folders", "options", "message"),
     [
         ([], {}, "no folder or file.*one folder of images a class"),
-        (["."], {}, "outside class folders"),
+        (["."], {"part": "test", "classes": ["cat"]}, "outside class folders"),
         (["train", "test"], {}, "outside class folders"),
-        (["cat", "unknown"], {}, "at least two known classes"),
+        (["pets/cat", "pets/dog"], {}, "pets is one class or holds the classes"),
         (["train/a", "train/b"], {"part": "test"}, "no test images"),
         (["train/a", "train/b"], {"part": "all"}, "no val/"),
         (["train/a", "val/a", "valid/a"], {}, "several folders for the val part"),

@@ -34,6 +34,8 @@ LEAST_GROUPS = 5
 """A class with fewer has no clear outliers: too little says what belongs to it."""
 MOST_CLEAR_SHARE = 1 / 3
 """If more of a class seem clear outliers, the class is diverse instead."""
+ONE_CLASS_SCALE = 2.0
+"""Times a lone class's median distance, this stands for that between classes. With 1, up to 8% of it seem outliers."""
 DUPLICATE_DISTANCE = 0.1
 """As a share of the median distance to typical photos."""
 RIDGE = 3.0
@@ -159,10 +161,10 @@ def _finite_median(values: Tensor, default: float = 0.0) -> float:
 
 
 def _between_classes(unit: Tensor, labels: Tensor) -> float:
-    """The median distance of photos of different classes, or of any two photos if a sample has only one class."""
+    """The median distance of photos of different classes, or a guess at it if a sample has only one class."""
     rows = torch.randperm(len(unit), generator=torch.Generator().manual_seed(0))[:_SAMPLED_PHOTOS]
     distances, differ = 1 - unit[rows] @ unit[rows].T, labels[rows, None] != labels[rows]
-    return _finite_median(distances[differ] if differ.any() else distances)
+    return _finite_median(distances[differ] if differ.any() else ONE_CLASS_SCALE * distances)
 
 
 def _outlier_scores(near: _Neighbours, usual: float, between_classes: float) -> Tensor:

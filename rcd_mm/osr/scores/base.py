@@ -61,6 +61,8 @@ class Score(nn.Module):
     needs_training_images: ClassVar[bool] = False
     needs_last_layer: ClassVar[bool] = False
     needs_head_score: ClassVar[bool] = False
+    compares_classes: ClassVar[bool] = False
+    """Whether it says nothing of a model with one class."""
     uses_background: ClassVar[bool] = False
     """Whether `estimate` learns from `FitData.outlier_features`."""
     perturbs_input: ClassVar[bool] = False
@@ -130,6 +132,8 @@ class Score(nn.Module):
             data = replace(data, labels=data.labels.to(device, torch.long))
             if self.needs_training_images:
                 self._check_training_images(data)
+            if self.compares_classes and len(data.class_names) == 1:
+                raise RCDError(f"The score {self.name!r} compares classes and needs two or more. Choose another score.")
             if self.needs_last_layer:
                 data = replace(data, last_layer=self._verified_last_layer(data))
             self.restore(self.estimate(data))

@@ -12,7 +12,7 @@ from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KERNEL_STATE, KernelSolution, ke
 from rcd_mm.osr.options import NonNegative, Positive, Share
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import AGREES_WITH_PYTORCH_OOD, FitData, Score, register_score, rows_per_chunk
-from rcd_mm.osr.scores.logits import require_two_classes, softmax
+from rcd_mm.osr.scores.logits import softmax
 from rcd_mm.osr.scores.statistics import (
     FLOOR,
     above_rounding,
@@ -81,12 +81,12 @@ class PredictiveRegret(Score):
     summary = "Minus the regret of the last layer, had it also been fitted to this image (pNML)"
     source = "Bibas et al., NeurIPS 2021, arXiv 2110.09246"
     fidelity = AGREES_WITH_PYTORCH_OOD
+    compares_classes = True
     needs_training_images = True
     needs_last_layer = True
     state_names = ("weight", "bias", "whitening")
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
-        require_two_classes(self, data.outputs.logits)
         features = data.outputs.features
         moment = len(features) * second_moment(features, lambda rows: unit_rows(features[rows].double()))
         variances, directions = torch.linalg.eigh(moment)
@@ -169,6 +169,7 @@ class RelativeMahalanobis(Mahalanobis):
 
     summary = "The Mahalanobis score, relative to one Gaussian fitted to all classes"
     source = "Ren et al., 2021, arXiv 2106.09022"
+    compares_classes = True
     state_names = (*Mahalanobis.state_names, "overall_whitening")
 
     def compute(self, outputs: Outputs) -> Tensor:

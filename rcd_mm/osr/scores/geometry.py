@@ -7,7 +7,7 @@ from rcd_mm.osr.kernel import unit_rows
 from rcd_mm.osr.options import NonNegative, OptionalCount
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import AGREES_WITH_OPENOOD, AGREES_WITH_PYTORCH_OOD, FitData, Score, register_score
-from rcd_mm.osr.scores.logits import energy, require_two_classes
+from rcd_mm.osr.scores.logits import energy
 from rcd_mm.osr.scores.statistics import (
     FLOOR,
     above_rounding,
@@ -139,12 +139,12 @@ class DecisionBoundaryDistance(Score):
     summary = "The mean distance to the decision boundaries, relative to that from the mean feature"
     source = "Liu and Qin, ICML 2024, arXiv 2312.11536"
     fidelity = AGREES_WITH_PYTORCH_OOD
+    compares_classes = True
     needs_training_images = True
     needs_last_layer = True
     state_names = ("mean", "gap_weights")
 
     def estimate(self, data: FitData) -> dict[str, Tensor]:
-        require_two_classes(self, data.outputs.logits)
         weight = data.linear.weight
         inverse_distances = (1 / torch.cdist(weight, weight).clamp(min=FLOOR)).fill_diagonal_(0)
         return {"mean": mean_row(data.outputs.features), "gap_weights": inverse_distances / (len(weight) - 1)}

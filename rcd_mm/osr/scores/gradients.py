@@ -26,6 +26,7 @@ class GradNorm(Score):
     summary = "The size of the last layer's gradient towards a uniform prediction"
     source = "Huang et al., NeurIPS 2021, arXiv 2110.00218"
     fidelity = AGREES_WITH_PYTORCH_OOD
+    compares_classes = True
 
     def compute(self, outputs: Outputs) -> Tensor:
         p = softmax(outputs.logits)
@@ -39,6 +40,7 @@ class GradientUncertainty(Score):
     summary = "The squared size of the last layer's gradient towards a label that names every class"
     source = "Lee and AlRegib, ICIP 2020, arXiv 2008.08030"
     fidelity = f"{AGREES_WITH_PYTORCH_OOD}, for the last layer alone"
+    compares_classes = True
 
     def compute(self, outputs: Outputs) -> Tensor:
         p, features = softmax(outputs.logits), outputs.features.double()

@@ -39,11 +39,6 @@ def softmax(logits: Tensor) -> Tensor:
     return odds.div_(odds.sum(1, keepdim=True))
 
 
-def require_two_classes(score: Score, logits: Tensor) -> None:
-    if logits.shape[1] < 2:
-        raise RCDError(f"The score {score.name!r} compares classes and needs two or more. Choose another score.")
-
-
 class LogitScore(Score):
     """A score that never reads the features."""
 
@@ -74,6 +69,7 @@ class MaxSoftmax(LogitScore):
     summary = "The largest softmax probability"
     source = "Hendrycks and Gimpel, ICLR 2017, arXiv 1610.02136"
     fidelity = AGREES_WITH_PYTORCH_OOD
+    compares_classes = True
 
     temperature: Positive = 1.0
 
@@ -88,6 +84,7 @@ class NegativeEntropy(LogitScore):
     summary = "Minus the entropy of the softmax"
     source = "Common practice"
     fidelity = AGREES_WITH_PYTORCH_OOD
+    compares_classes = True
 
     def compute(self, outputs: Outputs) -> Tensor:
         gaps = below_top(outputs.logits)[1].clamp_(min=-1000)  # A logit of -inf must add 0, not 0 * inf.
@@ -121,9 +118,7 @@ class LogitMargin(LogitScore):
     summary = "The lead of the largest logit over the next"
     source = "Common practice"
     fidelity = "the usual definition"
-
-    def check(self, outputs: Outputs) -> None:
-        require_two_classes(self, outputs.logits)
+    compares_classes = True
 
     def compute(self, outputs: Outputs) -> Tensor:
         best = outputs.logits.topk(2).values.double()
@@ -142,6 +137,7 @@ class GeneralizedEntropy(LogitScore):
     summary = "Minus a generalised entropy that magnifies small probabilities"
     source = "Liu et al., CVPR 2023"
     fidelity = AGREES_WITH_PYTORCH_OOD
+    compares_classes = True
 
     gamma: Positive = 0.1
     top_classes: Count = 100
@@ -179,6 +175,7 @@ class KLMatching(LogitScore):
     summary = "Minus the KL divergence from the softmax to the nearest class's typical softmax"
     source = "Hendrycks et al., ICML 2022, arXiv 1911.11132"
     fidelity = AGREES_WITH_PYTORCH_OOD
+    compares_classes = True
     needs_training_images = True
     state_names = ("log_templates",)
 

@@ -14,7 +14,6 @@ from torch.optim.swa_utils import update_bn
 from rcd_mm.osr.options import Count
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores.base import FitData, Score, register_score
-from rcd_mm.osr.scores.logits import require_two_classes
 from rcd_mm.osr.scores.statistics import FLOOR, chunks, class_means, class_sizes, mean_row, twice_the_products
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import noted
@@ -126,10 +125,10 @@ class GaussianMixtureVAE(TrainedScore):
     summary = "How much nearer one class centre is than the rest, in a Gaussian-mixture autoencoder's code"
     source = "Cao et al., AAAI 2021"
     fidelity = "reconstructed, an approximation"
+    compares_classes = True
     state_names = ("mean", "inverse_deviation", "hidden_weight", "hidden_bias", "code_weight", "centres")
 
     def learn(self, data: FitData) -> dict[str, Tensor]:
-        require_two_classes(self, data.outputs.logits)
         classes = len(class_sizes(self.name, data))
         features = data.outputs.features.detach()
         state = _standardisation(features)

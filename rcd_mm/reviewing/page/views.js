@@ -40,7 +40,7 @@ function describeAnswer(photo) {
   const choices = photo.best.map(className);
   if (answer === UNKNOWN) return { title: "Unknown", note: `near ${isolated(choices[0])}`, tone: "unknown", answer: NEGATIVE, choices };
   if (answer === UNSURE) return { title: "Unsure", note: `perhaps ${isolated(choices[0])}`, tone: "unsure", answer: choices[0], choices };
-  const note = photo.confidence === null ? `score ${photo.score.toFixed(2)}` : `${percent(photo.confidence)} sure`;
+  const note = photo.confidence === null || choices.length === 1 ? `score ${photo.score.toFixed(2)}` : `${percent(photo.confidence)} sure`;
   return { title: choices[0], note, tone: "known", answer: choices[0], choices };
 }
 
