@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rcd_mm.apis.configs import load_method
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FitOptions
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, SECOND_BACKBONE, FitOptions
 from rcd_mm.apis.kernel_fit import kernel_model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
@@ -29,7 +29,7 @@ from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
 DEFAULT_METHODS = (DEFAULT_METHOD, "rcd")
-DEFAULT_BACKBONES = (DEFAULT_BACKBONE, "google/siglip-base-patch16-224")
+DEFAULT_BACKBONES = (DEFAULT_BACKBONE, SECOND_BACKBONE, f"{DEFAULT_BACKBONE}+{SECOND_BACKBONE}")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ def compare(
         data: Photos in any form that `fit` takes.
         split: A split file or a published split's name, which says which classes are known.
         methods: The names of methods.
-        backbones: Models of timm or transformers. The first finds the near-duplicates and the outliers for all.
+        backbones: Models of timm or transformers, or "A+B" for two that the kernel method joins. The first finds the
+            near-duplicates and the outliers for all.
         image_sizes: In pixels. By default each backbone has the size that `fit` would give it.
         weights: A file with the weights of a single backbone, or "none" for random ones.
         device: Such as "cpu" or "cuda:1". By default it is a GPU, if there is one.
@@ -94,7 +95,9 @@ def compare(
     with preserve_global_state(target), naming_config_mistakes():
         for backbone, size, method in dict.fromkeys(product(backbones, sizes, methods)):
             try:
-                options = FitOptions(method, backbone, weights, image_size=size)
+                options = FitOptions(method, _members(backbone), weights, image_size=size)
+                if options.trains_network and len(options.backbone) > 1 and DEFAULT_METHOD in methods:
+                    continue
                 side = options.chosen_backbone.image_size
                 log.info(f"Trying {method} on {backbone} at {side} pixels.")
                 if audited is None:
@@ -116,6 +119,10 @@ def compare(
         raise RCDError("No candidate could be tried. The warnings above say why.")
     shared_flags = {"--split": split, "--weights": weights, "--columns": catalogue.columns}
     return _ranked(measured, data if isinstance(data, str | Path) else catalogue.source, shared_flags)
+
+
+def _members(backbone: str) -> list[str]:
+    return [backbone] if Path(backbone).expanduser().is_dir() else str(backbone).split("+")
 
 
 def _kernel_answers(
@@ -154,8 +161,8 @@ def _ranked(
     candidates = []
     for key in order:
         method, backbone, size = key
-        flags = {"--method": method, "--backbone": backbone, "--image-size": size, **shared_flags}
-        words = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
+        words, flags = ["--method", method, "--backbone", *_members(backbone)], {"--image-size": size, **shared_flags}
+        words += [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
         candidates.append(
             Candidate(
                 method,
