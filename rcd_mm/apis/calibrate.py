@@ -14,7 +14,8 @@ from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.features.table import FeatureTable, encoded
 from rcd_mm.fitting.calibration import calibrate_scores, fit_scores, held_out_scores, with_unknowns
-from rcd_mm.fitting.photos import KnownPhotos, among, given_negatives, list_with_warnings
+from rcd_mm.fitting.kept_sample import list_for_calibration
+from rcd_mm.fitting.photos import KnownPhotos, among, given_negatives
 from rcd_mm.fitting.saving import save_assessed
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.calibration import retarget
@@ -76,6 +77,7 @@ def calibrate(
         model: The folder that `fit` or `train` wrote.
         data: Photos of the model's classes that it was not trained on: all of the data, or its `val/`. Without them,
             the scores that set the present threshold serve again, as they do for each class that has no photo here.
+            Of the folder of `serve --keep`, the sample counts, once a review has decided on all of it.
         accept: The share of known photos to accept. By default it is the model's, as far as the photos allow.
         score: Another score. One that is fitted needs the model's training photos in `data`.
         out: The folder to write. By default the model is replaced.
@@ -113,8 +115,10 @@ def calibrate(
             if data is None and (score is not None or present.threshold is None):
                 need = "Another score needs a new threshold" if score else f"The model in {model} has no threshold yet"
                 raise RCDError(f"{need}, so name DATA: photos of the model's classes that it was not trained on.")
-            photos = None if data is None else KnownPhotos(classifier, list_with_warnings(data, columns))
-            if photos:
+            photos = None
+            if data is not None:
+                listed = list_for_calibration(data, columns, source, description.id, classifier.provenance)
+                photos = KnownPhotos(classifier, listed)
                 photos.warn_of_other_classes()
             predictor, (learnt, unknowns) = (
                 Predictor(classifier),

@@ -13,7 +13,10 @@ from rcd_runtime.prediction import score_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model(parser)
-    data = "new photos in any form that fit takes: all, or its val/ (default: the scores that the model has stored)"
+    data = (
+        "new photos in any form that fit takes: all, or its val/; or the folder of `serve --keep`, once its sample is "
+        "reviewed (default: the scores that the model has stored)"
+    )
     add("data", nargs="?", metavar="DATA", help=data)
     add_columns(parser)
     add_accept(parser, "the model's")

@@ -20,12 +20,13 @@ from rcd_mm.inspection.explanation import score_percentile, verdict_in_words
 from rcd_mm.inspection.inspector import Embedded, ModelInspector
 from rcd_mm.osr.calibration import decisions_by_level
 from rcd_mm.osr.decision import Decision
-from rcd_mm.reviewing.photos import ReviewPhotos, as_jpeg
+from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_mm.store.model_folder import AUDIT_FILE
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.data.keys import file_key, key_in
 from rcd_runtime.data.names import portable
 from rcd_runtime.images.batches import BATCH_SIZE
+from rcd_runtime.images.files import as_jpeg
 from rcd_runtime.prediction import VERDICTS
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError, cause_of

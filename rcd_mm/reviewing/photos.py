@@ -1,6 +1,5 @@
 """The photos that a review was given. The page knows each by a number, so it can ask for no other file."""
 
-import io
 import os
 import threading
 from collections import defaultdict
@@ -8,20 +7,17 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from PIL import Image
-
 from rcd_mm.inspection.inspector import Photos, find_photos
 from rcd_mm.reviewing.decisions import Identity, locator
 from rcd_runtime.data.keys import file_key
 from rcd_runtime.data.names import portable
 from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.images.decoding import load_image
+from rcd_runtime.images.files import as_jpeg
 from rcd_runtime.utils.errors import RCDError
 
 _THUMBNAIL_SHORT_SIDE, _THUMBNAIL_SIDE = 256, 384
-_LARGE_SIDE = 1800
 _KEPT_THUMBNAILS = 4096
-_JPEG_QUALITY = 85
 
 
 class ReviewPhotos:
@@ -103,13 +99,7 @@ class ReviewPhotos:
         raise RCDError(f"This photo is no longer at {portable(self.paths[photo])}.")
 
     def large(self, photo: int) -> bytes:
-        return as_jpeg(load_image(self.file_of(photo), **self._rule), _LARGE_SIDE)
+        return as_jpeg(load_image(self.file_of(photo), **self._rule))
 
     def _thumbnail(self, photo: int) -> bytes:
         return as_jpeg(load_image(self.file_of(photo), _THUMBNAIL_SHORT_SIDE, **self._rule), _THUMBNAIL_SIDE)
-
-
-def as_jpeg(image: Image.Image, longest_side: int = _LARGE_SIDE) -> bytes:
-    image.thumbnail((longest_side, longest_side))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
-    return buffer.getvalue()

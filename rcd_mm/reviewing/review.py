@@ -16,6 +16,7 @@ from rcd_mm.reviewing.decisions import DecisionsFile, Identity
 from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_mm.reviewing.session import ReviewSession
 from rcd_mm.store.model_files import writing_model
+from rcd_runtime.data.kept import default_decisions_file
 from rcd_runtime.data.keys import file_key, key_text
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
@@ -134,7 +135,7 @@ def review(
         target = None if out is None else _checked_target(out, source, overwrite)
         listed = ReviewPhotos(photos, model.classifier.pipeline)
         catalogue = None if train is None else read_data(train, columns)
-        file = DecisionsFile(Path(decisions or f"{source}-decisions.csv").expanduser())
+        file = DecisionsFile(Path(decisions or default_decisions_file(source)).expanduser())
         session = ReviewSession(model, listed, catalogue, file, target, overwrite)
         on_failure.callback(session.close)
         started = Review(session, listener)

@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "answers",
         nargs="+",
         metavar="FILE",
-        help="CSV or JSON files from `predict`, the oldest first; rows that another model gave are left out",
+        help="CSV or JSON files from `predict`, or the folder of `serve --keep`, the oldest first; rows that another "
+        "model gave are left out",
     )
     parser.add_argument("--tolerance", type=float, default=TOLERANCE, metavar="SHARE", help=TOLERANCE_HELP)
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object, and not in sentences")
@@ -26,20 +27,15 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(asdict(drift), indent=1))
     else:
         print_wrapped(*_paragraphs(drift))
-    return 1 if drift.recent or drift.overall else 0
+    return 1 if drift.is_flagged else 0
 
 
 def _paragraphs(drift: Drift) -> list[str]:
-    if drift.recent:
-        found = [f"Drift, first flagged at photo {drift.first_flagged:,} of {drift.photos:,}. {drift.sentence()}"]
-    elif drift.overall:
-        found = [f"Drift in the photos as a whole, though not in the latest ones. {drift.sentence(overall=True)}"]
-    else:
-        found = [f"No drift is flagged. {drift.sentence(overall=True)}"]
+    found = [drift.summary()]
     if drift.first_flagged and not drift.overall:
         passed = "" if drift.recent else f"A stretch that ended near photo {drift.first_flagged:,} was flagged. "
         found.append(f"{passed}Photos that are sorted by class, or come in bursts, can be flagged for that alone.")
-    if drift.recent or drift.overall:
+    if drift.is_flagged:
         found.append(
             f"{CAUSES} Look at the rejected photos. If they are of known classes, run `rcd calibrate` on such."
         )

@@ -1,4 +1,4 @@
-"""Answer over HTTP, with a page on which to drop a photo."""
+"""Answer over HTTP, with a page that shows the service and takes photos."""
 
 import argparse
 import logging
@@ -6,7 +6,17 @@ from contextlib import suppress
 
 from rcd_runtime.cli.common import TOLERANCE_HELP, add_running_model
 from rcd_runtime.predict.drift import TOLERANCE
-from rcd_runtime.server import HOST, MAX_BODY_MB, MAX_MEGAPIXELS, MAX_QUEUE, PORT, TOKEN_VARIABLE, serve
+from rcd_runtime.server import (
+    HOST,
+    KEEP_MB,
+    KEEP_SAMPLE,
+    MAX_BODY_MB,
+    MAX_MEGAPIXELS,
+    MAX_QUEUE,
+    PORT,
+    TOKEN_VARIABLE,
+    serve,
+)
 from rcd_runtime.utils.progress import log
 
 _DEFAULT = "(default: %(default)s)"
@@ -34,6 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, type=kind, default=default, metavar="N", help=f"{limit} {_DEFAULT}")
     add("--drift-tolerance", type=float, default=TOLERANCE, metavar="SHARE", help=TOLERANCE_HELP)
+    add(
+        "--keep",
+        metavar="DIR",
+        help="log every answer in this folder, and keep the rejected and unsure photos and a sample of all, for "
+        "`review`, `monitor` and `calibrate` (default: keep nothing)",
+    )
+    cap = "the most that --keep may hold, in megabytes; the oldest files are deleted first"
+    add("--keep-mb", type=float, default=KEEP_MB, metavar="N", help=f"{cap} {_DEFAULT}")
+    share = "the share of all photos that --keep keeps whatever their verdict, for `calibrate`"
+    add("--keep-sample", type=float, default=KEEP_SAMPLE, metavar="SHARE", help=f"{share} {_DEFAULT}")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
 from rcd_runtime.data.class_folders import LAYOUT, list_data_folder, read_class_folders, tally_files
+from rcd_runtime.data.kept import kept_folder_at
 from rcd_runtime.data.labels.assembly import Located, assemble, locate, refuse_idle_columns
 from rcd_runtime.data.labels.columns import Columns, columns_text, parse_columns, wants_class_folders
 from rcd_runtime.data.labels.formats import read_labels
@@ -57,6 +58,11 @@ def read_data(data: Data, columns: Columns = None, at_hand: Container[int] = ())
             raise RCDError("`columns` is for a label file, and this data is listed already.")
         return data
     data = Path(data).expanduser()
+    if kept_folder_at(data):
+        raise RCDError(
+            f"{data} holds photos that `rcd serve` kept, which have no labels. Label them with `rcd review`, and give "
+            "its file of decisions as DATA."
+        )
     if data.is_dir():
         catalogue = (
             read_class_folders(data) if wants_class_folders(columns) else _read_folder(data, parse_columns(columns))

@@ -1,4 +1,4 @@
-"""Opening, identifying and hashing image files, and mending a JPEG file that lacks its end marker."""
+"""Opening, identifying and hashing image files, mending a JPEG that lacks its end marker, and making one to show."""
 
 import hashlib
 import io
@@ -36,6 +36,7 @@ A_VIDEO = "a video, and videos are not read; save its frames as images"
 # MP4 and QuickTime, AVI, and Matroska or WebM.
 _VIDEO_START = re.compile(rb"(?s).{4}ftyp(iso|mp4|avc|qt|M4V|3g)|RIFF.{4}AVI |\x1a\x45\xdf\xa3")
 _SECONDS_TO_SETTLE = 3
+_JPEG_QUALITY = 85
 
 register_heif_opener()
 Image.preinit()
@@ -155,6 +156,13 @@ def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def as_jpeg(image: Image.Image, longest_side: int = 1800) -> bytes:
+    """An RGB image for a page. The image itself is shrunk."""
+    image.thumbnail((longest_side, longest_side))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
+    return buffer.getvalue()
 
 
 def with_end_marker(content: bytes) -> bytes | None:

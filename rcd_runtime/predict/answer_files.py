@@ -3,12 +3,14 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from rcd_runtime.data import kept
 from rcd_runtime.data.keys import KEY_COLUMN, key_in, key_text
 from rcd_runtime.data.names import quoted
 from rcd_runtime.prediction import COLUMNS, VERDICTS, Prediction, score_text
@@ -105,14 +107,14 @@ def read_answers(file: Path, style: str, model_id: str) -> list[Prediction]:
     return [_prediction(place, cells) for place, cells in _with_numbers(rows, _NUMBERS)]
 
 
-def read_scores(file: Path, model_id: str, threshold: float | None) -> list[float]:
-    """The scores that one model gave. Those of another are on another scale, so they are left out with a warning."""
-    if file.suffix.lower() == ".json":
-        rows = _json_rows(file)
-    else:
-        rows = [
-            (f"{file}, line {row.line}", row.cells) for row in read_table(file, ["score"], ["threshold", "model_id"])
-        ]
+def read_scores(source: Path, model_id: str, threshold: float | None) -> list[float]:
+    """The scores that one model gave. Those of another are on another scale, so they are left out with a warning.
+
+    Args:
+        source: A file of answers, or a folder of `rcd serve --keep`, whose log is a series of such files.
+        model_id: The model's id.
+        threshold: Its threshold, by which rows that name no model are told from another's.
+    """
 
     def model_of(cells: dict[str, Any]) -> str:
         if cells.get("model_id") or cells["threshold"] is None or threshold is None:
@@ -120,13 +122,38 @@ def read_scores(file: Path, model_id: str, threshold: float | None) -> list[floa
         is_same = math.isclose(cells["threshold"], threshold, rel_tol=0.01)  # A spreadsheet may round what it saves.
         return "" if is_same else f"one with the threshold {cells['threshold']:g}"
 
-    rows = _with_numbers(rows, ("score", "threshold"))
-    scores = [(cells["score"], model_of(cells)) for _, cells in rows if cells["score"] is not None]
-    if others := [name for _, name in scores if name not in ("", model_id)]:
-        log.warning(f"Left out {len(others):,} rows of {file}, which another model gave: {quoted(sorted({*others}))}.")
-    if unnamed := sum(not name for _, name in scores):
-        log.warning(f"{unnamed:,} rows of {file} have no model_id. They are taken to be this model's.")
-    return [score for score, name in scores if name in ("", model_id)]
+    scores, counts = [], Counter[str]()
+    for rows in _logged_rows(source) if source.is_dir() else [_scored_rows(source)]:
+        named = [(cells["score"], model_of(cells)) for _, cells in rows if cells["score"] is not None]
+        scores += [score for score, name in named if name in ("", model_id)]
+        counts.update(name for _, name in named)
+    if others := sorted(counts.keys() - {"", model_id}):
+        left_out = counts.total() - len(scores)
+        log.warning(f"Left out {left_out:,} rows of {source}, which another model gave: {quoted(others)}.")
+    if counts[""]:
+        log.warning(f"{counts['']:,} rows of {source} have no model_id. They are taken to be this model's.")
+    return scores
+
+
+def _scored_rows(file: Path) -> list[_Row]:
+    if file.suffix.lower() == ".json":
+        rows = _json_rows(file)
+    else:
+        rows = [
+            (f"{file}, line {row.line}", row.cells) for row in read_table(file, ["score"], ["threshold", "model_id"])
+        ]
+    return _with_numbers(rows, ("score", "threshold"))
+
+
+def _logged_rows(folder: Path) -> Iterator[list[_Row]]:
+    if not (parts := kept.kept_files(folder, kept.ANSWERS)):
+        raise RCDError(f"{folder} holds no log of answers. Give the folder of `rcd serve --keep`, or files of answers.")
+    for part in parts:
+        try:
+            yield _scored_rows(part.path)
+        except RCDError:
+            if part.path.exists():  # A server that runs deletes the oldest.
+                raise
 
 
 def _json_rows(file: Path) -> list[_Row]:

@@ -66,6 +66,18 @@ class Drift:
     recent_share: float
     overall_share: float
 
+    @property
+    def is_flagged(self) -> bool:
+        return self.recent or self.overall
+
+    def summary(self) -> str:
+        """Whether there is drift, and the shares that show it."""
+        if self.recent:
+            return f"Drift, first flagged at photo {self.first_flagged:,} of {self.photos:,}. {self.sentence()}"
+        if self.overall:
+            return f"Drift in the photos as a whole, though not in the latest ones. {self.sentence(overall=True)}"
+        return f"No drift is flagged. {self.sentence(overall=True)}" if self.photos else "No photo has been scored yet."
+
     def sentence(self, overall: bool = False) -> str:
         """The shares below the cut, of the last photos or of all."""
         share = self.overall_share if overall else self.recent_share
@@ -172,7 +184,7 @@ def monitor(
 
     Args:
         model: A loaded model, a model folder or an ONNX file. Rows that another model gave are left out.
-        answers: One or more CSV or JSON files from `rcd predict`, the oldest first.
+        answers: One or more CSV or JSON files from `rcd predict` or folders of `rcd serve --keep`, the oldest first.
         tolerance: By how much the share of low scores may grow before it counts as drift, from 0 to below 0.5.
 
     Returns:

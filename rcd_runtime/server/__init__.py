@@ -17,6 +17,8 @@ MAX_QUEUE = 256
 MAX_BODY_MB = 32
 MAX_MEGAPIXELS = 60
 """Under the budget for decoding, so that small photos decode beside the largest."""
+KEEP_MB = 2000
+KEEP_SAMPLE = 0.05
 BODIES_HELD = 16
 """The bytes of all requests together may be this many times the limit for one."""
 
@@ -36,11 +38,16 @@ class Settings:
     max_body_mb: float = MAX_BODY_MB
     max_megapixels: float = MAX_MEGAPIXELS
     drift_tolerance: float = TOLERANCE
+    keep: Path | None = None
+    keep_mb: float = KEEP_MB
+    keep_sample: float = KEEP_SAMPLE
     idle_seconds: float = 10
     """How long a client may take over its headers, or pause in its body."""
     body_seconds: float = 60
     reload_seconds: float = 0.5
     """How often the model's files are looked at."""
+    keep_seconds: float = 0.5
+    """How often the answers and photos that wait are written."""
 
     def __post_init__(self) -> None:
         limits.BATCH.check(self.batch_size)
@@ -50,6 +57,13 @@ class Settings:
             if not 0 < cap < math.inf:
                 raise RCDError(f"{flag} must be above 0; got {cap}.")
             limits.SERVER_CAP.check(cap, flag)
+        if not 1 <= self.keep_mb < math.inf:
+            raise RCDError(f"--keep-mb must be at least 1; got {self.keep_mb:g}.")
+        limits.SERVER_CAP.check(self.keep_mb, "--keep-mb")
+        if not 0 <= self.keep_sample <= 1:
+            raise RCDError(f"--keep-sample is a share from 0 to 1, such as 0.05; got {self.keep_sample:g}.")
+        if self.keep is None and (self.keep_mb, self.keep_sample) != (KEEP_MB, KEEP_SAMPLE):
+            raise RCDError("--keep-mb and --keep-sample need --keep DIR. Without it, nothing is kept.")
         if self.token and not all("!" <= char <= "~" for char in self.token):
             raise RCDError("The token must be ASCII letters, digits and punctuation, with no spaces.")
         if not self.token and not is_loopback(self.host):
@@ -76,6 +90,9 @@ def serve(
     max_body_mb: float = MAX_BODY_MB,
     max_megapixels: float = MAX_MEGAPIXELS,
     drift_tolerance: float = TOLERANCE,
+    keep: str | Path | None = None,
+    keep_mb: float = KEEP_MB,
+    keep_sample: float = KEEP_SAMPLE,
 ) -> None:
     """Serve a model folder or an ONNX file until SIGTERM or Ctrl-C, and finish the requests that have begun.
 
@@ -91,8 +108,13 @@ def serve(
         max_body_mb: The largest request, in megabytes. A larger one gets status 413.
         max_megapixels: The largest image. A larger one is refused without being decoded.
         drift_tolerance: By how much the share of low scores may grow before it counts as drift.
+        keep: A folder for a log of every answer, the rejected and unsure photos, and a sample of all photos. `review`,
+            `monitor` and `calibrate` read it. By default nothing is kept.
+        keep_mb: The most that this folder may hold, in megabytes. The oldest files are deleted first.
+        keep_sample: The share of all photos that are kept whatever their verdict, for `calibrate`.
     """
     model, token = Path(model).expanduser(), token or os.environ.get(TOKEN_VARIABLE) or None
+    keep = None if keep is None else Path(keep).expanduser()
     settings = Settings(**locals())  # Each argument is a field of it.
     require_server_packages()
     from rcd_runtime.server.app import Server

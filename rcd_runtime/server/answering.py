@@ -1,44 +1,54 @@
 """The model in service: reloading it when its files change, and answering uploads with it in batches."""
 
 import asyncio
+import collections
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import partial
+from itertools import groupby, product
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from fastapi import HTTPException
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rcd_runtime.images.decoding import header_of
-from rcd_runtime.images.files import file_version
+from rcd_runtime.images.files import as_jpeg, file_version
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.predict.drift import CAUSES, Drift, DriftMonitor, NoReferenceError
 from rcd_runtime.predict.loading import FOLDER_FILES, is_onnx, load
 from rcd_runtime.prediction import VERDICTS, Prediction
 from rcd_runtime.server import Settings
+from rcd_runtime.server.keeping import Keeper
 from rcd_runtime.server.uploads import Upload, busy
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.utils.progress import log
 from rcd_runtime.utils.threads import decoding_pool, queued_batches
 
+Decoded = TypeVar("Decoded")
+
+_PREVIEW_SIDE = 512
 # An image with more pixels or bytes than this decodes in a thread of its own, where it holds up no small one.
 _LARGE_PIXELS, _LARGE_BYTES = 16_000_000, 8_000_000
 
 
 @dataclass(eq=False)
 class Served:
-    """A model with the drift of its own answers. A request keeps the one that it began with."""
+    """A model with the drift and the counts of its own answers. A request keeps the one that it began with."""
 
     model: BaseModel
     monitor: DriftMonitor | None
     drift: Drift | None
+    why_no_drift: str = ""
+    counts: collections.Counter[tuple[str | None, str]] = field(default_factory=collections.Counter)
+    """By the closest class and the verdict."""
 
 
 class ModelWatcher:
@@ -68,7 +78,7 @@ class ModelWatcher:
             log.warning(f"Still serving the model {self.current.model.id}. {self.failure}")
             return
         if served.model.id == self.current.model.id:
-            served.monitor, served.drift = self.current.monitor, self.current.drift
+            served.monitor, served.drift, served.counts = self.current.monitor, self.current.drift, self.current.counts
         self.current, self.failure = served, None
         log.info(f"Now serving the model {served.model.id}.")
 
@@ -81,8 +91,8 @@ class ModelWatcher:
         try:
             monitor = model.drift_monitor(settings.drift_tolerance)
         except NoReferenceError as error:
-            log.warning(f"Drift is not watched. {error}")
-            return Served(model, None, None)
+            log.warning(cause := f"Drift is not watched. {error}")
+            return Served(model, None, None, cause)
         return Served(model, monitor, monitor.report())
 
 
@@ -98,8 +108,8 @@ def _file_versions(model: Path) -> list[tuple[int, ...]]:
 class Metrics(Collector):
     """The server's figures, for Prometheus."""
 
-    def __init__(self, watcher: ModelWatcher) -> None:
-        self._watcher = watcher
+    def __init__(self, watcher: ModelWatcher, keeper: Keeper | None) -> None:
+        self._watcher, self._keeper = watcher, keeper
         self.registry = registry = CollectorRegistry()
         self.requests = Counter("rcd_requests", "Requests to /predict.", ["status"], registry=registry)
         self.seconds = Histogram("rcd_request_seconds", "Time to answer /predict with 200.", registry=registry)
@@ -114,17 +124,27 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        """The figures that belong to the model in service."""
+        """The figures that belong to the model in service, and to the kept folder."""
         served = self._watcher.current
         info = GaugeMetricFamily("rcd_model_info", "The model in service.", labels=["id"])
         info.add_metric([served.model.id], 1)
         yield info
+        by_class = CounterMetricFamily(
+            "rcd_class_predictions", "Images answered, by their closest class.", labels=["model", "class", "verdict"]
+        )
+        for name, verdict in product(served.model.classes, VERDICTS):
+            by_class.add_metric([served.model.id, name, verdict], served.counts[name, verdict])
+        yield by_class
         is_stale = self._watcher.failure is not None
         yield GaugeMetricFamily("rcd_model_stale", "1 while replaced files do not load.", is_stale)
         if drift := served.drift:
             yield GaugeMetricFamily("rcd_drift", "1 while recent scores are low. New classes do it too.", drift.recent)
             yield GaugeMetricFamily("rcd_drift_strength", "Drift is flagged from 1.", drift.strength)
             yield GaugeMetricFamily("rcd_drift_photos", "Scores that the test of drift has seen.", drift.photos)
+        if self._keeper:
+            kept = self._keeper.status()
+            yield GaugeMetricFamily("rcd_kept_bytes", "What the folder of --keep holds.", kept.bytes)
+            yield CounterMetricFamily("rcd_kept_lost", "Photos and rows that could not be written.", kept.lost)
 
 
 class _TooLargeError(RCDError):
@@ -142,8 +162,8 @@ class _Job:
 class Answerer:
     """It is called from the event loop, and does all its work in other threads."""
 
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings, self._metrics = settings, metrics
+    def __init__(self, settings: Settings, metrics: Metrics, keeper: Keeper | None) -> None:
+        self._settings, self._metrics, self._keeper = settings, metrics, keeper
         self._admitted = 0
         metrics.queued.set_function(lambda: self._admitted)
         self._small, self._large = decoding_pool(), ThreadPoolExecutor(1)
@@ -161,14 +181,19 @@ class Answerer:
         if self._admitted + images > self._settings.max_queue:
             raise busy(f"The queue is full: {self._admitted} images wait, and it holds {self._settings.max_queue}.")
 
+    @contextmanager
+    def _admitting(self, images: int) -> Iterator[None]:
+        self.require_room(images)
+        self._admitted += images
+        try:
+            yield
+        finally:
+            self._admitted -= images
+
     async def answer(self, served: Served, uploads: Sequence[Upload]) -> list[Prediction]:
         """One prediction an upload, in order. If none can be read, the request is refused with the first cause."""
-        self.require_room(len(uploads))
-        self._admitted += len(uploads)
-        try:
+        with self._admitting(len(uploads)):
             outcomes = await asyncio.gather(*(self._answer_one(served, upload) for upload in uploads))
-        finally:
-            self._admitted -= len(uploads)
         predictions = [
             Prediction(upload.name, error=str(outcome), model_id=served.model.id)
             if isinstance(outcome, RCDError)
@@ -177,13 +202,31 @@ class Answerer:
         ]
         for prediction in predictions:
             self._metrics.predictions.labels(prediction.verdict).inc()
-        if all(prediction.error for prediction in predictions):
-            raise HTTPException(413 if isinstance(outcomes[0], _TooLargeError) else 422, predictions[0].error)
+        if self._keeper:
+            self._keeper.add(uploads, predictions)
+        if isinstance(outcomes[0], RCDError) and all(prediction.error for prediction in predictions):
+            raise _refusal(outcomes[0])
         return predictions
 
+    async def preview(self, served: Served, upload: Upload) -> bytes:
+        """A small JPEG of an image that a browser cannot show. It is neither answered, counted nor kept."""
+        with self._admitting(1):
+            picture = await self._decoded(partial(_preview, served.model), upload, in_full=True)
+        if isinstance(picture, RCDError):
+            raise _refusal(picture)
+        return picture
+
     async def _answer_one(self, served: Served, upload: Upload) -> Prediction | RCDError:
+        if isinstance(pixels := await self._decoded(served.model.pixels, upload), RCDError):
+            return pixels
+        self._waiting.put(job := _Job(served, pixels, upload.name))
+        return await asyncio.wrap_future(job.answer)
+
+    async def _decoded(
+        self, decode: Callable[[bytes], Decoded], upload: Upload, in_full: bool = False
+    ) -> Decoded | RCDError:
         in_thread = asyncio.get_running_loop().run_in_executor
-        pool = self._large if len(upload.contents) > _LARGE_BYTES else self._small
+        pool = self._large if in_full or len(upload.contents) > _LARGE_BYTES else self._small
         try:
             width, height = (await in_thread(pool, header_of, upload.contents)).size
             if width * height > self._settings.max_megapixels * 10**6:
@@ -192,12 +235,10 @@ class Answerer:
                     f"{self._settings.max_megapixels:g} megapixels; scale it down."
                 )
             pool = self._large if width * height > _LARGE_PIXELS else pool
-            job = _Job(served, await in_thread(pool, served.model.pixels, upload.contents), upload.name)
+            return await in_thread(pool, decode, upload.contents)
         except RCDError as fault:
             # A new error, since the traceback would keep the upload in memory until the next collection.
             return type(fault)(str(fault).replace("the given image", upload.name or "the image", 1))
-        self._waiting.put(job)
-        return await asyncio.wrap_future(job.answer)
 
     def _run_batches(self) -> None:
         """A lone image runs at once, and those that come meanwhile make the next batch."""
@@ -219,8 +260,17 @@ class Answerer:
                 )
             return
         self._metrics.batch_sizes.observe(len(jobs))
+        served.counts.update((each.closest, each.verdict) for each in predictions)
         for job, prediction in zip(jobs, predictions, strict=True):
             job.answer.set_result(prediction)
+
+
+def _refusal(fault: RCDError) -> HTTPException:
+    return HTTPException(413 if isinstance(fault, _TooLargeError) else 422, str(fault))
+
+
+def _preview(model: BaseModel, contents: bytes) -> bytes:
+    return as_jpeg(model.open(contents), _PREVIEW_SIDE)
 
 
 def _note_drift(served: Served, predictions: list[Prediction]) -> None:

@@ -2,9 +2,12 @@
 
 import asyncio
 import hmac
+import re
 import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,15 +19,17 @@ from prometheus_client import generate_latest
 from pydantic import BaseModel
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from rcd_runtime.predict.drift import Drift
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.server import TOKEN_VARIABLE, Settings
 from rcd_runtime.server.answering import Answerer, Metrics, ModelWatcher
+from rcd_runtime.server.describing import ModelInfo, describe
+from rcd_runtime.server.keeping import CappedFolder, Keeper
 from rcd_runtime.server.listening import address_of, is_local_request, listen
 from rcd_runtime.server.uploads import UploadReader
 from rcd_runtime.utils.progress import log
 from rcd_runtime.version import __version__
 
+_PAGES = Path(__file__).with_name("page")
 _PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src blob: data:; "
     "connect-src 'self'; frame-ancestors 'none'"
@@ -61,17 +66,18 @@ class Health(BaseModel):
     status: str
 
 
-class ModelInfo(BaseModel):
-    id: str
-    classes: list[str]
-    threshold: float | None
-    drift: Drift | None
-    reload_error: str | None
-
-
-def _create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, metrics: Metrics) -> FastAPI:
-    app = FastAPI(title="rcd", summary='A classifier that can answer "unknown".', version=__version__, redoc_url=None)
-    reader, page = UploadReader(settings), Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+def _create_app(
+    settings: Settings, watcher: ModelWatcher, answerer: Answerer, metrics: Metrics, keeper: Keeper | None
+) -> FastAPI:
+    app = FastAPI(
+        title="rcd",
+        summary='A classifier that can answer "unknown".',
+        version=__version__,
+        servers=[{"url": "."}],  # Beside the schema, under whatever path a proxy has put it.
+        docs_url=None,
+        redoc_url=None,
+    )
+    reader, pages = UploadReader(settings), {name: _page(name) for name in ("service.html", "api.html")}
     guard, refusals = [_guard(settings.token)], _described(_REFUSED_CLIENTS)
 
     @app.post(
@@ -99,15 +105,8 @@ def _create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, m
 
     @app.get("/model", dependencies=guard, responses=refusals)
     async def model() -> ModelInfo:
-        """The model in service, and the drift of its answers."""
-        served = watcher.current
-        return ModelInfo(
-            id=served.model.id,
-            classes=served.model.classes,
-            threshold=served.model.threshold_value,
-            drift=served.drift,
-            reload_error=watcher.failure,
-        )
+        """The model in service, the counts and the drift of its answers, and what is kept."""
+        return describe(settings, watcher, keeper)
 
     @app.get("/metrics", response_class=Response, dependencies=guard, responses={200: _TEXT, **refusals})
     async def prometheus_metrics() -> Response:
@@ -119,11 +118,26 @@ def _create_app(settings: Settings, watcher: ModelWatcher, answerer: Answerer, m
         """Answers once a model is loaded. It needs no token."""
         return Health(status="ok")
 
+    @app.post("/preview", dependencies=guard, include_in_schema=False)
+    async def preview(request: Request) -> Response:
+        async with reader.uploads(request) as uploads:
+            return Response(await answerer.preview(watcher.current, uploads[0]), media_type="image/jpeg")
+
     @app.get("/", include_in_schema=False)
-    async def drop_page() -> HTMLResponse:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+    async def service_page() -> HTMLResponse:
+        return HTMLResponse(pages["service.html"], headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.get("/docs", include_in_schema=False)
+    async def api_page() -> HTMLResponse:
+        return HTMLResponse(pages["api.html"], headers={"Content-Security-Policy": _PAGE_POLICY})
 
     return app
+
+
+def _page(name: str) -> str:
+    """A page with its styles and scripts inside, so that it loads under any path, with or without a final slash."""
+    text = (_PAGES / name).read_text(encoding="utf-8")
+    return re.sub(r"/\* include (\S+) \*/", lambda found: _page(found[1]), text)
 
 
 def _described(refusals: dict[int, str]) -> dict[int | str, dict[str, Any]]:
@@ -155,12 +169,16 @@ class Server:
         with ExitStack() as opened:
             self._listener = opened.enter_context(listen(settings.host, settings.port))
             self.address = address_of(self._listener)
-            self.watcher = ModelWatcher(settings)
-            metrics = Metrics(self.watcher)
-            answerer = Answerer(settings, metrics)
+            self.watcher, self.keeper = ModelWatcher(settings), None
+            if settings.keep is not None:
+                folder = opened.enter_context(closing(CappedFolder(settings.keep, round(settings.keep_mb * 10**6))))
+                self.keeper = Keeper(folder, settings.keep_sample)
+                opened.enter_context(_in_a_thread(partial(self.keeper.keep, seconds=settings.keep_seconds)))
+            metrics = Metrics(self.watcher, self.keeper)
+            answerer = Answerer(settings, metrics, self.keeper)
             opened.callback(answerer.close)
             config = uvicorn.Config(
-                _create_app(settings, self.watcher, answerer, metrics),
+                _create_app(settings, self.watcher, answerer, metrics, self.keeper),
                 http=_protocol_with_timeout(settings.idle_seconds),
                 ws="none",
                 lifespan="off",
@@ -172,17 +190,25 @@ class Server:
 
     def run(self) -> None:
         """Answer until `stop`, or in the main thread until a signal, and finish the requests that have begun."""
-        stopped = threading.Event()
-        watching = threading.Thread(target=self.watcher.watch, args=(stopped,), daemon=True)
-        with self._opened:
-            watching.start()
-            self._opened.callback(watching.join)
-            self._opened.callback(stopped.set)
+        with self._opened, _in_a_thread(self.watcher.watch):
             log.info(f"Serving the model {self.watcher.current.model.id} at {self.address}")
             self._uvicorn.run(sockets=[self._listener])
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
+
+
+@contextmanager
+def _in_a_thread(work: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run `work` beside the block. It gets an event that asks it to stop, and is then waited for."""
+    stopped = threading.Event()
+    thread = threading.Thread(target=work, args=(stopped,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
 
 
 def _protocol_with_timeout(seconds: float) -> type[asyncio.Protocol]:

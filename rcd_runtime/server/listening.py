@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from rcd_runtime.utils.errors import RCDError
 
-SERVE_PACKAGES = ("fastapi", "prometheus-client", "python-multipart", "uvicorn")
+SERVE_PACKAGES = ("fastapi", "filelock", "prometheus-client", "python-multipart", "uvicorn")
 _BACKLOG = 2048
 
 

@@ -20,7 +20,7 @@ _CLOSE = {"Connection": "close"}
 
 class Upload(NamedTuple):
     name: str | None
-    """The file name that the client gave. It is only ever sent back."""
+    """The file name that the client gave. It is only ever sent back or logged, and names no file here."""
     contents: bytes
 
 

@@ -95,6 +95,17 @@ def write_bytes(path: str | Path, contents: bytes) -> None:
         partial.write_bytes(contents)
 
 
+def write_unsynced(path: Path, contents: bytes) -> None:
+    """For many new files in a locked folder. A kill or a full disk breaks none, but a power cut may."""
+    partial = path.with_name(f".new{PARTIAL_SUFFIX}")
+    try:
+        partial.write_bytes(contents)
+        partial.replace(path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
+
+
 def write_text(path: str | Path, text: str) -> None:
     write_bytes(path, text.encode())
 

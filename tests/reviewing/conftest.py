@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import rcd_mm
-from benchmarks.review_browser import CHROMIUM, chromium
 from tests.apis.commands import TINY, rcd
+from tests.browsers import browser, firefox, visit  # noqa: F401
 from tests.reviewing.scene import ARABIC, KNOWN, MARKUP, MISLABELLED, NEW, NEW_PHOTOS, ODD_FILE, finish_reading
 from tests.tiny import photo, without_near_duplicates, write_class
 
@@ -46,28 +46,3 @@ def start(scene, model, tmp_path):
             return review, client
 
         yield start
-
-
-@pytest.fixture(scope="package")
-def browser():
-    if not CHROMIUM:
-        pytest.skip("needs chromium or google-chrome on the PATH")
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens an address in a new tab. A script's error fails the test, and so does a request to any other address."""
-    context, faults = browser.new_context(viewport={"width": 1400, "height": 900}), []
-
-    def visit(url):
-        page, own = context.new_page(), url.partition("#")[0]
-        page.on("pageerror", faults.append)
-        page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
-        page.goto(url)
-        return page
-
-    yield visit
-    context.close()
-    assert not faults

@@ -20,15 +20,12 @@ from tests.reviewing.scene import (
     NEW_PHOTOS,
     ODD_FILE,
     QUOTES,
-    SECONDS_UNTIL_HUNG,
     contents,
     inbox_of,
     saved,
     until,
 )
 from tests.tiny import photo, without_near_duplicates, write_class
-
-expect.set_options(timeout=1000 * SECONDS_UNTIL_HUNG)
 
 
 @pytest.fixture(scope="module")

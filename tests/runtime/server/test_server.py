@@ -9,64 +9,26 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import rcd_mm
 from rcd_runtime import RCDError
-from rcd_runtime.server import Settings, answering
-from rcd_runtime.server.app import Server
+from rcd_runtime.server import Settings
 from tests.apis.commands import rcd, refusal
 from tests.apis.conftest import fitted  # noqa: F401
-from tests.runtime.brightness import Brightness, png
+from tests.reviewing.scene import until
+from tests.runtime.brightness import png
+from tests.runtime.server.serving import figures, files, running
 from tests.test_docs import ROOT
-
-
-@contextmanager
-def running(model, **options):
-    server = Server(Settings(Path(model), port=0, **options))
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    try:
-        with httpx.Client(base_url=server.address, trust_env=False, timeout=20) as client:
-            client.server = server
-            yield client
-    finally:
-        server.stop()
-        thread.join()
-
-
-@pytest.fixture
-def model(monkeypatch):
-    model = Brightness()
-    monkeypatch.setattr(answering, "load", lambda *_: model)
-    return model
 
 
 def hold(model):
     model.sizes.clear(), model.running.clear(), model.may_run.clear()
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def figures(client):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    return {" ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples}
-
-
-def files(*contents):
-    return [("files", (f"{number}.png", each)) for number, each in enumerate(contents)]
 
 
 def begin(port, length, sent=b""):
@@ -108,6 +70,8 @@ def test_waiting_requests_share_a_batch_and_a_full_queue_is_refused_at_once(mode
         assert max(model.sizes) == 5
         counted = figures(client)
     assert (counted["rcd_requests_total 200"], counted["rcd_requests_total 503"]) == (9, 1)
+    by_class = {name: count for name, count in counted.items() if name.startswith("rcd_class_predictions_total")}
+    assert (len(by_class), sum(by_class.values()), by_class["rcd_class_predictions_total red first known"]) == (9, 9, 9)
     assert (counted["rcd_predictions_total known"], counted["rcd_queued_images"]) == (9, 0)
 
 
@@ -208,7 +172,7 @@ def test_a_replaced_model_takes_over_with_no_request_lost_and_a_damaged_one_does
 
 def test_a_token_guards_all_but_health_and_the_pages(model):
     with running("m", token="secret") as client:
-        for method, route in (("POST", "/predict"), ("GET", "/model"), ("GET", "/metrics")):
+        for method, route in (("POST", "/predict"), ("POST", "/preview"), ("GET", "/model"), ("GET", "/metrics")):
             tokens = ({}, {"Authorization": "Bearer wrong"}, {"Authorization": b"Bearer \xe9"})
             assert {client.request(method, route, headers=each, content=png()).status_code for each in tokens} == {401}
             assert client.request(method, route, headers={"Authorization": "Bearer secret"}, content=png()).is_success
@@ -228,6 +192,9 @@ def test_mistakes_are_named_before_anything_listens(model, monkeypatch):
         with pytest.raises(RCDError, match="needs a token"):
             Settings(Path("m"), host=host)
     assert "--max-queue must be above 0" in refusal("serve", "m", "--max-queue", 0)
+    assert "need --keep DIR" in refusal("serve", "m", "--keep-mb", 5)
+    assert "at least 1" in refusal("serve", "m", "--keep", "k", "--keep-mb", 0)
+    assert "share from 0 to 1" in refusal("serve", "m", "--keep", "k", "--keep-sample", 5)
     assert "0 to 65535" in refusal("serve", "m", "--port", 70000)
     with running("m") as client:
         assert "already in use" in refusal("serve", "m", "--port", client.base_url.port)

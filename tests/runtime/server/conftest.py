@@ -1,0 +1,12 @@
+import pytest
+
+from rcd_runtime.server import answering
+from tests.browsers import browser, firefox, visit  # noqa: F401
+from tests.runtime.brightness import Brightness
+
+
+@pytest.fixture
+def model(monkeypatch):
+    model = Brightness()
+    monkeypatch.setattr(answering, "load", lambda *_: model)
+    return model
