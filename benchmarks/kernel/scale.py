@@ -18,7 +18,7 @@ from torch.nn.functional import normalize
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.kernel import KernelSolution, kernel_outputs
 
-CASES = ("2000x50", "4000x50", "4001x50", "10000x100", "20000x100", "100000x100", "20000x5000x1024")
+CASES = ("2000x50", "4777x50", "4778x50", "10000x100", "20000x100", "100000x100", "20000x5000x1024")
 FRESH_PHOTOS = 2000
 
 

@@ -70,7 +70,7 @@ class KernelSettings:
         variance_weight: The weight of the variance in the score.
         balance: The exponent of the gains that lift rare classes. benchmarks/kernel/rare.py compares values.
         name_weight: The weight of the class names, if they have text vectors. None lets the photos choose it.
-        most_exact_photos: Up to this many rows, the regression is exact.
+        most_exact_photos: Up to this many rows, the regression is exact if its state fits. Centres save no time there.
         centres: How many Nystrom centres stand in for more rows.
         least_centres_per_class: With fewer centres a class, the logits come from class means.
     """
@@ -80,7 +80,7 @@ class KernelSettings:
     variance_weight: float = 0.5
     balance: float = 0.5
     name_weight: float | None = None
-    most_exact_photos: int = 4000
+    most_exact_photos: int = 5000
     centres: int = 2048
     least_centres_per_class: int = 4
 
