@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 
 from rcd_mm.inspection.inspector import ModelInspector, Neighbour
-from rcd_mm.inspection.regions import Regions
+from rcd_mm.inspection.regions import Regions, colour_key
 from rcd_mm.osr.decision import Decision
 from rcd_runtime.prediction import Prediction
 from rcd_runtime.utils.outputs import OutputKind, writing_output
@@ -34,13 +34,13 @@ class Explanation:
     inspector: ModelInspector = field(repr=False)
 
     def picture(self) -> Image.Image:
-        """What the model saw, the regions that counted, and those nearest training photos whose files are known."""
+        """What the model saw, the regions that counted with their key, and the nearest training photos at hand."""
         from matplotlib import get_data_path
 
         # Pillow's own font has only Latin letters.
         font = ImageFont.truetype(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 14)
         shown = [(number, each, each.image) for number, each in enumerate(self.neighbours, 1) if each.image is not None]
-        top, row_height = 2 * _GAP + 2 * _LINE + _LARGE, _SMALL + 2 * _LINE + _GAP
+        top, row_height = 2 * _GAP + 4 * _LINE + _LARGE, _SMALL + 2 * _LINE + _GAP
         rows = -(-len(shown) // _COLUMNS)
         page = Image.new("RGB", (_WIDTH, top + rows * row_height if shown else top - _LINE), _PAPER)
         draw = ImageDraw.Draw(page)
@@ -60,6 +60,11 @@ class Explanation:
         for column, (title, image) in enumerate((panels | {counted: regions.overlay()}).items()):
             write(title, _GAP + column * (_LARGE + _GAP), _GAP, _LARGE)
             paste(image, _GAP + column * (_LARGE + _GAP), _GAP + _LINE, _LARGE)
+        if regions.weights.any():
+            left, up = 2 * _GAP + _LARGE, _GAP + _LINE + _LARGE + 6
+            page.paste(colour_key((_LARGE, _LINE - 8)), (left, up))
+            draw.text((left, up + _LINE - 4), "Grey: did not count", _INK, font)
+            draw.text((left + _LARGE, up + _LINE - 4), "Orange: counted most", _INK, font, anchor="ra")
         if shown:
             write("The nearest training photos", _GAP, top - _LINE, _WIDTH)
         for place, (number, neighbour, source) in enumerate(shown):

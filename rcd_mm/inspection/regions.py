@@ -21,8 +21,8 @@ from torch import Tensor
 from rcd_mm.models.backbones.joined import member_networks
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 
-_VEIL, _THICKEST = (40, 70, 130), 0.8
-"""What covers a region that did not count. It is blue, since black would not show on a dark object."""
+_PAINT, _THICKEST = (255, 80, 0), 0.7
+"""What covers a region that counted. The photo under it is grey, so none of its own colours can be taken for it."""
 _FULL_WEIGHT = 0.98
 """The quantile that is drawn as 1, so that one strong place does not hide all others."""
 
@@ -35,10 +35,15 @@ class Regions:
     """h x w, from 0 to 1: how much each region spoke for the closest class. All are 0 if that cannot be told."""
 
     def overlay(self) -> Image.Image:
-        """`seen`, veiled where it did not count."""
+        """`seen` in grey, painted where it counted."""
         smooth = np.asarray(Image.fromarray(self.weights).resize(self.seen.size, Image.Resampling.BICUBIC)).clip(0, 1)
-        cover = Image.fromarray((255 * _THICKEST * (1 - smooth)).round().astype(np.uint8))
-        return Image.composite(Image.new("RGB", self.seen.size, _VEIL), self.seen, cover)
+        cover = Image.fromarray((255 * _THICKEST * smooth).round().astype(np.uint8))
+        return Image.composite(Image.new("RGB", self.seen.size, _PAINT), self.seen.convert("L").convert("RGB"), cover)
+
+
+def colour_key(size: tuple[int, int]) -> Image.Image:
+    """A bar with the colours of `Regions.overlay` on plain grey, from a weight of 0 on the left to 1 on the right."""
+    return Regions(Image.new("RGB", size, "silver"), np.linspace(0, 1, size[0], dtype=np.float32)[None]).overlay()
 
 
 def region_weights(model: OpenSetClassifier, image: Tensor) -> np.ndarray:

@@ -42,8 +42,12 @@ def test_a_regions_weight_is_its_share_in_the_closest_logit(layout):
     assert weights == pytest.approx(wanted)
     assert not backbone.places._forward_hooks
 
-    overlay = np.asarray(Regions(Image.new("RGB", (80, 40), "white"), weights).overlay())
-    assert overlay[4, 24, 0] > 240 > overlay[28, 68, 0] > 100 > overlay[12, 4, 0]
+
+@pytest.mark.parametrize("colour", ["white", "black", "blue", "orangered"])
+def test_only_what_counted_has_colour_whatever_the_photos_own(colour):
+    weights = np.float32([[0, 0, 0, 0.5, 0.5, 0.5, 1, 1, 1]])
+    overlay = np.asarray(Regions(Image.new("RGB", (90, 10), colour), weights).overlay(), dtype=int)
+    assert np.ptp(overlay[5, [10, 45, 80]], axis=1) == pytest.approx([0, 0.35 * 255, 0.7 * 255], abs=2)
 
 
 @pytest.mark.parametrize(("backbone", "side"), [("test_resnet", 2), ("test_vit", 4)])
@@ -52,6 +56,10 @@ def test_regions_lie_on_the_backbones_own_grid(backbone, side, tmp_path):
     images = [photo(colour, rng, (64, 64)) for colour in [*KNOWN.values()] * 3]
     data = rcd_mm.Catalogue.from_memory(train=(images, [*KNOWN] * 3))
     model = rcd_mm.fit(data, tmp_path, backbone=backbone, weights="none", image_size=64)
-    regions = rcd_mm.explain(model, images[0]).regions
+    explanation = rcd_mm.explain(model, images[0])
+    regions = explanation.regions
     assert (regions.weights.shape, regions.weights.max()) == ((side, side), 1)
     assert np.array_equal(regions.seen, images[0])
+    # Under the regions lies their key, which runs from grey to the paint.
+    key = np.asarray(explanation.picture(), dtype=int)[515, 496:960]
+    assert np.ptp(key, axis=1) == pytest.approx(np.linspace(0, 0.7 * 255, 464), abs=2)
