@@ -65,17 +65,25 @@ class Predictions:
     def mistakes(self) -> dict[str, np.ndarray]:
         """The rows of each kind of mistake, the worst first, under the keys of the examples in `run.json`.
 
-        These are the unknown images that get a class, the known ones that are rejected, and those that get a wrong
-        class. Without a threshold, the second kind is every known image.
+        These are the unknown images that get a class, and the known ones that get a wrong class, are rejected or are
+        unsure. Without a threshold, the third kind is every known image.
         """
         falling, known = np.argsort(-self.scores, kind="stable"), np.array(self.tiers) == KNOWN_TIER
         answered, wrong = self.have_verdict("known"), np.array(self.labels) != np.array(self.closest)
         rising, rejected = np.argsort(self.scores, kind="stable"), self.have_verdict("unknown") | (not self.verdicts)
         return {
             "highest_unknown": falling[(~known & answered)[falling]],
-            "lowest_known": rising[(known & rejected)[rising]],
             "highest_wrong": falling[(known & answered & wrong)[falling]],
+            "lowest_known": rising[(known & rejected)[rising]],
+            "unsure_known": rising[(known & self.have_verdict("unsure"))[rising]],
         }
+
+    def rows_by_class(self) -> dict[tuple[str, str], list[int]]:
+        """The rows of each tier and true class, in the order of those names."""
+        members: dict[tuple[str, str], list[int]] = {}
+        for row, key in enumerate(zip(self.tiers, self.labels, strict=True)):
+            members.setdefault(key, []).append(row)
+        return dict(sorted(members.items()))
 
     def unknown_rows(self) -> dict[str, np.ndarray]:
         """The rows of each tier, of medium and hard together, and of all unknown images, in the order to show them."""

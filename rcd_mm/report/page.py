@@ -2,62 +2,33 @@
 
 import base64
 import io
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
-from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 import jinja2
 from matplotlib.figure import Figure
 
-from rcd_mm.evaluation.predictions import Predictions
-from rcd_mm.evaluation.summary import tier_title, verdict_counts
+from rcd_mm.evaluation.classes import ClassResult, class_results
+from rcd_mm.evaluation.predictions import clean_name
+from rcd_mm.evaluation.summary import verdict_counts
 from rcd_mm.osr.thresholds import accept_range
 from rcd_mm.report import plots, sheets
+from rcd_mm.report.mistakes import KINDS, confusion_matrix, worst_classes
 from rcd_mm.report.ranking import RANKED_BY, Row, find_grids, protocol, rank_runs
 from rcd_mm.store.results import Example, Run
 from rcd_runtime.data.names import counted, portable
 from rcd_runtime.images.decoding import load_image
-from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import OutputKind, writing_output
 from rcd_runtime.utils.progress import log, track
 from rcd_runtime.version import __version__
 
 DETAILED_ROWS = 20
-"""In the whole report. Each costs a second or two and a quarter of a megabyte."""
+"""In the whole report. Each costs a second or two and half a megabyte."""
+DETAILED_IMAGES = 200_000
+"""Over those rows, since each lists all its mistakes."""
 THUMBNAIL_SIDE = 128
-MOST_CLASSES = 60
-"""In a confusion matrix. With more, those in the most mistakes are shown, and the others are added up."""
-GALLERY_TITLES = {  # With a threshold, and without one.
-    "highest_unknown": ("Unknown images that get a class", "Unknown images with the highest scores"),
-    "lowest_known": ("Known images that are rejected", "Known images with the lowest scores"),
-    "highest_wrong": ("Known images that get a wrong class", "Known images that get a wrong class"),
-}
-
-
-class MatrixRow(NamedTuple):
-    title: str
-    counts: list[int]
-    right_column: int | None
-
-
-class ConfusionMatrix(NamedTuple):
-    answers: list[str]
-    """The titles of the columns: classes, and then any "unsure" and "rejected"."""
-    rows: list[MatrixRow]
-    """The known classes that have test images, and then each tier of unknown ones."""
-    hidden_classes: int
-    unsure_column: int | None
-
-
-class Gallery(NamedTuple):
-    title: str
-    pictures: list[tuple[Example, str]]
-    missing: int
-
 
 # Version 0.1.0 kept no record of its reports.
 REPORT = OutputKind("rcd report", lambda file: b"reported by rcd_mm 0.1.0" in file.read_bytes())
@@ -66,7 +37,7 @@ REPORT = OutputKind("rcd report", lambda file: b"reported by rcd_mm 0.1.0" in fi
 def write_report(
     runs: Sequence[Run], path: str | Path, overwrite: bool = False, left_out: Mapping[str, str] | None = None
 ) -> None:
-    rankings = rank_runs(runs)
+    rankings, most_images = rank_runs(runs), max(len(run.predictions.ids) for run in runs)
     thumbnails: dict[str, str | None] = {}  # Methods tend to fail on the same images, so each is decoded once.
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("rcd_mm.report"),
@@ -75,8 +46,9 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (confusion_matrix, counted, facts, file_name, find_grids, galleries, picture, rows_to_detail, track)
-    templates.globals.update({helper.__name__: helper for helper in helpers}, plots=plots, text=sheets)
+    helpers = (class_pictures, class_results, confusion_matrix, counted, facts, file_name, find_grids, picture)
+    templates.globals.update({each.__name__: each for each in (*helpers, pictures_of, rows_to_detail, worst_classes)})
+    templates.globals.update(kinds=KINDS, plots=plots, text=sheets, thumbnails=thumbnails, track=track)
     with plots.plot_style():
         page = templates.get_template("report.html.jinja").render(
             rankings=rankings,
@@ -85,9 +57,8 @@ def write_report(
             today=date.today().isoformat(),
             warnings=sheets.warnings(runs, left_out or {}),
             version=__version__,
-            thumbnails=thumbnails,
             ranked_by=RANKED_BY,
-            detailed_rows=max(DETAILED_ROWS // len(rankings), 1),
+            detailed_rows=max(min(DETAILED_ROWS, DETAILED_IMAGES // most_images) // len(rankings), 1),
         )
     if unreadable := [name for name, uri in thumbnails.items() if not uri]:
         log.warning(f"Left out {counted(len(unreadable), 'image')} that could not be read, such as {min(unreadable)}.")
@@ -102,14 +73,15 @@ def rows_to_detail(rows: Sequence[Row], limit: int) -> list[Row]:
     return [row for row in rows if row in chosen]
 
 
-def galleries(run: Run, thumbnails: dict[str, str | None]) -> Iterator[Gallery]:
-    """The worst examples of each kind of mistake. Their pictures are added to `thumbnails`."""
-    for kind, (title, without_threshold) in GALLERY_TITLES.items():
-        if examples := run.examples[kind]:
-            thumbnails |= {each.path: _thumbnail(each.path) for each in examples if each.path not in thumbnails}
-            pictures = [(each, uri) for each in examples if (uri := thumbnails[each.path])]
-            title += f": the worst {len(examples)} of {len(run.predictions.mistakes()[kind]):,}"
-            yield Gallery(title if run.threshold else without_threshold, pictures, len(examples) - len(pictures))
+def pictures_of(examples: Sequence[Example], thumbnails: dict[str, str | None]) -> list[tuple[Example, str]]:
+    """Those examples whose image can be read, each with its picture. New pictures are added to `thumbnails`."""
+    thumbnails |= {each.path: _thumbnail(each.path) for each in examples if each.path not in thumbnails}
+    return [(each, uri) for each in examples if (uri := thumbnails[each.path])]
+
+
+def class_pictures(run: Run, result: ClassResult, thumbnails: dict[str, str | None]) -> list[tuple[Example, str]]:
+    own = [each for each in run.class_examples if (each.tier, clean_name(each.label)) == (result.tier, result.name)]
+    return pictures_of(own, thumbnails)
 
 
 def _thumbnail(path: str) -> str | None:
@@ -120,35 +92,6 @@ def _thumbnail(path: str) -> str | None:
     image.thumbnail((THUMBNAIL_SIDE * 3 // 2,) * 2)
     image.save(buffer := io.BytesIO(), "JPEG", quality=75)
     return _data_uri("image/jpeg", buffer.getvalue())
-
-
-def confusion_matrix(predictions: Predictions, classes: Sequence[str]) -> ConfusionMatrix:
-    """Count the answers by true class. An unsure or rejected image counts as that, whatever its closest class."""
-    labels, closest, classes = predictions.labels, predictions.closest, list(dict.fromkeys(classes))
-    trouble = Counter(name for row in predictions.mistakes()["highest_wrong"] for name in (labels[row], closest[row]))
-    chosen = set(sorted(classes, key=lambda name: -trouble[name])[:MOST_CLASSES])
-    answers = [name for name in classes if name in chosen]
-    place, others = {name: column for column, name in enumerate(answers)}, len(answers)
-    answers += ["another class"] if {*classes, *closest} - chosen else []
-    verdicts, without_class = predictions.verdicts or [], {}
-    for verdict, title, is_shown in (("unsure", "unsure", "unsure" in verdicts), ("unknown", "rejected", verdicts)):
-        if is_shown:
-            without_class[verdict] = len(answers)
-            answers.append(title)
-
-    known: dict[int, MatrixRow] = {}
-    unknown = {}
-    for tier in predictions.separate_tiers():
-        title = "unknown" if tier == ALL_TIERS else f"unknown: {tier_title(tier)}"
-        unknown[tier] = MatrixRow(title, [0] * len(answers), without_class.get("unknown"))
-    for tier, label, answer, verdict in zip_longest(predictions.tiers, labels, closest, verdicts):
-        at = place.get(label, others)
-        if tier == KNOWN_TIER and at not in known:
-            known[at] = MatrixRow(label if label in place else "other classes", [0] * len(answers), place.get(label))
-        row = known[at] if tier == KNOWN_TIER else unknown[tier]
-        row.counts[without_class.get(verdict, place.get(answer, others))] += 1
-    rows = [*(known[at] for at in sorted(known)), *unknown.values()]
-    return ConfusionMatrix(answers, rows, len(classes) - len(place), without_class.get("unsure"))
 
 
 def file_name(example: Example) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import date
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 
+from rcd_mm.evaluation.classes import class_results
 from rcd_mm.evaluation.predictions import Predictions, clean_name, read_predictions, write_predictions
 from rcd_mm.evaluation.summary import summarise
 from rcd_mm.osr.decision import Decision
@@ -44,6 +46,8 @@ ERROR_FILE = "error.txt"
 LEFT_OUT_FILE = "left_out.json"
 """Beside a bench's tables: by their names, the runs that are in none, each with the cause."""
 EXAMPLES_OF_A_KIND = 8
+ILLUSTRATED_CLASSES = 3
+"""So many of the worst known classes get examples of their own, and as many unknown ones."""
 _PLOTTED_IMAGES = 600
 
 
@@ -56,6 +60,7 @@ class Example:
     label: str
     closest: str
     score: float
+    verdict: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +77,8 @@ class Run:
     """The first few images of each kind in `Predictions.mistakes`."""
     predictions: Predictions
     date: str | None = None
+    class_examples: Sequence[Example] = ()
+    """The first few `failed_rows` of the worst classes. Earlier releases stored none."""
 
     @property
     def warnings(self) -> list[str]:
@@ -152,6 +159,7 @@ def write_test(
     if decision.threshold and not predictions.verdicts:
         raise ValueError("The predictions of a model with a threshold need the verdicts of `Decision.apply`.")
     folder, metrics = Path(folder), summarise(predictions, classes)
+    worst = [each for side in class_results(predictions) for each in side[:ILLUSTRATED_CLASSES]]
     description = {
         "format_version": FORMAT_VERSION,
         "date": date.today().isoformat(),
@@ -162,6 +170,7 @@ def write_test(
         "fingerprint": predictions.fingerprint(),
         "losses": list(map(_finite_entries, losses)),
         **{kind: list(_examples(predictions, samples, rows)) for kind, rows in predictions.mistakes().items()},
+        "worst_classes": [example for each in worst for example in _examples(predictions, samples, each.failed_rows)],
     }
     names = ["causal", *(f"counterfactual_{step}" for step in range(1, features.shape[1]))]
     embeddings = dict(zip(names, np.ascontiguousarray(features.numpy().swapaxes(0, 1)), strict=True))
@@ -205,6 +214,7 @@ def read_run(folder: str | Path) -> Run:
                 examples=examples,
                 predictions=predictions,
                 date=stored.get("date"),
+                class_examples=[Example(**each) for each in stored.get("worst_classes", [])],
             )
     except (ValueError, KeyError, TypeError) as error:
         raise RCDError(f"{path} is damaged or was not written by rcd ({error!r}). Test the model again.") from error
@@ -259,10 +269,7 @@ def _per_class_rows(predictions: Predictions, classes: Sequence[str]) -> Iterato
     For an unknown class, every closest class counts as a confusion.
     """
     members: dict[tuple[str, str], list[int]] = {(KNOWN_TIER, name): [] for name in classes}
-    for tier, label, row in sorted(
-        zip(predictions.tiers, predictions.labels, range(len(predictions.ids)), strict=True)
-    ):
-        members.setdefault((tier, label), []).append(row)
+    members |= predictions.rows_by_class()
     accepted, unsure = ~predictions.have_verdict("unknown"), predictions.have_verdict("unsure")
     for (tier, label), rows in members.items():
         mistakes = Counter(sorted(predictions.closest[row] for row in rows))
@@ -274,11 +281,12 @@ def _per_class_rows(predictions: Predictions, classes: Sequence[str]) -> Iterato
         yield label, tier, len(rows), accuracy, accept_rate, confused_with, confusions, unsure_rate
 
 
-def _examples(predictions: Predictions, samples: Sequence[Sample], rows: np.ndarray) -> Iterator[dict]:
-    for row in rows[:EXAMPLES_OF_A_KIND].tolist():
+def _examples(predictions: Predictions, samples: Sequence[Sample], rows: Iterable[int]) -> Iterator[dict]:
+    for row in islice(rows, EXAMPLES_OF_A_KIND):
         if path := samples[row].path:  # An image in memory cannot be shown later.
             names = predictions.tiers[row], predictions.labels[row], predictions.closest[row]
-            yield asdict(Example(os.path.abspath(path), *names, float(predictions.scores[row])))
+            verdict = predictions.verdicts[row] if predictions.verdicts else None
+            yield asdict(Example(os.path.abspath(path), *names, float(predictions.scores[row]), verdict))
 
 
 def _finite_entries(epoch: dict) -> dict:

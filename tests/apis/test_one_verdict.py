@@ -83,7 +83,7 @@ def test_result_files_and_their_report(command, root, answers, tmp_path):
     assert counts in page.text
     cells = [re.fullmatch(r"(.+): (\d+) of \d+, (.+)", cell["title"]) for _, cell in page.tags if "title" in cell]
     assert {(cell[1], cell[3]): int(cell[2]) for cell in cells} == Counter(
-        ("unknown" if label in UNKNOWN else label, answer.replace("unknown", "rejected"))
+        (f"unknown: {label}" if label in UNKNOWN else label, answer.replace("unknown", "rejected"))
         for label, answer in outcomes.elements()
     )
 

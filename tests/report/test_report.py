@@ -3,6 +3,7 @@ import io
 import re
 from html.parser import HTMLParser
 from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -13,8 +14,8 @@ from PIL import Image
 from scipy.integrate import trapezoid
 
 from rcd_mm.cli import main
+from rcd_mm.report import mistakes, plots
 from rcd_mm.report import page as report
-from rcd_mm.report import plots
 from rcd_mm.report.ranking import find_grids, rank_runs
 from tests.evaluation.simulated import CLASSES, make_run, simulate, worked_example
 
@@ -110,9 +111,12 @@ def test_thumbnails_are_the_worst_mistakes_in_order(bench):
     shown = [np.mean(Image.open(io.BytesIO(jpeg))) / 2 for _, jpeg in page.pictures("image/jpeg")]
     assert (len(accepted), len(rejected)) == (8, 5)
     assert len(wrong) > 2
-    assert shown == pytest.approx(accepted + rejected + wrong, abs=0.6)
-    # Each picture has its file's name, and the list of wrong answers follows.
-    assert list(map(int, re.findall(r"(\d+)\.png", page.text))) == accepted + rejected + wrong + wrong
+    by_class = [int(Path(each.path).stem) for each in run.class_examples]
+    assert shown == pytest.approx(by_class + accepted + wrong + rejected, abs=0.6)
+    named = re.findall(r"closest: [^\n]+\s+score [^\n]+\s+(\d+)\.png", page.text)
+    assert list(map(int, named)) == by_class + accepted + wrong + rejected
+    all_accepted = (scores[60:] >= threshold).sum()
+    assert re.search(rf"get a class:\s+the worst 8 of {all_accepted}\b.*are rejected:\s+all 5", page.text, re.DOTALL)
 
 
 @pytest.mark.parametrize("threshold", [None, 0.5])
@@ -122,28 +126,28 @@ def test_the_confusion_matrix_is_scikit_learns(threshold):
     answers = np.where(predictions.scores < (threshold or -np.inf), "unknown", predictions.closest)
     wanted = sklearn.metrics.confusion_matrix(truth, answers, labels=[*CLASSES, "unknown"])
     predictions = predictions.at_threshold(threshold) if threshold else predictions
-    matrix = report.confusion_matrix(predictions, CLASSES)
-    assert [line.title for line in matrix.rows] == [*CLASSES, "unknown"]
+    matrix = mistakes.confusion_matrix(predictions, CLASSES)
+    assert [line.title for line in matrix.rows] == [*CLASSES, "unknown: all bird"]
     assert matrix.answers == [*CLASSES, "rejected"][: 4 if threshold else 3]
     assert [line.counts for line in matrix.rows] == wanted[:, : len(matrix.answers)].tolist()
     assert len(predictions.mistakes()["highest_wrong"]) == wanted[:3, :3].sum() - wanted[:3, :3].trace()
 
 
 def test_a_large_confusion_matrix_keeps_the_classes_that_are_confused(monkeypatch):
-    monkeypatch.setattr(report, "MOST_CLASSES", 2)
-    matrix = report.confusion_matrix(worked_example().at_threshold(5), ("wren", "gull", "tern"))
+    monkeypatch.setattr(mistakes, "MOST_CLASSES", 2)
+    matrix = mistakes.confusion_matrix(worked_example().at_threshold(5), ("wren", "gull", "tern"))
     assert matrix.answers == ["gull", "tern", "another class", "rejected"]
     assert matrix.rows == [
         ("gull", [1, 1, 0, 1], 0),
         ("tern", [0, 2, 0, 1], 1),
         ("other classes", [0, 0, 1, 1], None),
-        ("unknown", [1, 1, 0, 3], 3),
+        ("unknown: owl", [1, 1, 0, 3], 3),
     ]
 
 
 def test_the_page_shows_every_count_of_the_matrix(bench):
     run, page = bench
-    matrix = report.confusion_matrix(run.predictions, run.classes)
+    matrix = mistakes.confusion_matrix(run.predictions, run.classes)
     titles = [cell["title"] for tag, cell in page.tags if tag == "td" and "title" in cell]
     assert sum(int(re.search(r": (\d+) of", title)[1]) for title in titles) == 120
     assert titles[0] == f"{SCRIPT}: {matrix.rows[0].counts[0]} of 20, {SCRIPT}"
@@ -152,7 +156,8 @@ def test_the_page_shows_every_count_of_the_matrix(bench):
 def test_the_report_needs_no_other_file(bench):
     _, page = bench
     addresses = [value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")]
-    assert {address.partition(":")[0] for address in addresses} == {"data", "#reading"}
+    places = {f"#{attributes['id']}" for _, attributes in page.tags if "id" in attributes}
+    assert {address.partition(":")[0] for address in addresses} - places == {"data"}
     assert not re.search(r"url\(|@import", page.text)
     for _, svg in page.pictures("image/svg+xml"):
         assert not re.search(rb'href="(?!#|data:)|url\((?!#)', svg)

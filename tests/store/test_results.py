@@ -29,11 +29,11 @@ def test_the_files_of_the_worked_example(tmp_path):
         ["owl", "all", "5", "", "0.4", "gull", "2", "0.2"],
     ]
     assert (run.threshold, run.error_cap, run.record) == (threshold, cap, make_record(score_options={}))
-    assert scores_of_examples(run) == {"highest_unknown": [5], "lowest_known": [2, 4, 4], "highest_wrong": []}
+    assert scores_of_examples(run) == {"highest_unknown": [5], "lowest_known": [2, 4, 4], "unsure_known": [7]}
 
 
 def scores_of_examples(run):
-    return {kind: [each.score for each in examples] for kind, examples in run.examples.items()}
+    return {kind: [each.score for each in examples] for kind, examples in run.examples.items() if examples}
 
 
 def test_results_that_were_stored_without_verdicts_get_them_from_their_threshold(tmp_path):
