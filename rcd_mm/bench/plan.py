@@ -32,7 +32,8 @@ from rcd_mm.evaluation.summary import TITLES
 from rcd_mm.fitting.origin import flat_settings
 from rcd_mm.osr.scores import SCORES, build_score
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, PublishedRow
-from rcd_mm.report.ranking import RANKED_BY, option_name
+from rcd_mm.report.ranking import RANKED_BY
+from rcd_mm.report.wording import option_name
 from rcd_runtime.data.labels.columns import columns_text
 from rcd_runtime.data.splits import read_split
 from rcd_runtime.utils import limits

@@ -14,7 +14,17 @@ from rcd_mm.evaluation.summary import LOWER_IS_BETTER, TITLES, summarise, tier_f
 from rcd_mm.osr.intervals import SIGNIFICANCE, Components, Spread, gap_test, holm, spread
 from rcd_mm.report.published import CREDIT
 from rcd_mm.report.ranking import Ranking, Row, facts_of, name_among, shared_facts
-from rcd_mm.report.sheets import EXTRA_DATA_HEADING, Cell, Sheet, fairness_notes, numbered, tuning_text
+from rcd_mm.report.sheets import (
+    EXTRA_DATA_HEADING,
+    Cell,
+    Sheet,
+    fairness_notes,
+    footnote_marks,
+    footnote_texts,
+    numbered,
+    tuning_text,
+)
+from rcd_mm.report.wording import PAPER
 from rcd_runtime.utils.constants import ALL_TIERS
 from rcd_runtime.utils.progress import log
 
@@ -62,14 +72,16 @@ def overview(rankings: Sequence[Ranking], layout: Layout) -> tuple[Sheet, list[s
     published: dict[str, _Line] = {}
     notes = []
     for data, splits in splits_by_data.items():
-        notes += _describe(data, splits)
+        notes += _describe(PAPER.name(data), splits)
         complete: dict[str, dict[str, list[Row]]] = defaultdict(dict)
         for label, rows in _rows_by_label(splits).items():
             heading = EXTRA_DATA_HEADING if rows[0].method.get("extra_data") else ""
             line = ours[heading].setdefault(label, _Line(label))
             line.remarks += _remarks(rows[0])
             if len(rows) < len(splits):
-                notes.append(f"{label} has results for only {len(rows)} of the {len(splits)} splits of {data}.")
+                notes.append(
+                    f"{label} has results for only {len(rows)} of the {len(splits)} splits of {PAPER.name(data)}."
+                )
                 continue
             complete[heading][label] = rows
             if cells := _published_cells({data: rows[0].published}):
@@ -86,24 +98,25 @@ def overview(rankings: Sequence[Ranking], layout: Layout) -> tuple[Sheet, list[s
     sections[PUBLISHED_HEADING] = [line for line in published.values() if line.cells.keys() & columns]
     _warn_of_gaps(layout, columns)
     footnotes = numbered(line.remarks for lines in sections.values() for line in lines)
+    notes += fairness_notes([ranking.all_rows for ranking in rankings])
     notes += _metric_notes([key for _, key in columns], rankings[0].all_rows[0])
-    notes += [f"[{number}] {remark.rstrip('.')}." for remark, number in footnotes.items()]
+    notes += footnote_texts(footnotes)
     return _sheet(columns, sections, footnotes), list(dict.fromkeys(notes))
 
 
 def _sheet(columns: Sequence[Column], sections: Mapping[str, list[_Line]], footnotes: Mapping[str, int]) -> Sheet:
     def cells(line: _Line) -> list[Cell]:
-        marks = ",".join(str(number) for remark, number in footnotes.items() if remark in line.remarks)
+        marks = footnote_marks(line.remarks, footnotes)
         return [Cell(line.label, footnotes=marks), *(line.cells.get(column, Cell("-")) for column in columns)]
 
     rows = {heading: list(map(cells, lines)) for heading, lines in sections.items() if lines}
     headings = ["Method", *(_metric_title(key) for _, key in columns)]
-    return Sheet(_HOW_TO_READ, headings, rows, groups=[data for data, _ in columns])
+    return Sheet(_HOW_TO_READ, headings, rows, groups=[PAPER.name(data) for data, _ in columns])
 
 
 def _metric_title(key: str) -> str:
     name, _, tier = key.partition("/")
-    return TITLES[name] if tier in ("", ALL_TIERS) else f"{TITLES[name]} {tier_title(tier)}"
+    return TITLES[name] if tier in ("", ALL_TIERS) else f"{TITLES[name]} {PAPER.name(tier_title(tier))}"
 
 
 def _percent(mean: float, deviation: float = math.nan, bold: bool = False) -> Cell:
@@ -122,11 +135,12 @@ def _describe(data: str, splits: Sequence[Ranking]) -> list[str]:
     notes = [f"{data}: {', '.join(phrases)}."] if phrases else []
     if len(rows) > len(splits) and any(row.lacks_seeds for row in rows):
         notes.append(f"On {data}, some methods were trained with one seed, so bold type cannot allow for their seeds.")
-    return notes + [note for ranking in splits for note in fairness_notes(ranking.all_rows)]
+    return notes
 
 
 def _remarks(row: Row) -> list[str]:
-    reconstructed = ["reconstructed from its paper"] if row.method.get("fidelity") == "reconstructed" else []
+    is_unsaid = row.method.get("fidelity") == "reconstructed" and "reconstruction" not in " ".join(row.approximations)
+    reconstructed = ["reconstructed from its paper"] if is_unsaid else []
     return [*reconstructed, *row.approximations, *([tuning_text(row)] if "tuning" in row.record else [])]
 
 

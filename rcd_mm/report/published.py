@@ -26,6 +26,13 @@ RCD_OPTIONS = {
     "model.loss_nc.loss_weight": 1,
     "model.loss_pcl.loss_weight": 1,
 }
+OPTION_TITLES = {
+    "model.head.num_reserved": "reserved logits",
+    "model.neck.num_steps": "steps",
+    "model.loss_nc.loss_weight": "NC weight",
+    "model.loss_pcl.loss_weight": "PCL weight",
+    "optim_wrapper.optimizer.lr": "learning rate",
+}
 KEY_COLUMNS = ("data", "backbone", "method", "option")
 FIGURE_COLUMNS = (
     "acc",

@@ -3,13 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, zip_longest
 from typing import Any, TypeVar
 
 from rcd_mm.evaluation.summary import Contributions, significance
 from rcd_mm.osr.intervals import Comparison, Interval, Spread, holm, over_seeds, paired_delong, spread
 from rcd_mm.report.published import SCORE_OPTION, SPEED, comparable_figures
+from rcd_mm.report.wording import PAPER, TYPED, Wording, option_name
 from rcd_mm.store.results import Run
 from rcd_runtime.data.names import counted
 
@@ -38,6 +39,7 @@ class Row:
     """OSCR minus the best row's, with Holm's p-value. None for the best row."""
     verdict: str | None = None
     """That test in plain words."""
+    wording: Wording = TYPED
 
     @classmethod
     def from_runs(cls, runs: Sequence[Run]) -> "Row":
@@ -78,7 +80,7 @@ class Row:
 
     @property
     def approximations(self) -> list[str]:
-        return self.record.get("approximations", [])
+        return list(dict.fromkeys(self.record.get("approximations", [])))
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,15 @@ class Ranking:
     def data(self) -> str:
         return ", ".join(sorted({row.runs[0].data_title for row in self.all_rows}))
 
+    @property
+    def wording(self) -> Wording:
+        return self.all_rows[0].wording
+
+    def for_paper(self) -> "Ranking":
+        """The same rows, named as a paper would name them."""
+        rows, extra = ([replace(row, wording=PAPER) for row in each] for each in (self.rows, self.extra_data_rows))
+        return Ranking(rows, extra, _name_rows(rows + extra))
+
 
 def rank_runs(runs: Sequence[Run]) -> list[Ranking]:
     """One ranking for each test set, in the order of their plan, or else by name."""
@@ -113,25 +124,22 @@ def split_of(run: Run) -> str:
     return run.record.get("dataset", {}).get("split") or ""
 
 
-def protocol(run: Run) -> dict[str, str]:
+def protocol(run: Run, wording: Wording = TYPED) -> dict[str, str]:
     """How a run was trained and its threshold set, as short phrases. Facts that were not recorded are empty."""
     record, threshold = run.record, run.threshold
     epochs, size = record.get("epochs"), record.get("image_size")
     weights = record.get("pretraining")
     pretraining = "pretrained" if weights == record.get("backbone") else f"pretraining: {weights}"
     cap = f" with errors capped at {run.error_cap.max_error:g}" if run.error_cap else ""
+    rule = wording.name(threshold.rule) if threshold else ""
     return {
-        "backbone": str(record.get("backbone") or ""),
+        "backbone": wording.name(str(record.get("backbone") or "")),
         "pretraining": pretraining if weights else "",
         "frozen": {True: "frozen", False: "backbone trained", None: ""}[record.get("frozen")],
         "image_size": f"{size} px" if size else "",
         "epochs": counted(epochs, "epoch") if epochs else "",
-        "threshold": f"{threshold.rule} threshold at {threshold.level:g}{cap}" if threshold else "no threshold",
+        "threshold": f"{rule} threshold at {threshold.level:g}{cap}" if threshold else "no threshold",
     }
-
-
-def option_name(key: str) -> str:
-    return key.removeprefix("model.")
 
 
 def _rank(runs: Sequence[Run]) -> Ranking:
@@ -195,7 +203,7 @@ def _differing_settings(rows: Sequence[Row]) -> list[dict[str, str]]:
     settings = [next((run.settings for run in row.runs if run.settings), {}) for row in rows]
     keys = dict.fromkeys(key for each in settings for key in each)
     differing = [key for key in keys if len({each.get(key) for each in settings if each}) > 1][:_NAMED_SETTINGS]
-    return [{key: f"{option_name(key)}={each[key]}" for key in differing if key in each} for each in settings]
+    return [{key: rows[0].wording.option(key, each[key]) for key in differing if key in each} for each in settings]
 
 
 def _folders(rows: Sequence[Row]) -> list[dict[str, str]]:
@@ -205,9 +213,10 @@ def _folders(rows: Sequence[Row]) -> list[dict[str, str]]:
 def facts_of(row: Row) -> dict[str, str]:
     score = row.record["score"]
     options = {key: value for key, value in row.options.items() if (key, value) != (SCORE_OPTION, score)}
-    phrases = {key: f"{option_name(key)}={value}" for key, value in options.items()}
+    phrases = {key: row.wording.option(key, value) for key, value in options.items()}
     phrases["tuning"] = "tuned" if "tuning" in row.record else ""
-    return {"score": score, "data": row.runs[0].data_title} | protocol(row.runs[0]) | phrases
+    names = {"score": row.wording.score(score), "data": row.wording.name(row.runs[0].data_title)}
+    return names | protocol(row.runs[0], row.wording) | phrases
 
 
 def shared_facts(facts: Sequence[dict[str, str]]) -> dict[str, str]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from rcd_mm.evaluation.predictions import MERGED_TIER
 from rcd_mm.evaluation.summary import ONE_CLASS_NOTE, TITLES, interval_text, p_value_text, tier_families, tier_title
 from rcd_mm.report.published import CREDIT, SPEED
-from rcd_mm.report.ranking import RANKED_BY, WORSE_ON_ONE_SEED, Ranking, Row, option_name, split_of
+from rcd_mm.report.ranking import RANKED_BY, WORSE_ON_ONE_SEED, Ranking, Row, split_of
+from rcd_mm.report.wording import TYPED
 from rcd_mm.store.results import Run
 from rcd_runtime.data.names import counted
 from rcd_runtime.utils.constants import ALL_TIERS
@@ -50,14 +51,14 @@ class Sheet:
 def sheets(ranking: Ranking) -> list[Sheet]:
     """The main table, and then those by tier and at the threshold, where there is something to put in them."""
     tiers = list(ranking.first_run.predictions.unknown_rows())
+    titles = {tier: ranking.wording.name(tier_title(tier)) for tier in (*tiers, *tier_families(tiers))}
     found: list[Sheet | None] = [_main_sheet(ranking)]
     if len(tiers) > 1:
-        shown = [*tiers, *tier_families(tiers)]
         found += [
-            _figure_sheet(ranking, f"{TITLES[name]} by tier", {f"{name}/{tier}": tier_title(tier) for tier in shown})
+            _figure_sheet(ranking, f"{TITLES[name]} by tier", {f"{name}/{tier}": titles[tier] for tier in titles})
             for name in ("auroc", "oscr", "macro_f1")
         ]
-    names = {tier: tier_title(tier) if len(tiers) > 1 else "unknown" for tier in tiers}
+    names = {tier: titles[tier] if len(tiers) > 1 else "unknown" for tier in tiers}
     rates = {"accept_rate": "known accepted"} | {f"reject_rate/{tier}": f"{names[tier]} rejected" for tier in tiers}
     found.append(_figure_sheet(ranking, "Known images accepted and unknown images rejected", rates))
     unsure = {"unsure_rate": "known"} | {f"unsure_rate/{tier}": names[tier] for tier in tiers}
@@ -85,14 +86,15 @@ def describe_test_set(ranking: Ranking) -> str:
     run = ranking.first_run
     counts = {tier: len(rows) for tier, rows in run.predictions.unknown_rows().items() if tier != MERGED_TIER}
     unknown = counts.pop(ALL_TIERS, 0)
-    by_tier = f" ({', '.join(f'{tier_title(tier)} {count:,}' for tier, count in counts.items())})" if counts else ""
+    sizes = ", ".join(f"{ranking.wording.name(tier)} {count:,}" for tier, count in counts.items())
     scope = "Every row" if len(ranking.all_rows) > 1 else "Setting"
     setting = f" {scope}: {ranking.shared_setting}." if ranking.shared_setting else ""
-    split = split_of(run)
+    split = f", split {ranking.wording.name(split_of(run))}" if split_of(run) else ""
+    digest = f" {run.fingerprint[:8]}" if ranking.wording is TYPED else ""
     return (
-        f"Test set {run.fingerprint[:8]}{f', split {split}' if split else ''}: "
+        f"Test set{digest}{split}: "
         f"{counted(len(run.predictions.known_rows()), 'known image')} and "
-        f"{counted(unknown, 'unknown image')}{by_tier}.{setting}"
+        f"{counted(unknown, 'unknown image')}{f' ({sizes})' if sizes else ''}.{setting}"
     )
 
 
@@ -119,11 +121,11 @@ def finding(ranking: Ranking) -> str:
 
 
 def notes(ranking: Ranking) -> list[str]:
-    found = [f"[{number}] {text}" for text, number in numbered(row.approximations for row in ranking.all_rows).items()]
+    found = footnote_texts(numbered(row.approximations for row in ranking.all_rows))
     for row in (row for row in ranking.all_rows if "tuning" in row.record):
-        chosen = ", ".join(f"{option_name(key)}={value}" for key, value in row.record["tuning"]["chosen"].items())
+        chosen = ", ".join(row.wording.option(*each) for each in row.record["tuning"]["chosen"].items())
         found.append(f"{row.name} was {tuning_text(row)} of the known classes, which chose {chosen}.")
-    found += fairness_notes(ranking.all_rows)
+    found += fairness_notes([ranking.all_rows])
     if ranking.extra_data_rows:
         found.append("Methods with extra training data are ranked and tested only among themselves.")
     shown = {key for row in ranking.all_rows for key in row.published if key in row.figures}
@@ -138,18 +140,19 @@ def tuning_text(row: Row) -> str:
     return f"tuned without test images, in {counted(tuning['trials'], 'trial')} on {tuning['folds']} folds"
 
 
-def fairness_notes(rows: Sequence[Row]) -> list[str]:
-    """What a reader must know before comparing these rows of one test set."""
-    found = [ONE_CLASS_NOTE] if any(len(row.runs[0].classes) == 1 for row in rows) else []
-    titles = Counter(row.title for row in rows)
-    if varied := sorted(title for title, count in titles.items() if count > 1):
+def fairness_notes(test_sets: Sequence[Sequence[Row]]) -> list[str]:
+    """What a reader must know before comparing the rows of each of these test sets, said once for all of them."""
+    found = [ONE_CLASS_NOTE] if any(len(row.runs[0].classes) == 1 for rows in test_sets for row in rows) else []
+    titles = [Counter(row.title for row in rows) for rows in test_sets]
+    if varied := sorted({title for counts in titles for title, count in counts.items() if count > 1}):
         found.append(
             f"Several settings of {', '.join(varied)} are compared on the test images. Picking the best of them "
-            "flatters it; a plan's tune chooses without test images."
+            "flatters it."
         )
-    if len({row.record.get("tuning", {}).get("trials") for row in rows}) > 1:
+    if any(len({row.record.get("tuning", {}).get("trials") for row in rows}) > 1 for rows in test_sets):
         found.append("These rows did not all get the same number of tuning trials.")
-    if len(lengths := sorted({row.record["epochs"] for row in rows if row.record.get("epochs")})) > 1:
+    epochs = [{row.record["epochs"] for row in rows if row.record.get("epochs")} for rows in test_sets]
+    if lengths := sorted(length for each in epochs if len(each) > 1 for length in each):
         found.append(f"These rows were trained for different lengths, from {lengths[0]} to {lengths[-1]} epochs.")
     return found
 
@@ -170,7 +173,7 @@ def _main_sheet(ranking: Ranking) -> Sheet:
     marks = numbered(row.approximations for row in ranking.all_rows)
     columns: dict[str, Callable[[Row], Cell]] = {
         "Method": lambda row: Cell(row.title, (row.setting,) if row.setting else ()),
-        "Score": lambda row: Cell(row.record["score"]),
+        "Score": lambda row: Cell(row.wording.score(row.record["score"])),
         "Seeds": lambda row: Cell(str(len(row.runs))),
     }
     keys = {"acc": TITLES["acc"]} | {f"{name}/{ALL_TIERS}": TITLES[name] for name in ("auroc", "oscr", "macro_f1")}
@@ -178,7 +181,7 @@ def _main_sheet(ranking: Ranking) -> Sheet:
     if any(row.test for row in ranking.all_rows):
         tested = [rows[0] for rows in (ranking.rows, ranking.extra_data_rows) if len(rows) > 1]
         columns["Against the best"] = lambda row: Cell("best") if row in tested else _test_cell(row)
-    columns["Fidelity"] = lambda row: Cell(_fidelity(row) + "".join(f" [{marks[text]}]" for text in row.approximations))
+    columns["Fidelity"] = lambda row: Cell(_fidelity(row), footnotes=footnote_marks(row.approximations, marks))
     return _sheet(ranking, "Overall", list(columns), list(columns.values()))
 
 
@@ -229,3 +232,11 @@ def numbered(remarks: Iterable[Sequence[str]]) -> dict[str, int]:
     """Each distinct text among the rows' remarks, with the number of its footnote."""
     texts = dict.fromkeys(text for of_a_row in remarks for text in of_a_row)
     return {text: number for number, text in enumerate(texts, start=1)}
+
+
+def footnote_marks(remarks: Sequence[str], numbers: Mapping[str, int]) -> str:
+    return ",".join(str(number) for text, number in numbers.items() if text in remarks)
+
+
+def footnote_texts(numbers: Mapping[str, int]) -> list[str]:
+    return [f"[{number}] {text[:1].upper()}{text[1:].rstrip('.')}." for text, number in numbers.items()]

@@ -60,12 +60,13 @@ def write_tables(
     claim(Path(out_dir), TABLE_FILES)
     write_json(Path(out_dir, LEFT_OUT_FILE), dict(left_out or {}))
     write_text(Path(out_dir, "table.md"), text)
-    write_text(Path(out_dir, "table.tex"), _latex(rankings))
+    for_paper = [ranking.for_paper() for ranking in rankings]
+    write_text(Path(out_dir, "table.tex"), _latex(for_paper))
     lines = [_csv_line(row) for ranking in rankings for row in ranking.all_rows]
     header = list(dict.fromkeys(column for line in lines for column in line))
     write_csv(Path(out_dir, "table.csv"), header, ([line.get(column) for column in header] for line in lines))
-    sheet, remarks = overview(rankings, layout)
-    remarks += [f"{counted(len(left_out), 'planned run')} gave no results; table.md says why."] if left_out else []
+    sheet, remarks = overview(for_paper, layout)
+    remarks += [f"{counted(len(left_out), 'planned run')} gave no results."] if left_out else []
     summary = "\n\n".join([_markdown_table(sheet), *map(escape_markdown, [sheet.title, *remarks])]) + "\n"
     write_text(Path(out_dir, "table_for_paper.tex"), f"{_PREAMBLE}\n{_latex_table(sheet, sheet.title, remarks)}\n")
     write_text(Path(out_dir, "table_for_paper.md"), summary)
@@ -104,9 +105,10 @@ def _latex(rankings: Sequence[Ranking]) -> str:
     blocks, separate = [_PREAMBLE], [SEPARATE_TEST_SETS] if len(rankings) > 1 else []
     for ranking in rankings:
         main, *others = sheets(ranking)
+        data = ranking.wording.name(ranking.data)
         remarks = [finding(ranking), *notes(ranking), *HOW_TO_READ, *separate]
-        blocks.append(_latex_table(main, f"{ranking.data}. {describe_test_set(ranking)}", remarks))
-        blocks += [_latex_table(sheet, f"{ranking.data}. {sheet.title}.") for sheet in others]
+        blocks.append(_latex_table(main, f"{data}. {describe_test_set(ranking)}", remarks))
+        blocks += [_latex_table(sheet, f"{data}. {sheet.title}.") for sheet in others]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -114,7 +116,7 @@ def _latex_table(sheet: Sheet, caption: str, remarks: Sequence[str] = ()) -> str
     def line(cells: Iterable[Cell]) -> str:
         return " & ".join(map(_latex_cell, cells)) + r" \\"
 
-    columns, footer = len(sheet.headings), escape_latex(" ".join(remarks))
+    columns, footer = len(sheet.headings), " ".join(map(_latex_note, filter(None, remarks)))
     body = [*_latex_groups(sheet.groups), line(map(Cell, sheet.headings))]
     for heading, rows in sheet.sections.items():
         title = [rf"\multicolumn{{{columns}}}{{l}}{{\emph{{{heading}}}}} \\"] if heading else []
@@ -134,6 +136,12 @@ def _latex_table(sheet: Sheet, caption: str, remarks: Sequence[str] = ()) -> str
             r"\end{table*}",
         ]
     )
+
+
+def _latex_note(text: str) -> str:
+    """A footnote's number is raised, as its mark is. In brackets it would read as a citation."""
+    number = re.match(r"\[(\d+)\] ", text)
+    return f"$^{{{number[1]}}}${escape_latex(text[number.end() :])}" if number else escape_latex(text)
 
 
 def _latex_groups(groups: Sequence[str]) -> list[str]:

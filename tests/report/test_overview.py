@@ -35,12 +35,12 @@ table = dict(
 def test_the_table_for_a_paper_has_the_mean_over_splits_and_the_published_figure(paper):
     page = (paper / "table_for_paper.md").read_text(encoding="utf-8")
     rows = {cells[1].strip(): cells[2].strip() for line in page.splitlines() if len(cells := line.split("|")) > 3}
-    for score in ("knn", "feature_norm"):
+    for score, title in {"knn": "KNN", "feature_norm": "Feature norm"}.items():
         areas = []
         for path in paper.glob(f"*/mine/score={score}/*/seed0/predictions.csv"):
             tiers, scores = zip(*((row["tier"], float(row["score"])) for row in csv_rows(path)), strict=True)
             areas.append(100 * roc_auc_score(np.array(tiers) == "known", scores))
-        (cell,) = (cell for label, cell in rows.items() if score in label)
+        (cell,) = (cell for label, cell in rows.items() if title in label)
         assert (len(areas), cell.strip("*")) == (2, f"{np.mean(areas):.1f} ± {np.std(areas, ddof=1):.1f}")
         assert cell.startswith("**") == (score == "knn")
     assert rows["Old_way [1]"] == "93.6"
@@ -48,8 +48,9 @@ def test_the_table_for_a_paper_has_the_mean_over_splits_and_the_published_figure
 
 
 def test_splits_that_rank_the_methods_differently_share_one_note_on_settings():
-    rows = [SimpleNamespace(title=title, record={}) for title in ("RCD", "RCD", "ARPL", "ARPL")]
-    (note,) = {*fairness_notes(rows), *fairness_notes(rows[::-1])}
+    runs = [SimpleNamespace(classes=["gull", "tern"])]
+    rows = [SimpleNamespace(title=title, record={}, runs=runs) for title in ("RCD", "RCD", "ARPL", "ARPL")]
+    (note,) = fairness_notes([rows, rows[::-1], rows[:2]])
     assert "settings of ARPL, RCD are compared" in note
 
 

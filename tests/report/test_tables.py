@@ -171,7 +171,31 @@ def test_a_method_with_extra_data_is_ranked_apart(tmp_path):
 def test_fidelity_and_approximations_are_in_every_format(tmp_path, name):
     text = tables([make_run(tmp_path, simulate(), approximations=["a shorter schedule"])], tmp_path)[name]
     assert text.count("reconstructed") == (1 if name == "table.csv" else 5), "once in each table"
-    assert "a shorter schedule" in text
+    assert "a shorter schedule" in text.lower()
+
+
+@pytest.mark.parametrize("name", ["table.tex", "table_for_paper.tex"])
+def test_latex_needs_no_editing(tmp_path, name):
+    ours = ["its branches are our reconstruction"] * 2
+    runs = [
+        make_run(
+            tmp_path / f"{score}{steps}",
+            simulate(tiers={"near_birds": 0, "far_cars": -1}),
+            score=score,
+            data="birds_vs_cars",
+            backbone="ResNet_CIFAR",
+            options={"model.neck.num_steps": steps, "model.head.drop_rate": steps / 10},
+            approximations=ours,
+        )
+        for score, steps in (("mahalanobis_pp", 1), ("logit_cos", 1), ("logit_cos", 2))
+    ]
+    write_tables(runs, tmp_path, left_out={"broken": "It failed."})
+    text = (tmp_path / name).read_text(encoding="utf-8").partition("\n")[2]
+    assert all(each in text for each in ("RCD, Mahalanobis++", "RCD, Logit cos, steps = 2, head drop rate = 0.2"))
+    assert not re.search(rf"_|plan's|tune\b|table\.md|{runs[0].fingerprint[:8]}", text)
+    assert re.findall(r"\$\^\{(.*?)\}\$", text) == ["1"] * 4, "a mark in each row, and one footnote"
+    assert text.count("$^{1}$Its branches are our reconstruction.") == 1
+    assert "logit_cos, neck.num_steps=2" in (tmp_path / "table.md").read_text(encoding="utf-8")
 
 
 def test_a_config_that_names_no_method_still_gets_a_row(tmp_path):

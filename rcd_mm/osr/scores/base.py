@@ -55,6 +55,8 @@ class Score(nn.Module):
     """
 
     name: ClassVar[str]
+    title: ClassVar[str] = ""
+    """Its name in a paper's table. By default that is `name`, in words."""
     summary: ClassVar[str] = ""
     source: ClassVar[str] = ""
     fidelity: ClassVar[str] = ""
@@ -225,7 +227,7 @@ def register_score(name: str) -> Callable[[ScoreClass], ScoreClass]:
         # A config's `custom_imports` may run one module twice, which is no clash.
         if repr(SCORES.get(name, score_class)) != repr(score_class):
             raise RCDError(f"The score name {name!r} is taken by {SCORES[name].__qualname__}. Choose another.")
-        score_class.name = name
+        score_class.name, score_class.title = name, vars(score_class).get("title", "")  # Never its parent's title.
         SCORES[name] = score_class
         return score_class
 

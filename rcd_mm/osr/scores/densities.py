@@ -36,6 +36,7 @@ class GaussianMixture(Score):
         ridge: The variance that is added in every direction. Raise it if there are fewer images than features.
     """
 
+    title = "GMM"
     summary = "The log-density of one Gaussian for each class, with a covariance of its own"
     source = "Common practice"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -78,6 +79,7 @@ class PredictiveRegret(Score):
     c = unit(h)^T (X^T X)^+ unit(h), where the rows of X are the unit(h_i) of the training images.
     """
 
+    title = "pNML"
     summary = "Minus the regret of the last layer, had it also been fitted to this image (pNML)"
     source = "Bibas et al., NeurIPS 2021, arXiv 2110.09246"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -110,6 +112,7 @@ class Mahalanobis(Score):
         shrinkage: A share l that replaces S by (1 - l) S + l (trace S / d) I, which helps when images are few.
     """
 
+    title = "Mahalanobis"
     summary = "Minus the squared Mahalanobis distance to the nearest class mean"
     source = "Lee et al., NeurIPS 2018, arXiv 1807.03888"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -167,6 +170,7 @@ class Mahalanobis(Score):
 class RelativeMahalanobis(Mahalanobis):
     """d_0 - min_k d_k: d_k is the squared Mahalanobis distance to class k, d_0 that under one Gaussian for all."""
 
+    title = "Relative Mahalanobis"
     summary = "The Mahalanobis score, relative to one Gaussian fitted to all classes"
     source = "Ren et al., 2021, arXiv 2106.09022"
     compares_classes = True
@@ -188,6 +192,7 @@ class RelativeMahalanobis(Mahalanobis):
 class MahalanobisPlusPlus(Mahalanobis):
     """The Mahalanobis score of unit(h). The class means are those of unit(h), and are not rescaled."""
 
+    title = "Mahalanobis++"
     summary = "The Mahalanobis score of features scaled to length 1"
     source = "Mueller and Hein, 2025, arXiv 2505.18032"
     fidelity = "checked against the authors' code"
@@ -200,6 +205,7 @@ class MahalanobisPlusPlus(Mahalanobis):
 class OneGaussian(MahalanobisPlusPlus):
     """The Mahalanobis score of unit(h) under one Gaussian for all training images. It reads no label."""
 
+    title = "SSD"
     summary = "Minus the squared Mahalanobis distance to the mean of all unit features (SSD)"
     source = "Sehwag et al., ICLR 2021, arXiv 2103.12051"
     fidelity = "from the paper, with one cluster"
@@ -222,6 +228,7 @@ class Kernel(Score):
         variance_weight: How much of the variance is subtracted.
     """
 
+    title = "Kernel"
     summary = "The largest output of a Gaussian process on the features, less a share of its variance"
     source = "Ours; the regression is that of Rasmussen and Williams, 2006"
     fidelity = "checked against scikit-learn"

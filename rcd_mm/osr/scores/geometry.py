@@ -27,6 +27,7 @@ from rcd_runtime.utils.errors import RCDError
 class FeatureNorm(Score):
     """|h|. Some networks give unknown images the longer features, and then the AUROC is below 0.5."""
 
+    title = "Feature norm"
     summary = "The length of the feature vector"
     source = "Common practice"
     fidelity = "the usual definition"
@@ -39,6 +40,7 @@ class FeatureNorm(Score):
 class ClassCosine(Score):
     """max_k cos(h, mu_k)."""
 
+    title = "Class cosine"
     summary = "The cosine to the nearest class mean"
     source = "Common practice"
     fidelity = "the usual definition"
@@ -57,6 +59,7 @@ class ClassCosine(Score):
 class SimplifiedHopfieldEnergy(Score):
     """h . e_m, where e_k is the mean feature of the correct images of class k."""
 
+    title = "SHE"
     summary = "The inner product with the predicted class's mean feature"
     source = "Zhang et al., ICLR 2023"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -81,6 +84,7 @@ class VirtualLogitMatching(Score):
             For small data it is cut to half the number of images, and to half their rank if it would span them all.
     """
 
+    title = "ViM"
     summary = "The energy, less the features' distance from their principal subspace"
     source = "Wang et al., CVPR 2022, arXiv 2203.10807"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -120,6 +124,7 @@ class VirtualLogitMatching(Score):
 class Residual(VirtualLogitMatching):
     """-res(h), which is the second term of `vim` without its weight."""
 
+    title = "Residual"
     summary = "Minus the features' distance from their principal subspace"
     fidelity = AGREES_WITH_OPENOOD
 
@@ -136,6 +141,7 @@ def _residual(features: Tensor, basis: Tensor, origin: Tensor) -> Tensor:
 class DecisionBoundaryDistance(Score):
     """The mean over k != m of (z_m - z_k) / |w_m - w_k|, divided by |h - g|."""
 
+    title = "fDBD"
     summary = "The mean distance to the decision boundaries, relative to that from the mean feature"
     source = "Liu and Qin, ICML 2024, arXiv 2312.11536"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -164,6 +170,7 @@ class NeuralCollapse(Score):
         alpha: The weight of the second term, which itself grows with d and with the scale of the features.
     """
 
+    title = "NCI"
     summary = "How well the centred features align with the predicted class's weights"
     source = "Liu and Qin, CVPR 2025, arXiv 2311.01479"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -187,6 +194,7 @@ class NeuralCollapse(Score):
 class PostMax(Score):
     """z_m / |h|. The authors then apply one generalised Pareto CDF, which keeps the order and can only add ties."""
 
+    title = "PostMax"
     summary = "The largest logit over the length of the features"
     source = "Cruz et al., ECCV 2024"
     fidelity = "the ratio alone, as the COSTARR paper describes it"
@@ -202,6 +210,7 @@ class Ghost(Score):
     Channels that are constant in a class are left out. The authors' code adds a generalised Pareto CDF a class.
     """
 
+    title = "GHOST"
     summary = "The largest logit over the features' summed z-scores in the predicted class"
     source = "Rabinowitz et al., AAAI 2025"
     fidelity = "the ratio in the authors' code, without its Pareto mapping"
@@ -232,6 +241,7 @@ class Costarr(Score):
     Over the correct training images, e_k is the mean feature of class k, and lo and hi are the extreme logits.
     """
 
+    title = "COSTARR"
     summary = "The rescaled largest logit times a cosine to the class mean, before and after weighting"
     source = "Rabinowitz et al., ICCV 2025"
     fidelity = "from the paper"

@@ -23,6 +23,7 @@ def input_gradient(objective: Callable[[Tensor], Tensor], inputs: Tensor) -> Ten
 class GradNorm(Score):
     """|p - 1 / K|_1 |h|_1: in closed form, the L1 norm of the gradient in W of the cross-entropy to a flat target."""
 
+    title = "GradNorm"
     summary = "The size of the last layer's gradient towards a uniform prediction"
     source = "Huang et al., NeurIPS 2021, arXiv 2110.00218"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -37,6 +38,7 @@ class GradNorm(Score):
 class GradientUncertainty(Score):
     """|K p - 1|^2 |h|^2: in closed form, the squared gradient in W of -sum_k log p_k."""
 
+    title = "Gradient uncertainty"
     summary = "The squared size of the last layer's gradient towards a label that names every class"
     source = "Lee and AlRegib, ICIP 2020, arXiv 2008.08030"
     fidelity = f"{AGREES_WITH_PYTORCH_OOD}, for the last layer alone"
@@ -59,6 +61,7 @@ class Odin(MaxSoftmax):
         epsilon: How far a value moves, for pixels from 0 to 1.
     """
 
+    title = "ODIN"
     summary = "The largest softened probability after nudging the image towards its predicted class"
     source = "Liang et al., ICLR 2018, arXiv 1706.02690"
     perturbs_input = True
@@ -89,6 +92,7 @@ class Odin(MaxSoftmax):
 class OneValueOdin(Odin):
     """ODIN, in which only the image's value with the largest gradient moves."""
 
+    title = "iODIN"
     summary = "ODIN that nudges only the most important value of the image"
     source = "Regmi, 2024, arXiv 2411.10794"
     fidelity = AGREES_WITH_OPENOOD

@@ -50,6 +50,7 @@ class LogitScore(Score):
 class MaxLogit(LogitScore):
     """max_k z_k."""
 
+    title = "Max logit"
     summary = "The largest logit"
     source = "Hendrycks et al., ICML 2022, arXiv 1911.11132"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -66,6 +67,7 @@ class MaxSoftmax(LogitScore):
         temperature: T, above 0.
     """
 
+    title = "MSP"
     summary = "The largest softmax probability"
     source = "Hendrycks and Gimpel, ICLR 2017, arXiv 1610.02136"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -81,6 +83,7 @@ class MaxSoftmax(LogitScore):
 class NegativeEntropy(LogitScore):
     """sum_k p_k log p_k."""
 
+    title = "Entropy"
     summary = "Minus the entropy of the softmax"
     source = "Common practice"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -101,6 +104,7 @@ class Energy(LogitScore):
         temperature: T, above 0.
     """
 
+    title = "Energy"
     summary = "The log-sum-exp of the logits"
     source = "Liu et al., NeurIPS 2020"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -115,6 +119,7 @@ class Energy(LogitScore):
 class LogitMargin(LogitScore):
     """The largest logit minus the second largest."""
 
+    title = "Logit margin"
     summary = "The lead of the largest logit over the next"
     source = "Common practice"
     fidelity = "the usual definition"
@@ -134,6 +139,7 @@ class GeneralizedEntropy(LogitScore):
         top_classes: How many of the largest p_k are summed, or all if there are fewer.
     """
 
+    title = "GEN"
     summary = "Minus a generalised entropy that magnifies small probabilities"
     source = "Liu et al., CVPR 2023"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -157,6 +163,7 @@ class GeneralizedEntropy(LogitScore):
 class HeadScore(Score):
     """Passes on `Outputs.head_score`."""
 
+    title = "Own score"
     summary = "The head's own score, such as a prototype distance or a flow's density"
     source = "The head's method"
     fidelity = "that of the head"
@@ -172,6 +179,7 @@ class HeadScore(Score):
 class KLMatching(LogitScore):
     """-min_k KL(p || q_k), where q_k is the mean p of the training images predicted as k, if there are any."""
 
+    title = "KL matching"
     summary = "Minus the KL divergence from the softmax to the nearest class's typical softmax"
     source = "Hendrycks et al., ICML 2022, arXiv 1911.11132"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -207,6 +215,7 @@ class OpenMax(LogitScore):
         top_classes: A, which is capped at the number of classes.
     """
 
+    title = "OpenMax"
     summary = "Minus the probability of an unknown class, from Weibull tails of logit distances"
     source = "Bendale and Boult, CVPR 2016, arXiv 1511.06233"
     fidelity = "checked against the authors' code"

@@ -95,6 +95,7 @@ class NearestNeighbour(BankScore):
             smallest class, kept between 1 and 50.
     """
 
+    title = "KNN"
     summary = "Minus the distance to the k-th nearest training image, on the unit sphere"
     source = "Sun et al., ICML 2022"
 
@@ -119,6 +120,7 @@ class NNGuide(BankScore):
         k: How many are averaged: by default 10, or all training images if they are fewer.
     """
 
+    title = "NNGuide"
     summary = "The energy, weighted by similarity to the nearest confident training images"
     source = "Park et al., ICCV 2023, arXiv 2309.14888"
 
@@ -149,6 +151,7 @@ class NeuralRelation(Score):
         power: The exponent. A larger one gives the closest images more weight.
     """
 
+    title = "Relation"
     summary = "The summed likeness to all training images, in features and in predictions"
     source = "Kim et al., NeurIPS 2023, arXiv 2301.12321"
     fidelity = AGREES_WITH_OPENOOD
@@ -185,6 +188,7 @@ class ConcentrationFree(Score):
         references: How many training images are drawn at random as references. 5,000 is OpenOOD's tenth of CIFAR's.
     """
 
+    title = "CFOF"
     summary = "How near the image is from the training images' point of view (a concentration-free outlier factor)"
     source = "Angiulli, TKDD 2020, as OpenOOD applies it"
     fidelity = AGREES_WITH_OPENOOD

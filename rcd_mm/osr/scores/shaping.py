@@ -64,6 +64,7 @@ class ReAct(ShapingScore):
         fraction: The cap c is this quantile of all entries of the training features.
     """
 
+    title = "ReAct"
     summary = "The energy after capping large activations"
     source = "Sun et al., NeurIPS 2021, arXiv 2111.12797"
     needs_training_images = True
@@ -85,6 +86,7 @@ class RectifiedActivation(ShapingScore):
         fraction: The middle share of a channel's training values that lies within its bounds.
     """
 
+    title = "VRA"
     summary = "The energy after clipping each activation from above and below (VRA)"
     source = "Xu et al., NeurIPS 2023, arXiv 2302.11716"
     needs_training_images = True
@@ -112,6 +114,7 @@ class Dice(ShapingScore):
         fraction: The share of all weights that is pruned.
     """
 
+    title = "DICE"
     summary = "The energy after pruning the weights that contribute least"
     source = "Sun and Li, ECCV 2022, arXiv 2111.09805"
     needs_training_images = True
@@ -172,6 +175,7 @@ class AshBinary(TopActivationScore):
         fraction: The share of the d features that is zeroed, so j = d - round(fraction d). s1 sums all features.
     """
 
+    title = "ASH-B"
     summary = "The energy after levelling the largest activations and zeroing the rest (ASH-B)"
     source = "Djurisic et al., ICLR 2023"
 
@@ -188,6 +192,7 @@ class AshPrune(TopActivationScore):
         fraction: The share of the d features that is zeroed, so j = d - round(fraction d).
     """
 
+    title = "ASH-P"
     summary = "The energy after zeroing all but the largest activations (ASH-P)"
     source = AshBinary.source
 
@@ -205,6 +210,7 @@ class AshScale(TopActivationScore):
             those j.
     """
 
+    title = "ASH-S"
     summary = "The energy after scaling up the largest activations and zeroing the rest (ASH-S)"
     source = AshBinary.source
 
@@ -221,6 +227,7 @@ class Scale(TopActivationScore):
         fraction: The share of the features that s2 leaves out.
     """
 
+    title = "SCALE"
     summary = "The energy after scaling all activations as ASH-S does, with none zeroed"
     source = "Xu et al., ICLR 2024, arXiv 2310.00227"
 
@@ -239,6 +246,7 @@ class LogitScaling(Score):
         fraction: The share of the entries that s2 leaves out. At least one stays.
     """
 
+    title = "LTS"
     summary = "The energy after scaling the logits by how widely the activations are spread (LTS)"
     source = "Djurisic et al., 2025, arXiv 2409.01175"
     fidelity = AGREES_WITH_PYTORCH_OOD
@@ -265,6 +273,7 @@ class AdaScale(Score):
         images: How many training images give those reactions. The authors take validation images.
     """
 
+    title = "AdaSCALE-A"
     summary = "SCALE, which scales less for an image whose features a small nudge moves far (AdaSCALE-A)"
     source = "Regmi, 2025, arXiv 2503.08023"
     fidelity = f"{AGREES_WITH_OPENOOD}, but ranked among training images"
@@ -317,6 +326,7 @@ class AdaScale(Score):
 class AdaScaleLogits(AdaScale):
     """E(r^2 z), with the r of `adascale`."""
 
+    title = "AdaSCALE-L"
     summary = "The same, scaling the logits in the place of the features (AdaSCALE-L)"
 
     def compute(self, outputs: Outputs) -> Tensor:

@@ -122,6 +122,7 @@ class GaussianMixtureVAE(TrainedScore):
     the codes of class k.
     """
 
+    title = "GMVAE"
     summary = "How much nearer one class centre is than the rest, in a Gaussian-mixture autoencoder's code"
     source = "Cao et al., AAAI 2021"
     fidelity = "reconstructed, an approximation"
@@ -204,6 +205,7 @@ class OpenGAN(TrainedScore):
     BCE(D(G(n)), 1). The authors pick the best D on real outliers. This keeps the last, as none may be at hand.
     """
 
+    title = "OpenGAN"
     summary = "The logit of a GAN's discriminator, trained on the features"
     source = "Kong and Ramanan, ICCV 2021"
     fidelity = "checked against the authors' code; keeps the last discriminator, not the best"

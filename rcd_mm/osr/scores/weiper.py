@@ -30,6 +30,7 @@ class WeiPer(Score):
         logit_weight, msp_weight: The weights of the second and the third term.
     """
 
+    title = "WeiPer"
     summary = "How usual the histograms of the features and of randomly perturbed logits are"
     source = "Granz et al., NeurIPS 2024, arXiv 2405.17164"
     fidelity = "checked against the authors' code"

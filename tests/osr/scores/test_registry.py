@@ -45,7 +45,7 @@ def fitted_once(name):
 def test_describes_itself(name):
     score = build_score(name)
     assert score.name == name
-    assert all([score.summary, score.source, score.fidelity, type(score).__doc__])
+    assert all([score.title, score.summary, score.source, score.fidelity, type(score).__doc__])
 
 
 def test_help_explains_an_inherited_option():
