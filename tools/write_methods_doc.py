@@ -37,6 +37,18 @@ available or leaves the method open, so that our figures say little about the pu
 
 {methods}
 
+CSSR's score divides by the squared size of the activations, so it works only once training has made those of known
+images the larger. A short fine-tuning does not, and leaves it near chance. The table gives AUROCs for
+`cssr/resnet18_folders` at 64 px, trained with one seed on 132 photos of six CUB species. They are measured on 47 other
+photos of those and 72 of six unknown species, all from CUB's training part, so each is uncertain by about 0.1.
+
+| Training | Size of the activations | Our score | The authors' sum of three | `msp` |
+|---|---|---|---|---|
+| 12 epochs at a rate of 0.03, as in the recipe | 0.43 | 0.44 | 0.49 | 0.64 |
+| 60 epochs at 0.1 | 0.56 | 0.56 | 0.62 | 0.66 |
+
+After a short training, compare CSSR under `msp` as well as under its own score.
+
 ## Scores
 
 ```bash
