@@ -46,12 +46,14 @@ class BackboneSearch:
         """The finished fit to save, its origin with any comparison, and its files."""
         kept, comparison = self._search() if self._options.searches_backbone else (self._first, None)
         kept.head.warn_of_findings()
-        record = kept.origin.record | ({"comparison": comparison} if comparison else {})
+        record = kept.origin.record | ({"comparison": comparison, "tried_second_backbone": True} if comparison else {})
         return kept, replace(kept.origin, record=record), kept.finish(work_dir, resume)
 
     def _search(self) -> tuple[KernelFit, str | None]:
         """The fit to keep, and a paragraph on why."""
         first, small = self._first, self._first.origin.record["backbone"]
+        if len(first.partition.classes) == 1:  # It has no accuracy, and no class to play unknown.
+            return first, None
         accuracy, rejection = accuracy_and_rejection(first.head, self._options.targets)
         # A model that is not good only for want of photos to prove it would be no better on two backbones.
         if accuracy < GOOD_ACCURACY:

@@ -10,6 +10,7 @@ import torch
 from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.folding import fold_batch_norms
 from rcd_mm.features.loading import load_classifier
+from rcd_mm.fitting.advice import Step, advice_for, suspects_in
 from rcd_mm.fitting.assessment import Assessment, assessment_of
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
@@ -75,6 +76,14 @@ class Model(BaseModel):
     def assessment(self) -> Assessment | None:
         """How good the model is, by its held-out scores. A model of format 1 has none until it is calibrated again."""
         return assessment_of(self.classifier)
+
+    @property
+    def advice(self) -> list[Step]:
+        """Up to three steps that are most likely to help this model, each with its `text` and any `command`."""
+        if not (assessment := self.assessment):
+            return []
+        record, has_features = self.description.record, self.description.features_crc32 is not None
+        return advice_for(self.classifier, assessment, self.folder, record, suspects_in(self.folder), has_features)
 
     def embed(self, images: Images, batch_size: int = BATCH_SIZE) -> np.ndarray:
         """Compute the features from which the head computes its logits.

@@ -9,7 +9,16 @@ from rcd_mm.apis.model import Model
 from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import EncodedSample, Predictor
 from rcd_mm.features.stored import StoredFeatures
-from rcd_mm.fitting.additions import classes_to_remove, each_once, given_photos, held_out_photos, merge, refit
+from rcd_mm.fitting.additions import (
+    classes_to_remove,
+    each_once,
+    given_photos,
+    held_out_photos,
+    merge,
+    new_names,
+    refit,
+    renamed,
+)
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, ClassFigures, assessment_of
 from rcd_mm.fitting.class_texts import ClassTexts
 from rcd_mm.fitting.head import audited_paths
@@ -83,6 +92,7 @@ def update(
     device: str | None = None,
     columns: Columns = None,
     descriptions: Mapping[str, str] | None = None,
+    rename: Mapping[str, str] | None = None,
 ) -> Update:
     """Add photos, classes or negatives to a default model, or remove classes. The old photos are not needed.
 
@@ -103,6 +113,7 @@ def update(
         device: Such as "cpu" or "cuda:1". By default it is a GPU, if there is one.
         columns: How to read a label file, as `--columns` says it.
         descriptions: As for `fit`. The model's other descriptions stay, and an empty one restores the class's name.
+        rename: New names by the old ones, also for the photos of `data`. Classes that end with one name are merged.
 
     Returns:
         The new model, and what changed.
@@ -110,7 +121,7 @@ def update(
     source, folder = Path(model).expanduser(), Path(out).expanduser()
     remove = [remove] if isinstance(remove, str) else list(remove)
     require_model(source)
-    if not (remove or descriptions) and all(each is None for each in (data, background, accept, max_error)):
+    if not (remove or descriptions or rename) and all(each is None for each in (data, background, accept, max_error)):
         raise RCDError("There is nothing to change. Name DATA with photos to add, or a class to --remove.")
     # The model is read under the lock, or an update in place could replace a newer one.
     with writing_model(folder, overwrite), collecting_warnings() as notes:
@@ -121,6 +132,7 @@ def update(
             raise RCDError(obstacle)
         predictor, old, before = Predictor(classifier), classifier.decision, _assessment(classifier)
         removed = classes_to_remove(remove, stored.classes)
+        names = new_names(rename or {}, stored.classes)
         taught = TaughtPhotos(stored, source, folder)
         catalogue = None if data is None else list_with_warnings(data, columns, taught)
         training, val = given_photos(catalogue, stored.classes, split, removed) if catalogue else ([], [])
@@ -133,11 +145,13 @@ def update(
         given, held = each_once(training, classifier.pipeline), stored.samples(stored.table, audited_paths(source))
         if training and not given:
             raise RCDError("None of the given photos can be used, so the model stays as it is.")
-        merged = merge(predictor, held, given, removed)
-        taught.refuse_to_forget({each.label_name for each in training} - set(merged.classes))
+        merged = merge(predictor, held, given, removed, names)
+        taught.refuse_to_forget({each.label_name for each in renamed(training, names)} - set(merged.classes))
         if not merged.classes:
             raise RCDError("A model needs a class, and this update would leave none.")
-        held_out = held_out_photos(predictor, val, stored.samples(stored.held_out), merged)
+        held_out = held_out_photos(
+            predictor, renamed(val, names), renamed(stored.samples(stored.held_out), names), merged
+        )
         old_texts = ClassTexts.of_record(description.record)
         texts = old_texts.described(descriptions, merged.classes)
         texts.give_to(classifier, merged.classes, old_texts.vectors_in(classifier))
@@ -160,12 +174,12 @@ def update(
         after = _assessment(classifier)
         sizes = [Counter(each.label_name for each in part) for part in (held, head.kept)]
         then, now = ({figures.name: figures for figures in each.classes} for each in (before, after))
-        names = dict.fromkeys(merged.classes + stored.classes)
+        listed = dict.fromkeys(merged.classes + stored.classes)
         return Update(
             Model(folder, device),
             before,
             after,
-            [ClassChange(name, sizes[0][name], sizes[1][name], then.get(name), now.get(name)) for name in names],
+            [ClassChange(name, sizes[0][name], sizes[1][name], then.get(name), now.get(name)) for name in listed],
             added=merged.added - len(head.outliers),
             relabelled=merged.relabelled,
             unchanged=merged.unchanged,

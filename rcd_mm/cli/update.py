@@ -16,9 +16,11 @@ from rcd_mm.cli.common import (
     print_name_weight,
 )
 from rcd_mm.evaluation.summary import plain_table
+from rcd_mm.fitting.advice import advice_text
 from rcd_mm.fitting.assessment import describe
 from rcd_runtime.cli.common import add_columns, add_split, print_wrapped, results_console
 from rcd_runtime.data.names import counted
+from rcd_runtime.utils.files import encodable
 
 MOST_CLASSES_SHOWN = 20
 
@@ -29,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", nargs="?", metavar="DATA", help='photos in any form that fit takes; "unknown" marks photos of no class')
     add("--out", required=True, metavar="NEW", help="the folder in which to save the updated model")
     add("--remove", action="append", default=[], metavar="CLASS", help="forget this class; may be repeated")
+    rename = "give a class another name; classes that end with one name are merged; may be repeated"
+    add("--rename", action="append", nargs=2, default=[], metavar=("OLD", "NEW"), help=rename)
     add("--background", metavar="DIR", help="images of no known class, to be rejected from now on")
     add_split(parser)
     add_columns(parser)
@@ -44,14 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    result = call(update, args, descriptions=dict(args.descriptions))
+    result = call(update, args, descriptions=dict(args.descriptions), rename=dict(args.rename))
     classes = counted(len(result.model.classes), "class", "classes")
     print(
         f"The model is in {args.out}: {classes}. Photos: {result.added:,} added, "
         f"{result.relabelled:,} relabelled, {result.unchanged:,} held already, {result.left_out:,} left out.\n"
     )
     results_console().print(_table(result))
-    print_wrapped("", *describe(result.after), "")
+    print_wrapped("", *describe(result.after))
+    print(encodable(advice_text(result.model.advice)))
     print_name_weight(result.model)
     print_decision(result.model)
     return 0

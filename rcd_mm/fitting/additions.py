@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from rcd_mm.fitting.calibration import calibrate_model
 from rcd_mm.fitting.head import FittedHead, fit_head, kernel_estimator
 from rcd_mm.fitting.photos import readable
 from rcd_mm.osr.decision import DEFAULT_ACCEPT, CalibrationTargets
-from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue
+from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue, class_name
 from rcd_runtime.data.names import group_by_loose_key, loose_key, quoted
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
@@ -26,6 +27,7 @@ from rcd_runtime.utils.progress import log
 
 _NOTABLE_SHARE = 0.1
 
+AnySample = TypeVar("AnySample", bound=Sample)
 _CANDIDATE = re.compile(rf"{CANDIDATE_PREFIX}\d+", re.IGNORECASE)
 
 
@@ -55,13 +57,29 @@ def class_called(name: str, classes: Sequence[str]) -> str | None:
 
 def classes_to_remove(names: Iterable[str], classes: Sequence[str]) -> set[str]:
     """The model's classes that these names mean. "unknown" stands for its photos of no class."""
-    removed = set()
-    for name in names:
-        if not (found := class_called(name, [*classes, UNKNOWN_NAME])):
-            hint = suggest(name, classes) or f" Its classes are {quoted(classes)}."
-            raise RCDError(f"The model has no class {name!r} to remove.{hint}")
-        removed.add(found)
-    return removed
+    return {class_called(name, [*classes, UNKNOWN_NAME]) or _refuse(name, classes, "remove") for name in names}
+
+
+def new_names(rename: Mapping[str, str], classes: Sequence[str]) -> dict[str, str]:
+    """The new name of each class to rename. One that a remaining class has is spelled as that class spells it."""
+    wanted = {class_called(old, classes) or _refuse(old, classes, "rename"): new.strip() for old, new in rename.items()}
+    taken = [name for name in classes if name not in wanted]
+    for old, new in wanted.items():
+        if not new:
+            raise RCDError(f"The new name for the class {old!r} is empty.")
+        wanted[old] = class_called(new, taken) or class_name(new)
+        taken = list(dict.fromkeys([*taken, wanted[old]]))
+    return wanted
+
+
+def _refuse(name: str, classes: Sequence[str], verb: str) -> NoReturn:
+    hint = suggest(name, classes) or f" Its classes are {quoted(classes)}."
+    raise RCDError(f"The model has no class {name!r} to {verb}.{hint}")
+
+
+def renamed(photos: Iterable[AnySample], names: Mapping[str, str]) -> list[AnySample]:
+    """The photos under the new names of their classes."""
+    return [replace(each, label_name=names[each.label_name]) if each.label_name in names else each for each in photos]
 
 
 def given_photos(
@@ -113,9 +131,13 @@ def each_once(samples: Sequence[Sample], pipeline: Sequence[dict]) -> dict[int, 
 
 
 def merge(
-    predictor: Predictor, held: Sequence[EncodedSample], given: dict[int, Sample], removed: Collection[str]
+    predictor: Predictor,
+    held: Sequence[EncodedSample],
+    given: dict[int, Sample],
+    removed: Collection[str],
+    names: Mapping[str, str],
 ) -> Merged:
-    """The held photos under any new labels, less the removed classes, and then the photos that are new."""
+    """The held photos under any new labels, less the removed classes, and then the new ones, all under new `names`."""
     photos, relabelled, unchanged = [], 0, 0
     for photo in held:
         if again := given.get(photo.key()):
@@ -127,7 +149,11 @@ def merge(
             photos.append(photo)
     held_keys = {photo.key() for photo in held}
     new = encoded(predictor, [sample for key, sample in given.items() if key not in held_keys])
-    old_classes, present = predictor.model.classes, {photo.label_name for photo in (*photos, *new)} - {UNKNOWN_NAME}
+    photos, new = renamed(photos, names), renamed(new, names)
+    old_classes = list(
+        dict.fromkeys(names.get(name, name) for name in predictor.model.classes if names.get(name) != UNKNOWN_NAME)
+    )
+    present = {photo.label_name for photo in (*photos, *new)} - {UNKNOWN_NAME}
     if emptied := [name for name in old_classes if name not in present and name not in removed]:
         log.warning(f"Classes whose photos have all been given other labels are removed: {quoted(emptied)}.")
     classes = [name for name in old_classes if name in present] + sorted(present - set(old_classes))

@@ -31,8 +31,6 @@ LEAST_UNKNOWN_PHOTOS = 10
 """Fewer photos of no class are reported, and do not decide the verdict."""
 LOOK_ALIKE_LOSS, MIXTURE_LOSS = 0.9, 0.3
 """How much less often than a left-out class such unknowns are rejected. benchmarks/kernel/coverage.py checks them."""
-OFTEN_CONFUSED = 0.2
-OFTEN_WRONG = 0.05
 NAMED_CLASSES = 3
 
 
@@ -172,7 +170,7 @@ def describe(assessment: Assessment) -> list[str]:
         paragraphs.append(f"Weakest: {', '.join(map(_mistakes, weakest))}.")
     if names := assessment.not_measured:
         paragraphs.append(f"Not measured, for want of a second photo or group: {quoted(names, NAMED_CLASSES)}.")
-    return paragraphs if assessment.verdict == GOOD else [*paragraphs, _advice(assessment, weakest)]
+    return paragraphs
 
 
 def _share(flags: Tensor) -> float:
@@ -308,18 +306,18 @@ def _headline(assessment: Assessment) -> str:
     if assessment.groups < assessment.photos:
         basis += f" in {counted(assessment.groups, 'group')}"
     return (
-        f"{verdict} Expect the right class for {_percent(assessment.accuracy)} of new photos like yours (95% interval "
-        f"{_percent(assessment.accuracy_low)} to {_percent(assessment.accuracy_high)}, from {basis})."
+        f"{verdict} Expect the right class for {percent(assessment.accuracy)} of new photos like yours (95% interval "
+        f"{percent(assessment.accuracy_low)} to {percent(assessment.accuracy_high)}, from {basis})."
     )
 
 
 def _errors(assessment: Assessment) -> str:
     verb, share = ("accepts", assessment.accepted) if assessment.answered is None else ("answers", assessment.answered)
     if _class_count(assessment) == 1:
-        return f"It accepts {_percent(share)} of the photos of its class."
-    text = f"It {verb} {_percent(share)} of the photos of your classes"
+        return f"It accepts {percent(share)} of the photos of its class."
+    text = f"It {verb} {percent(share)} of the photos of your classes"
     if assessment.wrong_among_accepted:
-        text += f", and about {_percent(assessment.wrong_among_accepted)} of those answers will be wrong"
+        text += f", and about {percent(assessment.wrong_among_accepted)} of those answers will be wrong"
     elif share:
         text += ", and none of those answers was wrong here"
     return f"{text}, not counting unknown photos that get through." if share else f"{text}."
@@ -333,18 +331,18 @@ def _rejection(assessment: Assessment) -> str:
         )
     if assessment.rejection is None:
         return "How many unknown photos it rejects was not measured: `rcd calibrate --background` does so on new ones."
-    expected = f"{_percent(assessment.rejection_low)} to {_percent(assessment.rejection_high)}"
+    expected = f"{percent(assessment.rejection_low)} to {percent(assessment.rejection_high)}"
     if assessment.unknown_photos:
         return (
-            f"It rejects {_percent(assessment.rejection)} of your {assessment.unknown_photos:,} photos of no class, "
+            f"It rejects {percent(assessment.rejection)} of your {assessment.unknown_photos:,} photos of no class, "
             f"each as if it had not seen that photo's group. Expect {expected} for new ones of the same kinds. Other "
             "things that resemble your classes may be rejected far less often."
         )
     mixture = assessment.mixture_rejection_low
-    of_mixture = f", and {_percent(mixture)} or more of a mix of other things" if mixture else ""
+    of_mixture = f", and {percent(mixture)} or more of a mix of other things" if mixture else ""
     return (
         f"Expect it to reject {expected} of unknown photos: the fewest of those that look like your classes"
-        f"{of_mixture}. That is an estimate from leaving out each class, which gave {_percent(assessment.rejection)}."
+        f"{of_mixture}. That is an estimate from leaving out each class, which gave {percent(assessment.rejection)}."
     )
 
 
@@ -357,29 +355,10 @@ def _mistakes(one: ClassFigures) -> str:
     return f"{one.name!r} ({right} of {one.photos} right, {one.confusions} taken for {one.confused_with!r})"
 
 
-def _advice(assessment: Assessment, weakest: list[ClassFigures]) -> str:
-    wanting = (
-        assessment.seldom_accepted or assessment.weakest or assessment.not_measured or assessment.acceptance_in_doubt
-    )
-    steps = [f"add photos of {quoted(wanting, NAMED_CLASSES)}" if wanting else "add more, and more varied, photos"]
-    steps.append("check the photos in audit.csv")
-    confused = [one for one in weakest if one.confusions >= max(2, OFTEN_CONFUSED * one.photos)]
-    if confused and _class_count(assessment) > 2:
-        steps.append(f"merge {confused[0].name!r} and {confused[0].confused_with!r} if you need not tell them apart")
-    if assessment.rejection is not None and assessment.rejection < GOOD_REJECTION:
-        more = "give up known photos to reject more with `--reject`"
-        steps.append(more if assessment.unknown_photos else "give photos of what to reject with `--background`")
-    if _class_count(assessment) > 1:
-        steps.append("look for a better backbone with `rcd compare DATA`")
-    if assessment.answered is None and (assessment.wrong_among_accepted or 0) > OFTEN_WRONG:
-        steps.append("hold back unsure answers with `--max-error`")
-    return f"To improve it: {'; '.join(steps)}."
-
-
-def _percent(share: float | None) -> str:
+def percent(share: float | None) -> str:
     """A share in whole percent, with a decimal where rounding would claim none or all.
 
-    >>> _percent(0.472), _percent(0.9961), _percent(0.99999), _percent(1.0)
+    >>> percent(0.472), percent(0.9961), percent(0.99999), percent(1.0)
     ('47%', '99.6%', '99.9%', '100%')
     """
     share = share or 0.0

@@ -9,23 +9,36 @@ from pathlib import Path
 import torch
 
 from rcd_mm.features.predictor import Predictor, keys_of
+from rcd_mm.fitting.advice import advice_for, advice_text, suspects_in
 from rcd_mm.fitting.assessment import assessment_of, describe
 from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.osr.audit.findings import WRONG_LABEL
 from rcd_mm.store.description import Origin
 from rcd_mm.store.model_folder import ASSESSMENT_FILES, AUDIT_FILE, FEATURES_FILE, FIT_FILES, save_model
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import LINE_WIDTH
+from rcd_runtime.utils.files import encodable
 
 
 def save_assessed(
-    model: OpenSetClassifier, folder: str | Path, origin: Origin, beside: Mapping[str, bytes | None]
+    model: OpenSetClassifier,
+    folder: str | Path,
+    origin: Origin,
+    beside: Mapping[str, bytes | None],
+    suspects: Sequence[int] = (),
 ) -> None:
-    """Write the model, the files `beside` it and its assessment, which ends with any comparison that its fit made."""
+    """Write the model, the files `beside` it and its assessment, with any comparison that its fit made and the advice.
+
+    `suspects` are the keys of the photos whose labels the new audit doubts. An audit that stays in the folder is read.
+    """
     contents: Sequence[bytes | None] = None, None
     if assessment := assessment_of(model):
         paragraphs = filter(None, (*describe(assessment), origin.record.get("comparison")))
         text = "".join(f"{textwrap.fill(each, LINE_WIDTH)}\n" for each in paragraphs)
+        suspects = suspects if AUDIT_FILE in beside else suspects_in(Path(folder))
+        steps = advice_for(model, assessment, Path(folder), origin.record, suspects, bool(beside.get(FEATURES_FILE)))
+        text = encodable(text + advice_text(steps))
         contents = text.encode(), json.dumps(asdict(assessment), indent=1, allow_nan=False).encode()
     save_model(model, folder, origin, {**beside, **dict(zip(ASSESSMENT_FILES, contents, strict=True))})
 
@@ -52,4 +65,7 @@ def save_fitted(
         model.provenance = replace(model.provenance, stray_images=outliers if len(outliers) else None)
         if model.frozen_backbone:
             files[FEATURES_FILE] = head.features.holding_out(predictor, held_out).to_bytes()
-    save_assessed(model, folder, origin, files)
+    doubted = (
+        [head.samples[each.row].key() for each in head.estimator.findings_ if each.kind == WRONG_LABEL] if head else []
+    )
+    save_assessed(model, folder, origin, files, doubted)

@@ -103,7 +103,6 @@ def test_under_a_cap_errors_are_counted_among_the_answered():
     result = assess(NAMES[:2], decision_on(answers, torch.zeros(5, dtype=torch.long), torch.arange(5), 0.0, **cap))
     assert (result.accepted, result.answered, result.wrong_among_accepted) == (1, 0.8, 0.25)
     assert "answers 80%" in text_of(result)
-    assert "--max-error" not in text_of(result)
 
 
 def test_rejection_is_a_mean_over_the_classes_that_have_scores():
@@ -152,7 +151,6 @@ def test_a_model_never_ranks_higher_for_want_of_a_figure_of_rejection():
     verdicts = [assessed(table, class_left_out=each).verdict for each in (None, torch.ones(150), -torch.ones(150))]
     assert verdicts == ["fair", "fair", "good"]
     assert "was not measured" in text_of(assessed(table))
-    assert "photos of what to reject with `--background`" in text_of(assessed(table, class_left_out=torch.ones(150)))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +174,6 @@ def test_verdicts(table, verdict):
 def test_an_accurate_model_that_rejects_nothing_is_poor():
     result = assessed([[50], [0, 50], [0, 0, 50]], unknown=unknown_photos(7, 40))
     assert "poor: it rejects hardly any" in text_of(result)
-    assert "--reject" in text_of(result)
 
 
 @pytest.mark.parametrize(("rejected", "left_out_score", "verdict"), [(0, -1.0, "good"), (1, 1.0, "fair")])
@@ -190,12 +187,12 @@ def test_a_model_that_rejects_most_known_photos_is_poor():
     assert "poor: it rejects most photos of your classes" in text_of(result)
 
 
-def test_a_poor_model_gets_advice_within_twelve_lines():
+def test_a_poor_model_is_described_within_nine_lines():
     names = ["it's\nodd", *NAMES[1:], *(f"rare {index}" for index in range(50))]
     result = assessed([[40, 37, 23], [30, 47, 23], [23, 23, 54]], names, class_left_out=torch.ones(300))
-    for words in ["47%", repr(names[0]), "audit.csv", "merge", "rcd compare DATA", "--max-error", "and 47 more"]:
+    for words in ["47%", repr(names[0]), "and 47 more"]:
         assert words in text_of(result)
-    assert sum(len(textwrap.wrap(paragraph, 110)) for paragraph in describe(result)) <= 12
+    assert sum(len(textwrap.wrap(paragraph, 110)) for paragraph in describe(result)) <= 9
 
 
 def test_a_class_without_rows_is_named_as_not_measured():
