@@ -24,6 +24,7 @@ class Prediction:
         verdict: "known", "unsure" (accepted, but held back by a cap on errors), "unknown" or "error".
         model_id: The `id` of the model that answered.
         key: What the file held: "sha256:" and 15 digits of its digest. None for an image that was read from no file.
+        probabilities: On request: by each class's name, its probability if the image is of a known class.
     """
 
     path: str | None
@@ -38,6 +39,7 @@ class Prediction:
     verdict: str = ""
     model_id: str | None = None
     key: str | None = field(default=None, compare=False)
+    probabilities: dict[str, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "candidates", tuple(self.candidates))  # JSON gives a list.
@@ -45,7 +47,9 @@ class Prediction:
             object.__setattr__(self, "verdict", "error" if self.error else "known" if self.known else "unknown")
 
 
-COLUMNS = tuple(each.name for each in fields(Prediction))
+PROBABILITIES = "probabilities"
+COLUMNS = tuple(each.name for each in fields(Prediction) if each.name != PROBABILITIES)
+"""Those that every file of answers has."""
 
 
 class BatchPrediction(NamedTuple):

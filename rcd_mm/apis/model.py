@@ -50,6 +50,7 @@ class Model(BaseModel):
             _array(decision.calibration.held_out_scores),
             _array(decision.calibration.groups),
             rule_of(self.classifier.pipeline),
+            decision.confidence.temperature if decision.confidence else None,
         )
         self._preprocess = Preprocessing(self.classifier.pipeline)
         probe = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)

@@ -18,10 +18,11 @@ from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.audit.findings import Finding, audit
 from rcd_mm.osr.audit.near_duplicates import find_near_duplicates
 from rcd_mm.osr.calibration import decide, fit_confidence
-from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Decision
+from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision
 from rcd_mm.osr.kernel import DEFAULT_SETTINGS, KernelSettings, KernelSolution, has_held_out_score, kernel_outputs
 from rcd_mm.osr.options import real_option
 from rcd_mm.osr.scores.logits import HeadScore
+from rcd_runtime.predict.probabilities import class_probabilities
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
@@ -213,9 +214,10 @@ class KernelClassifier(ClassifierMixin, BaseEstimator):
         Args:
             X: N x d embeddings.
         """
-        logits, _ = self._outputs(X)
-        confidence = self._decision.confidence or fit_confidence(self.calibration_)
-        return (logits.double() / (confidence.temperature if confidence else 1.0)).softmax(1).numpy()
+        logits, scores = self._outputs(X)
+        confidence = self._decision.confidence or fit_confidence(self.calibration_) or Confidence(1.0, False)
+        confidences = replace(self._decision, confidence=confidence).apply(scores, logits).confidences
+        return class_probabilities(logits.numpy(), confidences.numpy(), confidence.temperature)
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
         """Each row's score, which is higher for known classes. A row below `threshold_` is rejected.

@@ -13,13 +13,13 @@ from itertools import chain
 from pathlib import Path
 
 from rcd_runtime.cli.common import add_overwrite, add_running_model, with_resume_flag
-from rcd_runtime.predict.answer_files import ANSWERS, WRITERS, table_lines
+from rcd_runtime.predict.answer_files import ANSWERS, WITH_PROBABILITIES, WRITERS, table_lines
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.predict.drift import CAUSES, RECENT, NoReferenceError
 from rcd_runtime.predict.loading import load
 from rcd_runtime.predict.resuming import Earlier, earlier_answers, journalled
 from rcd_runtime.predict.sorting import place, remove_link
-from rcd_runtime.prediction import Prediction
+from rcd_runtime.prediction import COLUMNS, Prediction
 from rcd_runtime.scan import images_under
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", metavar="PATH", help="images, or folders that are searched for images at any depth")
     add("--format", choices=FORMATS, help="how to write the answers (default: by the extension of --out, else table)")
     add("--out", type=Path, metavar="FILE", help="write the answers to this file (default: standard output)")
+    add("--probabilities", action="store_true", help="add a probability for each class, in CSV or JSON")
     add_overwrite(parser)
     add(
         "--resume",
@@ -72,12 +73,22 @@ def run(args: argparse.Namespace) -> int:
     paths = _paths(args, *shard)
     model.warn_without_threshold()
     style = args.format or (args.out.suffix[1:].lower() if args.out else "table")
+    if args.probabilities and style not in WRITERS:
+        raise RCDError("A table has no room for --probabilities. Add --format csv or --format json.")
     settings = {"model": model.id, "precision": args.precision}
     earlier = _resumed(args.out, style, settings, paths) if args.resume else Earlier()
+    kept = chain(earlier.reusable.values(), earlier.without_key.values(), earlier.others)
+    if any(row.score is not None and bool(row.probabilities) != args.probabilities for row in kept):
+        begun = "without" if args.probabilities else "with"
+        raise RCDError(
+            f"{args.out} was begun {begun} --probabilities. Resume it in the same way, or choose another --out."
+        )
     if args.resume and not earlier.output_digest:
         check_output(args.out, kind, args.overwrite)
     new_paths = [path for path in paths if path not in earlier.reusable]
-    fresh: Iterable[Prediction] = map(earlier.settled, model.stream(new_paths, args.batch_size))
+    fresh: Iterable[Prediction] = map(
+        earlier.settled, model.stream(new_paths, args.batch_size, probabilities=args.probabilities)
+    )
     for row in earlier.outdated if args.sort_into else ():
         remove_link(row, args.sort_into)
     tally = _Tally(args.sort_into, args.link)
@@ -88,8 +99,13 @@ def run(args: argparse.Namespace) -> int:
             fresh = stack.enter_context(journalled(fresh, args.out, settings, args.resume))
         answers = iter(fresh)
         rows = chain(earlier.others, tally.passing(earlier.reusable.get(path) or next(answers) for path in paths))
-        writer = WRITERS.get(style)
-        _write(writer(rows) if writer else table_lines(rows, paths, model.classes), args, kind, earlier.output_digest)
+        writer, columns = WRITERS.get(style), WITH_PROBABILITIES if args.probabilities else COLUMNS
+        _write(
+            writer(rows, columns) if writer else table_lines(rows, paths, model.classes),
+            args,
+            kind,
+            earlier.output_digest,
+        )
     show(tally.summary() + (f" Wrote {args.out}." if args.out else ""))
     _warn_of_drift(model, tally.scores)
     return 1 if tally.verdicts["unreadable"] else 0

@@ -13,7 +13,7 @@ from typing import Any
 from rcd_runtime.data import kept
 from rcd_runtime.data.keys import KEY_COLUMN, key_in, key_text
 from rcd_runtime.data.names import quoted
-from rcd_runtime.prediction import COLUMNS, VERDICTS, Prediction, score_text
+from rcd_runtime.prediction import COLUMNS, PROBABILITIES, VERDICTS, Prediction, score_text
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import OutputKind
@@ -34,6 +34,7 @@ _Row = tuple[str, dict[str, Any]]
 """A row's place, as a message names it, and its cells."""
 
 _COLUMNS_WITHOUT_KEY = tuple(name for name in COLUMNS if name != KEY_COLUMN)
+WITH_PROBABILITIES = (*COLUMNS, PROBABILITIES)
 _NUMBERS = ("score", "threshold", "confidence")
 _TRUTHS = {"true": True, "false": False}
 _LONGEST_HEADER = 100_000
@@ -59,6 +60,7 @@ def csv_lines(predictions: Iterable[Prediction], columns: Sequence[str] = COLUMN
     yield csv_text(columns, [])
     for prediction in predictions:
         cells = {**vars(prediction), "candidates": " | ".join(prediction.candidates)}
+        cells[PROBABILITIES] = prediction.probabilities and json.dumps(prediction.probabilities)
         yield csv_text([cells[name] for name in columns], [])
 
 
@@ -197,7 +199,7 @@ def _csv_rows(file: Path, content: bytes) -> Iterator[_Row]:
 
 
 def _check_columns(names: list[str], place: str) -> None:
-    if extra := [name for at, name in enumerate(names) if name not in COLUMNS or name in names[:at]]:
+    if extra := [name for at, name in enumerate(names) if name not in WITH_PROBABILITIES or name in names[:at]]:
         raise RCDError(f"{place}: writing the file again would lose the column {extra[0]!r}.")
     if missing := [column for column in _COLUMNS_WITHOUT_KEY if column not in names]:
         raise RCDError(f"{place}: there is no {missing[0]!r}, which this version of `rcd predict` writes.")
@@ -212,6 +214,11 @@ def _prediction(place: str, cells: dict[str, Any]) -> Prediction:
     candidates = listed.split(" | ") if isinstance(listed, str) else listed
     if (number := key_in(str(cells.get(KEY_COLUMN)))) is None and cells.get(KEY_COLUMN):
         raise RCDError(f"{place}: `key` must stay as it was written, or be empty; got {cells[KEY_COLUMN]!r}.")
+    if isinstance(shares := cells.get(PROBABILITIES), str):
+        with suppress(ValueError, RecursionError):
+            cells[PROBABILITIES] = shares = json.loads(shares)
+    if not isinstance(shares, dict | None):
+        raise RCDError(f"{place}: `{PROBABILITIES}` must stay as it was written.")
     key = None if number is None else key_text(number)
     return Prediction(**{**cells, "known": known, "verdict": verdict, "candidates": candidates, KEY_COLUMN: key})
 
@@ -222,7 +229,7 @@ def _is_as_written(file: Path) -> bool:
         first = opened.readline(_LONGEST_HEADER)
         if tuple(first.split()) == _TABLE_HEADER:
             return all(_TABLE_ROW.fullmatch(re.sub("  +", "\t", line)) for line in opened)
-        for (style, write), columns in product(WRITERS.items(), (COLUMNS, _COLUMNS_WITHOUT_KEY)):
+        for (style, write), columns in product(WRITERS.items(), (COLUMNS, _COLUMNS_WITHOUT_KEY, WITH_PROBABILITIES)):
             if first.startswith(next(write([], columns))):
                 rows = read_answers(file, style, model_id="")
                 agree = all(row.prediction == (row.closest if row.verdict == "known" else None) for row in rows)

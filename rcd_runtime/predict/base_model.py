@@ -14,6 +14,7 @@ from rcd_runtime.data.keys import file_key, key_text
 from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
 from rcd_runtime.images.decoding import ImageSource, detached, load_image, refuse_unknown_depth
 from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor
+from rcd_runtime.predict.probabilities import class_probabilities
 from rcd_runtime.prediction import BatchPrediction, Prediction, verdict_names
 from rcd_runtime.scan import find_images
 from rcd_runtime.utils.errors import RCDError, attempt
@@ -38,6 +39,7 @@ class BaseModel(ABC):
         calibration_scores: The scores of known photos that the model had not seen. Drift is measured against them.
         calibration_groups: For each of those photos, a number that it shares with its near-duplicates.
         photo_rule: The arguments of `LoadPhoto` with which it decodes an image.
+        temperature: That of its confidence, or None for a model without one.
     """
 
     def __init__(
@@ -48,10 +50,11 @@ class BaseModel(ABC):
         calibration_scores: np.ndarray | None = None,
         calibration_groups: np.ndarray | None = None,
         photo_rule: Mapping[str, Any] | None = None,
+        temperature: float | None = None,
     ) -> None:
         self.classes, self.id, self.threshold_value = classes, model_id, threshold_value
         self.calibration_scores, self.calibration_groups = calibration_scores, calibration_groups
-        self._photo_rule = photo_rule or {}
+        self._photo_rule, self._temperature = photo_rule or {}, temperature
 
     @abstractmethod
     def prepare(self, image: ImageSource) -> np.ndarray:
@@ -61,17 +64,20 @@ class BaseModel(ABC):
     def run(self, pixels: Sequence[np.ndarray]) -> BatchPrediction:
         """Run the network and the decision on one or more prepared images."""
 
-    def predict(self, images: Images, batch_size: int = BATCH_SIZE) -> list[Prediction]:
+    def predict(self, images: Images, batch_size: int = BATCH_SIZE, probabilities: bool = False) -> list[Prediction]:
         """One `Prediction` an image, in order. An unreadable image gets one with an `error`; a wrong type raises.
 
         Args:
             images: One image or any iterable of them: paths, a file's bytes, open files, PIL images, uint8 RGB arrays.
                 A single path may be a folder, which is searched at any depth.
             batch_size: The most images that the network takes at once.
+            probabilities: Whether each prediction gets a probability for each class.
         """
-        return list(self.stream(images, batch_size, live=False))
+        return list(self.stream(images, batch_size, live=False, probabilities=probabilities))
 
-    def stream(self, images: Images, batch_size: int = BATCH_SIZE, live: bool = True) -> Iterator[Prediction]:
+    def stream(
+        self, images: Images, batch_size: int = BATCH_SIZE, live: bool = True, probabilities: bool = False
+    ) -> Iterator[Prediction]:
         """`predict` for any number of images: it holds only a few batches at a time.
 
         Args:
@@ -79,9 +85,12 @@ class BaseModel(ABC):
             batch_size: The most images that the network takes at once.
             live: Read an iterator in another thread, so that a slow one, such as a camera, is answered frame by frame.
                 Otherwise it is read in the caller's thread, and answers wait for full batches.
+            probabilities: As for `predict`.
         """
+        if probabilities:
+            self.require_probabilities()
         batches = self.batches(images, batch_size, live and not isinstance(images, Sized))
-        return (prediction for batch in batches for prediction in self.answer(batch))
+        return (prediction for batch in batches for prediction in self.answer(batch, probabilities))
 
     def predict_boxes(self, image: ImageSource | IO[bytes], boxes: Any, margin: float = 0.0) -> list[Prediction]:
         """One `Prediction` for each box in an image, such as those that a detector found.
@@ -113,6 +122,15 @@ class BaseModel(ABC):
         """
         return DriftMonitor(self.calibration_scores, self.calibration_groups, tolerance)
 
+    def require_probabilities(self) -> float:
+        """The temperature of the probabilities. A model that has none raises `RCDError`."""
+        if self._temperature is None:
+            raise RCDError(
+                "This model has no calibrated confidence, so it gives no probabilities. Run `rcd calibrate` on its "
+                "folder with new photos of its classes, and make any ONNX file again."
+            )
+        return self._temperature
+
     def warn_without_threshold(self) -> None:
         if self.threshold_value is None:
             log.warning("The model has no threshold and accepts everything. Run `rcd calibrate`.")
@@ -132,12 +150,12 @@ class BaseModel(ABC):
         copies = (attempt(detached, source) for source in sources)
         return read_in_batches(self.pixels, copies, batch_size, live=live, identify=_key_of)
 
-    def answer(self, batch: Batch) -> list[Prediction]:
+    def answer(self, batch: Batch, probabilities: bool = False) -> list[Prediction]:
         """One `Prediction` for each item of a batch. An item that is a string or a `Path` becomes its `path`."""
         paths = [str(item) if isinstance(item, str | Path) else None for item in batch.items]
         readable = {row: pixels for row, pixels in enumerate(batch.pixels) if not isinstance(pixels, RCDError)}
         outputs = self.run(list(readable.values())) if readable else None
-        answers = iter(self.predictions(outputs, [paths[row] for row in readable]) if outputs else ())
+        answers = iter(self.predictions(outputs, [paths[row] for row in readable], probabilities) if outputs else ())
         return [
             replace(next(answers), key=None if key is None else key_text(key))
             if row in readable
@@ -145,12 +163,18 @@ class BaseModel(ABC):
             for row, (path, key) in enumerate(zip(paths, batch.keys, strict=True))
         ]
 
-    def predictions(self, batch: BatchPrediction, paths: Sequence[str | None]) -> list[Prediction]:
+    def predictions(
+        self, batch: BatchPrediction, paths: Sequence[str | None], probabilities: bool = False
+    ) -> list[Prediction]:
         """One `Prediction` for each row of a batch of arrays, under its path."""
         best = np.argsort(-batch.logits, axis=1, kind="stable")[:, :CANDIDATES].tolist()
         candidates = [tuple(self.classes[index] for index in indices) for indices in best]
         confidences = [None] * len(best) if batch.confidences is None else batch.confidences.tolist()
-        columns = paths, candidates, batch.scores.tolist(), confidences, verdict_names(batch.verdicts)
+        by_class: Sequence[dict[str, float] | None] = [None] * len(best)
+        if probabilities:
+            table = class_probabilities(batch.logits, batch.confidences, self.require_probabilities())
+            by_class = [dict(zip(self.classes, row, strict=True)) for row in table.tolist()]
+        columns = paths, candidates, batch.scores.tolist(), confidences, verdict_names(batch.verdicts), by_class
         return [
             Prediction(
                 path,
@@ -163,8 +187,9 @@ class BaseModel(ABC):
                 confidence=confidence,
                 verdict=verdict,
                 model_id=self.id,
+                probabilities=shares,
             )
-            for path, names, score, confidence, verdict in zip(*columns, strict=True)
+            for path, names, score, confidence, verdict, shares in zip(*columns, strict=True)
         ]
 
     def pixels(self, image: ImageSource | RCDError) -> np.ndarray:

@@ -95,6 +95,7 @@ class OnnxModel(BaseModel):
             None if scores is None else np.array(scores, np.float64),
             None if groups is None else np.array(groups, np.int64),
             rule_of(metadata["pipeline"]),
+            (metadata.get("confidence") or {}).get("temperature"),
         )
 
     def __repr__(self) -> str:

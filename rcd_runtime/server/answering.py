@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, product
 from pathlib import Path
@@ -28,7 +28,7 @@ from rcd_runtime.prediction import VERDICTS, Prediction
 from rcd_runtime.server import Settings
 from rcd_runtime.server.keeping import Keeper
 from rcd_runtime.server.uploads import Upload, busy
-from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.errors import RCDError, attempt, cause_of
 from rcd_runtime.utils.progress import log
 from rcd_runtime.utils.threads import decoding_pool, queued_batches
 
@@ -156,6 +156,7 @@ class _Job:
     served: Served
     pixels: np.ndarray
     name: str | None
+    probabilities: bool
     answer: Future[Prediction] = field(default_factory=Future)
 
 
@@ -190,10 +191,12 @@ class Answerer:
         finally:
             self._admitted -= images
 
-    async def answer(self, served: Served, uploads: Sequence[Upload]) -> list[Prediction]:
+    async def answer(self, served: Served, uploads: Sequence[Upload], probabilities: bool = False) -> list[Prediction]:
         """One prediction an upload, in order. If none can be read, the request is refused with the first cause."""
+        if probabilities and isinstance(fault := attempt(served.model.require_probabilities), RCDError):
+            raise _refusal(fault)
         with self._admitting(len(uploads)):
-            outcomes = await asyncio.gather(*(self._answer_one(served, upload) for upload in uploads))
+            outcomes = await asyncio.gather(*(self._answer_one(served, upload, probabilities) for upload in uploads))
         predictions = [
             Prediction(upload.name, error=str(outcome), model_id=served.model.id)
             if isinstance(outcome, RCDError)
@@ -216,10 +219,10 @@ class Answerer:
             raise _refusal(picture)
         return picture
 
-    async def _answer_one(self, served: Served, upload: Upload) -> Prediction | RCDError:
+    async def _answer_one(self, served: Served, upload: Upload, probabilities: bool) -> Prediction | RCDError:
         if isinstance(pixels := await self._decoded(served.model.pixels, upload), RCDError):
             return pixels
-        self._waiting.put(job := _Job(served, pixels, upload.name))
+        self._waiting.put(job := _Job(served, pixels, upload.name, probabilities))
         return await asyncio.wrap_future(job.answer)
 
     async def _decoded(
@@ -250,7 +253,9 @@ class Answerer:
     def _run(self, served: Served, jobs: list[_Job]) -> None:
         try:
             outputs = served.model.run([job.pixels for job in jobs])
-            predictions = served.model.predictions(outputs, [job.name for job in jobs])
+            predictions = served.model.predictions(
+                outputs, [job.name for job in jobs], any(job.probabilities for job in jobs)
+            )
             _note_drift(served, predictions)
         except Exception as error:  # Such as a GPU out of memory. The next batch may well succeed.
             log.warning(f"The model failed on a batch of {len(jobs)}: {cause_of(error)}")
@@ -262,7 +267,7 @@ class Answerer:
         self._metrics.batch_sizes.observe(len(jobs))
         served.counts.update((each.closest, each.verdict) for each in predictions)
         for job, prediction in zip(jobs, predictions, strict=True):
-            job.answer.set_result(prediction)
+            job.answer.set_result(prediction if job.probabilities else replace(prediction, probabilities=None))
 
 
 def _refusal(fault: RCDError) -> HTTPException:

@@ -86,16 +86,17 @@ def _create_app(
         responses=_described(_REFUSED_CLIENTS | _REFUSED_UPLOADS),
         openapi_extra={"requestBody": _BODY},
     )
-    async def predict(request: Request) -> list[Prediction]:
+    async def predict(request: Request, probabilities: bool = False) -> list[Prediction]:
         """Answer one image, sent as the body, or several, sent as multipart files under any field names.
 
         The predictions are in the order of the images. An unreadable one among readable ones has an `error`.
+        With `probabilities`, each has a probability for each class.
         """
         start = time.monotonic()
         try:
             answerer.require_room(1)
             async with reader.uploads(request) as uploads:
-                predictions = await answerer.answer(watcher.current, uploads)
+                predictions = await answerer.answer(watcher.current, uploads, probabilities)
         except HTTPException as refusal:
             metrics.requests.labels(refusal.status_code).inc()
             raise

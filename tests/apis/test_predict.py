@@ -140,7 +140,9 @@ def test_bytes_open_files_and_unread_pil_images_answer_as_their_path(model, tmp_
 def test_the_three_formats_hold_the_same_rows(model, fitted, photos, paths, tmp_path):
     expected = model.predict(paths)
     as_json = predicted(fitted, photos / "test")
-    assert as_json == [{**vars(each), "candidates": list(each.candidates)} for each in expected]
+    assert "probabilities" not in as_json[0]
+    for row, each in zip(as_json, expected, strict=True):
+        assert {**row, "probabilities": None} == {**vars(each), "candidates": list(each.candidates)}
 
     outcome = rcd("predict", fitted, photos / "test", "--out", tmp_path / "new folder" / "answers.CSV")
     known = sum(each.known for each in expected)
