@@ -252,7 +252,7 @@ def mishaps(_: Load, args: argparse.Namespace) -> None:
             last = kept_files(kept, SAMPLE)[-1]
             load.run(CLIENTS)
             while kept_files(kept, SAMPLE)[-1] == last and time.time() - last.path.stat().st_mtime < 2:
-                pass  # Until the server is in the middle of writing.
+                pass  # Until the server has just written, and likely still does.
             load.server.kill()
         photos = kept_files(kept, SAMPLE, REJECTED)
         whole = sum(hashlib.sha256(file.path.read_bytes()).hexdigest()[:15] in file.path.name for file in photos)
