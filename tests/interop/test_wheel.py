@@ -1,14 +1,17 @@
 """The tests run from a checkout, which would hide a file that the wheel lacks."""
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
 from email import message_from_bytes
 
 import pytest
+import setuptools
 
 from tests.test_docs import ROOT, code_blocks
 
@@ -17,7 +20,7 @@ from tests.test_docs import ROOT, code_blocks
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     for name in ("rcd_mm", "rcd_runtime", "configs"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*_cache"))
     for name in ("pyproject.toml", "setup.py", "rcd_mm_commands.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
@@ -44,3 +47,32 @@ def test_the_guide_lists_every_requirement_that_an_mm_environment_may_lack(wheel
     required = {line for line in metadata.get_all("Requires-Dist") if not re.match(r"mm|torch|numpy|.*extra ==", line)}
     (commands,) = (block for block in code_blocks("install.md", "sh") if "--no-deps ." in block)
     assert set(shlex.split(commands.replace("\\\n", "").splitlines()[0])[2:]) == required
+
+
+@pytest.mark.parametrize(
+    ("present", "required"),
+    [
+        ([], {"mmcv-lite", "mmengine", "mmpretrain"}),
+        (["mmcv_lite", "mmengine"], {"mmcv-lite", "mmengine", "mmpretrain"}),
+        (["mmcv", "mmengine"], {"mmengine", "mmpretrain"}),
+        (["onedl_mmcv", "onedl-mmengine", "onedl-mmpretrain"], set()),
+    ],
+)
+def test_an_install_requires_nothing_that_would_overwrite_an_mm_package(present, required, tmp_path, monkeypatch):
+    venv.create(tmp_path, symlinks=True)
+    for name in present:
+        (folder := next(tmp_path.glob("lib/*/site-packages")) / f"{name}-2.2.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 2.2.0\n")
+    stated = {}
+    monkeypatch.setattr(setuptools, "setup", stated.update)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin" / "python"))
+    runpy.run_path(str(ROOT / "setup.py"))
+    assert {line.partition(">")[0] for line in stated["install_requires"] if line.startswith("mm")} == required
+
+
+@pytest.mark.parametrize(("command", "more"), [("train", ["--amp", "--resume"]), ("test", ["epoch_1.pth"])])
+def test_the_scripts_that_mim_looks_for_run_our_commands(command, more, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [f"{command}.py", "rcd/absent", *more, "--launcher", "none"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(ROOT / "rcd_mm" / ".mim" / "tools" / f"{command}.py"), run_name="__main__")
+    assert "There is no config rcd/absent" in capsys.readouterr().err

@@ -1,0 +1,7 @@
+"""The script that `mim train rcd_mm` runs."""
+
+import sys
+
+from rcd_runtime.cli import main
+
+sys.exit(main(command="train"))
