@@ -18,6 +18,7 @@ with warnings.catch_warnings():
     from rcd_mm.apis.adopt import adopt
     from rcd_mm.apis.calibrate import calibrate
     from rcd_mm.apis.compare import compare
+    from rcd_mm.apis.configs import CONFIGS
     from rcd_mm.apis.discover import discover
     from rcd_mm.apis.evaluate import evaluate
     from rcd_mm.apis.explain import explain
@@ -26,6 +27,7 @@ with warnings.catch_warnings():
     from rcd_mm.apis.model import Model, load
     from rcd_mm.apis.update import update
     from rcd_mm.interop.inferencer import OpenSetInferencer
+    from rcd_mm.interop.stock_tools import add_to_model_hub
     from rcd_mm.reviewing.review import review
     from rcd_runtime.data.catalogue import Catalogue
     from rcd_runtime.prediction import Prediction
@@ -33,6 +35,7 @@ with warnings.catch_warnings():
     from rcd_runtime.version import __version__
 
 random.setstate(_random_state)
+add_to_model_hub(CONFIGS)
 
 __all__ = [
     "Catalogue",

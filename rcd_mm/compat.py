@@ -1,4 +1,4 @@
-"""Every workaround for the mm stack, and every use of its private parts. Nothing else in the package patches it."""
+"""The workarounds for the mm stack, and the uses of its private parts. Only `interop.stock_tools` also patches it."""
 
 import logging
 import pkgutil
@@ -160,6 +160,12 @@ def part_that_failed(error: BaseException) -> str | None:
     """The `type` of the innermost config that MMEngine was building when `error` arose, if it was building any."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is build_from_cfg.__code__]
     return str(frames[-1].f_locals["cfg"].get("type")) if frames else None
+
+
+def simulated_config() -> Config | None:
+    """The config whose training MMPretrain's `vis_scheduler.py` is simulating, if any. Its runner is given none."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "simulate_train")
+    return next((frame.f_locals.get("cfg") for frame in frames), None)
 
 
 def unbuilt_loader_configs(runner: Any) -> dict[str, dict[str, Any]]:

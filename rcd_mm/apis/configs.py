@@ -30,7 +30,7 @@ METHOD_FILE = "method.py"
 _LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 # What belongs to a recipe, and so stays when its method is replaced.
 _RECIPE_MODEL_KEYS = ("backbone", "adapter", "frozen_backbone", "data_preprocessor", "train_cfg")
-_RECIPE_TRAINING_KEYS = ("epochs", "precision", "cached_views", "val_interval")
+_RECIPE_TRAINING_KEYS = ("epochs", "max_epochs", "precision", "cached_views", "val_interval")
 _LIMIT_BY_KEY_ENDING = {
     "batch_size": limits.BATCH,
     "num_workers": limits.WORKERS,

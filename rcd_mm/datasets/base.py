@@ -152,6 +152,11 @@ class OpenSetDataset(BaseDataset):
     def labels(self) -> np.ndarray:
         return np.array([sample["gt_label"] for sample in self.data_list], dtype=np.int64)
 
+    @property
+    def CLASSES(self) -> list[str]:
+        """The known classes, under the name that MMPretrain's scripts read."""
+        return self.classes
+
     def get_cat_ids(self, idx: int) -> list[int]:
         return [self.get_data_info(idx)["gt_label"]]
 

@@ -6,9 +6,11 @@ import torch
 from mmengine.runner import Runner
 from mmpretrain.registry import LOOPS
 
+from rcd_mm.compat import simulated_config
 from rcd_mm.engine.run_state import predictor_of, state_of
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.fitting.head import fit_head
+from rcd_runtime.utils.errors import RCDError
 
 
 @LOOPS.register_module()
@@ -19,6 +21,7 @@ class KernelTrainLoop(StagedTrainLoop):
         runner: The runner, which passes itself.
         dataloader: The config of the training loader.
         epochs, precision, cached_views, val_interval: A recipe brings these, and they have no effect here.
+        max_epochs: Refused, as in `StagedTrainLoop`.
     """
 
     has_epochs = False
@@ -31,9 +34,12 @@ class KernelTrainLoop(StagedTrainLoop):
         precision: str = "fp32",
         cached_views: int = 0,
         val_interval: int | None = None,
+        max_epochs: int | None = None,
     ) -> None:
+        if simulated_config():
+            raise RCDError("The kernel head is solved in one step, so it has no schedule to draw.")
         runner.param_schedulers = None
-        super().__init__(runner, {**dataloader, "drop_last": False}, stages=(), precision="fp32")
+        super().__init__(runner, {**dataloader, "drop_last": False}, stages=(), precision="fp32", max_epochs=max_epochs)
 
     def run(self) -> torch.nn.Module:
         runner, state = self.runner, state_of(self.runner)

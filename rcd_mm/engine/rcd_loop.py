@@ -9,6 +9,7 @@ from typing import Any
 from mmengine.runner import Runner
 from mmpretrain.registry import LOOPS
 
+from rcd_mm.compat import simulated_config
 from rcd_mm.engine.averaging import averaged_models
 from rcd_mm.engine.run_state import bare_model
 from rcd_mm.engine.staged_loop import StagedTrainLoop
@@ -86,12 +87,15 @@ class RCDTrainLoop(StagedTrainLoop):
         centre_logits: bool = True,
         **kwargs: Any,
     ) -> None:
-        model = bare_model(runner)
-        if not isinstance(model, RCDClassifier):
+        if simulated := simulated_config():
+            steps = simulated.model.neck.num_steps
+        elif isinstance(model := bare_model(runner), RCDClassifier):
+            steps = model.neck.num_steps
+            constant_pool = constant_pool and isinstance(model.neck.sources[0], CounterfactualBranch)
+        else:
             raise RCDError(f"RCDTrainLoop trains an RCDClassifier, but model.type is {type(model).__name__}.")
         if not isinstance(warmup_epochs, int) or warmup_epochs < 0:
             raise RCDError(f"train_cfg.warmup_epochs must be a whole number from 0; got {warmup_epochs}.")
-        steps = model.neck.num_steps
         if deconfound_epochs is None:
             if warmup_epochs >= epochs > 0:
                 raise RCDError(
@@ -99,7 +103,6 @@ class RCDTrainLoop(StagedTrainLoop):
                     "nothing for RCD's steps. Lower the first, or raise the second."
                 )
             deconfound_epochs = math.ceil((epochs - warmup_epochs) / steps)
-        constant_pool = constant_pool and isinstance(model.neck.sources[0], CounterfactualBranch)
         stages = rcd_stages(
             steps, counterfactual_epochs, deconfound_epochs, warmup_epochs, fit_head, share_schedule, constant_pool
         )

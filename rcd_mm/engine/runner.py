@@ -126,6 +126,8 @@ def _runner_class(cfg: Config, state: RunState, quiet: bool) -> Any:
             return built
 
         def build_train_loop(self, loop: Any) -> Any:
+            if isinstance(loop, dict) and {"type", "by_epoch"} <= loop.keys():
+                raise RCDError("train_cfg has a type, so it takes no by_epoch. Give the length as train_cfg.epochs.")
             if isinstance(loop, dict) and state.batch:
                 self.logger.info(f"Training with {state.batch}.")
             return super().build_train_loop(loop)

@@ -19,10 +19,11 @@ from mmpretrain.registry import LOOPS
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from rcd_mm.compat import compile_if_asked, divert_gradient_norms
+from rcd_mm.compat import compile_if_asked, divert_gradient_norms, simulated_config
 from rcd_mm.engine.asynchronous import UnreadLosses, copied_ahead
 from rcd_mm.engine.averaging import averaged_models, passing_changes_to_averages, restart_averages
 from rcd_mm.engine.cached_dataset import CachedFeatures, with_cached_features
+from rcd_mm.engine.hooks.calibration import CalibrationHook
 from rcd_mm.engine.optim import with_precision
 from rcd_mm.engine.run_state import bare_model, predictor_of, state_of
 from rcd_mm.features.predictor import labels_of
@@ -58,6 +59,7 @@ class StagedTrainLoop(EpochBasedTrainLoop):
             0 runs every image through the backbone in every epoch.
         val_interval: Epochs between validations. By default they happen at the end of each stage.
         fit_head: Fits a linear head to the backbone's first features, before anything trains.
+        max_epochs: MMEngine's name for a length. It is refused, since stages can add up to more than `epochs`.
     """
 
     def __init__(
@@ -70,7 +72,10 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         cached_views: int = 0,
         val_interval: int | None = None,
         fit_head: bool = False,
+        max_epochs: int | None = None,
     ) -> None:
+        if max_epochs is not None:
+            raise RCDError(f"train_cfg.max_epochs is not a key of this loop. Set train_cfg.epochs={max_epochs}.")
         self.stages = [each if isinstance(each, Stage) else _stage_from_config(each, epochs) for each in stages]
         if fit_head:
             self.stages[0] = replace(self.stages[0], fits_head=True)
@@ -80,9 +85,11 @@ class StagedTrainLoop(EpochBasedTrainLoop):
         self._timeline = [(stage, done) for stage in self.stages for done in range(stage.epochs)]
 
         state, model = state_of(runner), bare_model(runner)
-        if any(stage.fits_head for stage in self.stages) and not isinstance(model.head, OpenSetLinearHead):
+        self._simulated = simulated_config() is not None
+        fits_head = any(stage.fits_head for stage in self.stages) and not self._simulated
+        if fits_head and not isinstance(model.head, OpenSetLinearHead):
             raise RCDError(f"train_cfg.fit_head needs a linear head, which {type(model.head).__name__} is not.")
-        if cached_views:
+        if cached_views and not self._simulated:
             if not model.frozen_backbone or model.data_preprocessor.batch_augments:
                 raise RCDError("Cached features need a frozen backbone and no Mixup. Set train_cfg.cached_views=0.")
             dataloader = with_cached_features(dataloader, cached_views)
@@ -111,6 +118,8 @@ class StagedTrainLoop(EpochBasedTrainLoop):
 
     def run(self) -> torch.nn.Module:
         runner = self.runner
+        if self._simulated:
+            return self._run_schedules()
         runner.call_hook("before_train")
         if isinstance(self.dataloader.dataset, CachedFeatures):
             self.dataloader.dataset.fill(predictor_of(runner), bare_model(runner).head.target_size)
@@ -122,6 +131,20 @@ class StagedTrainLoop(EpochBasedTrainLoop):
             due = self._epoch % self.val_interval == 0 if self.val_interval else done + 1 == stage.epochs
             if due and runner.val_loop is not None:
                 runner.val_loop.run()
+        runner.call_hook("after_train")
+        return runner.model
+
+    def _run_schedules(self) -> torch.nn.Module:
+        """Take each stage's optimiser through its schedule, for `vis_scheduler.py`, which has no model and no data."""
+        runner = self.runner
+        runner.hooks[:] = [hook for hook in runner.hooks if not isinstance(hook, CalibrationHook)]
+        runner.call_hook("before_train")
+        for stage, done in self._timeline:
+            if done == 0:
+                self._build_optimiser(stage)
+            for index in range(len(self.dataloader)):
+                runner.call_hook("after_train_iter", batch_idx=index, data_batch=None, outputs=None)
+            runner.call_hook("after_train_epoch")
         runner.call_hook("after_train")
         return runner.model
 

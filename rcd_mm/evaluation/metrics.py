@@ -38,7 +38,7 @@ class SummaryMetric(BaseMetric):
             tier = (sample.get("tier") or ALL_TIERS) if label == UNKNOWN else KNOWN_TIER
             # A stock classifier sets no score, so its largest probability is used.
             score = float(sample["pred_score"].max() if score is None else score)
-            answer = str(int(sample["pred_label"])), score, sample.get("verdict")
+            answer = str(int(sample.get("closest_label", sample["pred_label"]))), score, sample.get("verdict")
             # One entry a sample lets MMEngine drop the samples with which it pads the ranks.
             self.results.append((tier, str(label), *answer, len(sample["pred_score"])))
 

@@ -3,22 +3,30 @@
 import csv
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import matplotlib.pyplot as plt
 import mmengine.registry
 import mmpretrain
+import numpy as np
 import pytest
 import torch
 from mmengine.config import Config
 from mmengine.fileio import load
 from mmengine.registry import DefaultScope, Registry
 from mmpretrain.apis import ImageClassificationInferencer
-from sklearn.metrics import f1_score, roc_auc_score
+from mmpretrain.evaluation import ConfusionMatrix
+from sklearn.manifold import TSNE
+from sklearn.metrics import confusion_matrix, f1_score, roc_auc_score
 
 import rcd_mm
 from rcd_mm.apis import runs
-from rcd_mm.apis.configs import CONFIGS
+from rcd_mm.apis.configs import CONFIGS, load_config, set_method
+from rcd_mm.compat import keeping_current_instances
+from rcd_mm.interop.stock_tools import accept_old_tsne_argument
 from rcd_mm.store.checkpoints import TRUST_VARIABLE
 from tests.interop.stock import BACKBONES, PIPELINE, assert_model_repeats_its_test, shipped_weights
 from tests.tiny import BACKBONE, KNOWN, tiny_config
@@ -31,17 +39,16 @@ OTHER_LIBRARY = [
 ]
 
 
-@pytest.fixture
-def stock_tool(monkeypatch):
-    def run(script, *arguments):
-        monkeypatch.setenv("LOCAL_RANK", "0")
-        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+def stock_tool(script, *arguments):
+    """Run one of MMPretrain's scripts. Any figure that it draws is then pyplot's only one."""
+    plt.close("all")
+    with pytest.MonkeyPatch.context() as patch, keeping_current_instances():
+        patch.setenv("LOCAL_RANK", "0")
+        patch.setattr(sys, "argv", [script, *map(str, arguments)])
         runpy.run_path(str(TOOLS / script), run_name="__main__")
 
-    return run
 
-
-def test_a_shipped_config_under_the_stock_scripts(stock_tool, photos, tmp_path):
+def test_a_shipped_config_under_the_stock_scripts(photos, tmp_path):
     config = tmp_path / "config.py"
     loader = f"dict(num_workers=0, dataset=dict(data_root={str(photos)!r}))"
     config.write_text(
@@ -92,7 +99,7 @@ def test_drawings_name_unknown_photos_and_rejections(frozen, photos, tmp_path, c
     assert len(list((tmp_path / "drawn").iterdir())) == len(rows)
 
 
-def test_our_metrics_on_a_stock_classifier(stock_run, stock_tool, photos, tmp_path, monkeypatch):
+def test_our_metrics_on_a_stock_classifier(stock_run, photos, tmp_path, monkeypatch):
     monkeypatch.setenv(TRUST_VARIABLE, "1")
     config, checkpoint = stock_run
     cfg = Config.fromfile(config, format_python_code=False)
@@ -160,3 +167,125 @@ def test_a_whole_run_under_another_scope(photos, tmp_path):
     with DefaultScope.overwrite_default_scope("other_mm"):
         assert runs.train(Config(settings, format_python_code=False), quiet=True) == metrics
     assert_model_repeats_its_test(rcd_mm.load(tmp_path / "away"), tmp_path / "away", photos)
+
+
+@pytest.fixture(scope="module")
+def run(photos, tmp_path_factory):
+    """RCD in three steps, of which the stock `test.py` has dumped the predictions. It rejects some known photos."""
+    folder = tmp_path_factory.mktemp("run")
+    options = {"custom_hooks.0.accept": 0.7, "model.neck.num_steps": 3, "train_cfg.epochs": 3}
+    cfg = tiny_config(photos, folder, options={**options, "default_hooks.logger.interval": 1})
+    metrics = runs.train(cfg, quiet=True)
+    with open(folder / "predictions.csv", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    (log,) = folder.glob("*/vis_data/scalars.json")
+    config, checkpoint, dumped = folder / "resnet18_folders.py", folder / "epoch_6.pth", folder / "predictions.pkl"
+    stock_tool("test.py", config, checkpoint, "--out", dumped, "--no-pin-memory", "--work-dir", folder / "again")
+    answers = [each.prediction or "unknown" for each in rcd_mm.load(folder).predict(photos / row["id"] for row in rows)]
+    truth = [row["label"] if row["label"] in KNOWN else "unknown" for row in rows]
+    assert {(True, True), (False, True), (False, False)} <= {
+        (label == "unknown", answer == "unknown") for label, answer in zip(truth, answers, strict=True)
+    }
+    files = {"config": config, "checkpoint": checkpoint, "dumped": dumped, "log": log}
+    lines = list(map(json.loads, log.read_text().splitlines()))
+    return SimpleNamespace(**files, lines=lines, metrics=metrics, rows=rows, truth=truth, answers=answers)
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "dumped"])
+def test_confusion_matrix_counts_unknown_and_rejected_photos_last(run, source, tmp_path):
+    outputs = "--out", tmp_path / "matrix.pkl", "--show-path", tmp_path / "matrix.svg"
+    stock_tool("analysis_tools/confusion_matrix.py", run.config, getattr(run, source), *outputs)
+    names = [*KNOWN, "unknown"]
+    assert load(tmp_path / "matrix.pkl").tolist() == confusion_matrix(run.truth, run.answers, labels=names).tolist()
+    assert [label.get_text() for label in plt.gcf().axes[0].get_yticklabels()] == names
+
+
+def test_a_confusion_matrix_without_unknown_photos_stays_the_stock_one(run):
+    known = [sample for sample in load(run.dumped) if sample["gt_label"] >= 0]
+    (metric := ConfusionMatrix()).process(None, known)
+    expected = confusion_matrix(
+        [int(each["gt_label"]) for each in known], [int(each["pred_logits"].argmax()) for each in known]
+    )
+    assert metric.evaluate(len(known))["confusion_matrix/result"].tolist() == expected.tolist()
+
+
+def test_eval_metric_gives_the_runs_figures_from_the_dump(run, monkeypatch):
+    shown = {}
+    monkeypatch.setattr("rich.print", shown.update)
+    stock_tool("analysis_tools/eval_metric.py", run.dumped, "--metric", "type=rcd_mm.evaluation.metrics.OSRMetric")
+    assert shown["osr/acc"] == pytest.approx(run.metrics["acc"])
+
+
+def test_analyze_results_counts_a_rejected_unknown_photo_as_a_success(run, tmp_path, captions):
+    stock_tool("analysis_tools/analyze_results.py", run.config, run.dumped, "--out-dir", tmp_path, "--topk", 3)
+    samples, names, expected = load(run.dumped), [*KNOWN, "unknown"], []
+    least_sure_first = sorted(range(len(samples)), key=lambda row: samples[row]["pred_score"].max())
+    for is_right in (True, False):
+        for row in [row for row in least_sure_first if (run.truth[row] == run.answers[row]) == is_right][:3]:
+            truth, answer = (names.index(each[row]) if each[row] in KNOWN else -1 for each in (run.truth, run.answers))
+            score = "" if answer == -1 else f", {samples[row]['pred_score'].max():.2f}"
+            expected.append(f"Ground truth: {truth} ({names[truth]})\nPrediction: {answer}{score} ({names[answer]})")
+    assert captions == expected
+    assert "Ground truth: -1 (unknown)\nPrediction: -1 (unknown)" in captions
+
+
+def test_analyze_logs_draws_a_term_in_the_stages_that_have_it(run, tmp_path, capsys, monkeypatch):
+    keys = "--keys", "loss_me", "loss_pcl", "accuracy/top1"
+    monkeypatch.setattr(plt, "cla", lambda: None)
+    stock_tool("analysis_tools/analyze_logs.py", "plot_curve", run.log, "--out", tmp_path / "curves.svg", *keys)
+    first_step, later_steps, accuracy = (line.get_xydata() for line in plt.gca().lines)
+    epochs = [{*np.ceil(points[np.isfinite(points[:, 1]), 0])} for points in (first_step, later_steps, accuracy)]
+    assert epochs == [{1}, {3, 5}, {1, 2, 3, 4, 5, 6}]
+    stock_tool("analysis_tools/analyze_logs.py", "cal_train_time", run.log)
+    seconds = np.mean([line["time"] for line in run.lines if "lr" in line])
+    assert f"average iter time: {seconds:.4f}" in capsys.readouterr().out
+
+
+def test_vis_scheduler_draws_the_rates_that_the_run_had(run, tmp_path):
+    options = "--not-show", "--dataset-size", 96, "--cfg-options", f"work_dir={tmp_path}"
+    stock_tool("visualization/vis_scheduler.py", run.config, *options)
+    assert list(plt.gca().lines[0].get_ydata()) == pytest.approx([line["lr"] for line in run.lines if "lr" in line])
+
+
+def test_vis_scheduler_needs_no_data_for_a_config_of_the_paper(tmp_path):
+    options = "--not-show", "--cfg-options", f"work_dir={tmp_path}"
+    stock_tool("visualization/vis_scheduler.py", CONFIGS / "liu" / "swinb_cub.py", *options)
+    rates = np.array(plt.gca().lines[0].get_ydata())
+    assert (len(rates), rates[0], rates.max()) == (18 + 600, 2e-4, 2e-4)
+    assert rates[18] == pytest.approx(2e-4 / 10), "the second stage warms up for a sixtieth of its epochs"
+
+
+@pytest.mark.parametrize("stage", [(), ("--vis-stage", "backbone")], ids=["features", "backbone"])
+def test_vis_tsne_embeds_the_known_test_photos(run, stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(TSNE, "__init__", TSNE.__init__)
+    accept_old_tsne_argument()  # As importing the package does, in the script's own process.
+    options = "--checkpoint", run.checkpoint, "--work-dir", tmp_path, "--perplexity", 5, "--n-iter", 250
+    stock_tool("visualization/vis_tsne.py", run.config, *options, *stage)
+    known = [sample for sample in load(run.dumped) if sample["gt_label"] >= 0]
+    expected = [each["features"] + (each["counterfactuals"].sum(0) if stage else 0) for each in known]
+    np.testing.assert_allclose(np.load(next(tmp_path.glob("*/*.npy"))), torch.stack(expected), atol=1e-4)
+    assert plt.gca().collections[0].get_array().tolist() == [int(each["gt_label"]) for each in known]
+
+
+def test_verify_dataset_lists_the_broken_photo_of_a_shipped_config(photos, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "photos")
+    (broken := data / "test" / "grey" / "3.png").write_bytes((data / "test" / "grey" / "3.png").read_bytes()[:200])
+    options = "--out-path", tmp_path / "broken.log", "--cfg-options", f"test_dataloader.dataset.data_root={data}"
+    stock_tool("misc/verify_dataset.py", CONFIGS / "rcd" / "resnet18_folders.py", "--phase", "test", *options)
+    assert (tmp_path / "broken.log").read_text().split() == [str(broken)]
+
+
+@pytest.mark.parametrize(
+    ("method", "habit"),
+    [("rcd", "max_epochs"), ("arpl", "max_epochs"), ("kernel", "max_epochs"), ("plain", "by_epoch")],
+)
+def test_mmengines_keys_for_the_length_are_refused_with_ours(method, habit, photos, tmp_path):
+    with pytest.raises(rcd_mm.RCDError, match=r"train_cfg\.epochs"):
+        runs.train(tiny_config(photos, tmp_path, method, options={f"train_cfg.{habit}": 1}), quiet=True)
+
+
+def test_another_method_does_not_silently_drop_a_recipes_max_epochs():
+    cfg = load_config("plain/resnet18_folders")
+    cfg.train_cfg.max_epochs = 5
+    set_method(cfg, "arpl")
+    assert cfg.train_cfg.max_epochs == 5

@@ -91,6 +91,8 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
             )
         self.backbone = MODELS.build(backbone)
         self.backbone.register_load_state_dict_post_hook(excuse_rebuilt_tables)
+        if not hasattr(self.backbone, "out_indices"):
+            self.backbone.out_indices = (-1,)  # MMPretrain's `vis_tsne.py` names its files by them.
         # A frozen backbone's cached vector stands in for a map of one place.
         needs_map = head_type.needs_map and not (frozen_backbone and head_type.trains_on_map)
         width = {"in_channels": feature_channels(self.backbone, needs_map)}
@@ -191,8 +193,14 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
         outputs = outputs or self.infer(inputs)
         return self.decision.apply(self.known_scores(self.decision.score, inputs, outputs), outputs.logits)
 
-    def extract_feat(self, inputs: Tensor) -> tuple[Tensor]:
-        return (self.infer(inputs).features,)
+    def extract_feat(self, inputs: Tensor, stage: str = "pre_logits") -> tuple[Tensor]:
+        """The vector after the "backbone", or after the "neck", or the "pre_logits" features that the scores read."""
+        if stage == "pre_logits":
+            return (self.infer(inputs).features,)
+        if stage not in ("backbone", "neck"):
+            raise RCDError(f"stage must be 'backbone', 'neck' or 'pre_logits'; got {stage!r}.")
+        vector, _ = self.encode(inputs)
+        return (vector if stage == "backbone" else self.neck(self.adapter(vector)),)
 
     def forward(self, inputs: Tensor, data_samples: list[DataSample] | None = None, mode: str = "tensor") -> Any:
         """The k known logits ("tensor"), the loss terms ("loss") or filled-in samples ("predict")."""
