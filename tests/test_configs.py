@@ -1,13 +1,23 @@
 """Every shipped config, and every method on each of the paper's recipes."""
 
+import ast
 import math
+import re
+import runpy
 from copy import deepcopy
 from functools import cache
+from pprint import pformat
+from types import SimpleNamespace
 
 import pytest
+import torch
+from mmengine.config import Config
+from mmengine.registry import MODELS, TRANSFORMS, DefaultScope
+from mmpretrain import get_model, list_models
+from mmpretrain.apis import ModelHub
 
 from rcd_mm.apis import configs
-from rcd_mm.apis.configs import config_names, load_config, load_method, method_names
+from rcd_mm.apis.configs import CONFIGS, config_names, load_config, load_method, method_names
 from rcd_mm.apis.runs import train
 from rcd_mm.engine.batch_size import plan_batch
 from rcd_mm.engine.staged_loop import StagedTrainLoop
@@ -20,6 +30,8 @@ from tests.tiny import SHRUNK_PARTS, SIDE, trained_methods
 PAPER_DATA = ("aircraft", "cub", "cars", "aircraft_vs_cub", "aircraft_vs_cars")
 PAPER_RECIPES = [f"{backbone}_{data}" for backbone in ("swinb", "resnet50") for data in PAPER_DATA]
 BASELINES = [method for method in trained_methods() if method not in ("plain", "rcd")]
+WRITER = SimpleNamespace(**runpy.run_path(str(CONFIGS.parent / "tools" / "write_method_folders.py")))
+HAND_WRITTEN = [name for name in config_names() if not WRITER.is_generated(CONFIGS / f"{name}.py")]
 # Options that keep a network's kind and shrink it.
 NARROW = {
     "swin": {"embed_dim": 8, "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1)},
@@ -95,7 +107,7 @@ def assert_takes_a_step(cfg, workplace, tmp_path, monkeypatch):
         train(cfg, quiet=True)
 
 
-@pytest.mark.parametrize("name", [name for name in config_names() if not name.endswith("_authors") or "rcd/" in name])
+@pytest.mark.parametrize("name", [name for name in HAND_WRITTEN if not name.endswith("_authors") or "rcd/" in name])
 def test_a_shipped_config_takes_a_training_step(name, workplace, tmp_path, monkeypatch):
     assert_takes_a_step(load_config(name), workplace, tmp_path, monkeypatch)
 
@@ -182,3 +194,59 @@ def test_lius_context_stage_is_shorter_on_swin(backbone, epochs):
     training = load_config(f"liu/{backbone}_cub").train_cfg
     assert [stage.name for stage in training.stages] == ["context", "debias"]
     assert training.stages[0].share * training.epochs == epochs
+
+
+def test_the_generated_files_are_current():
+    def meaning(path, text):
+        return ast.dump(ast.parse(text)) if path.suffix == ".py" else text
+
+    found = filter(WRITER.is_generated, (path for path in CONFIGS.glob("*/*.*")))
+    assert {path: meaning(path, path.read_text(encoding="utf-8")) for path in found} == {
+        path: meaning(path, text) for path, text in WRITER.render().items()
+    }, "Run `python tools/write_method_folders.py`."
+
+
+@pytest.fixture(scope="module")
+def parsed():
+    """Every config file, as MMEngine alone reads it."""
+    return {name: Config.fromfile(CONFIGS / f"{name}.py") for name in config_names()}
+
+
+def test_each_row_of_tables_1_to_3_is_a_file_that_equals_its_method_on_its_recipe(parsed):
+    rows = [(method, recipe) for method in method_names() for recipe in WRITER.paper_rows(method)]
+    assert len(rows) == 3 * 22
+    for method, recipe in rows:
+        combined = load_config(f"plain/{recipe}")
+        configs.set_method(combined, method)
+        assert parsed[f"{method}/{recipe}"].to_dict() == combined.to_dict(), (method, recipe)
+
+
+def test_mmengine_alone_builds_the_model_and_the_pipelines_of_every_config(parsed):
+    models, steps = {}, {}
+    for cfg in parsed.values():
+        model = cfg.model.to_dict()
+        model["head"]["num_classes"] = model["head"]["num_classes"] or 3  # The user's data would say.
+        # Swin-B is slow to build even without weights, so sizes alone make no other model.
+        models[re.sub(r"'(num_classes|img_size)': \d+", "", pformat(model))] = model
+        steps |= {str(step): step for dataset in configs.dataset_configs(cfg) for step in dataset.pipeline}
+    assert len(models) > 22
+    with DefaultScope.overwrite_default_scope("mmpretrain"):
+        assert all(callable(TRANSFORMS.build(step)) for step in steps.values())
+        for model in models.values():
+            # MMPretrain's ResNet reads a tensor as it is built.
+            with torch.device("cpu" if model["backbone"]["type"].startswith("ResNet") else "meta"):
+                assert MODELS.build(model).head.num_classes == model["head"]["num_classes"]
+
+
+def test_mmpretrains_hub_has_every_config_that_states_its_classes(parsed):
+    stating = {name.replace("/", "_") for name, cfg in parsed.items() if cfg.model.head.num_classes}
+    assert stating < set(list_models())
+    assert set(list_models("*rcd*")) == {name for name in stating if name.startswith("rcd_")} > {"rcd_swinb_cub"}
+    assert ModelHub.get("arpl_swinb_cub").config.to_dict() == parsed["arpl/swinb_cub"].to_dict()
+    assert get_model("rcd_digits")(torch.zeros(2, 3, 8, 8)).shape == (2, 6)
+
+
+def test_a_readme_gives_the_papers_figures_as_the_papers():
+    papers = (CONFIGS / "arpl" / "README.md").read_text(encoding="utf-8").partition("## The paper's results")[2]
+    assert "| [swinb_cub](swinb_cub.py) | II | 0.952 | 0.948 / 0.877 / 0.810 | 0.912 / 0.850 / 0.788 |" in papers
+    assert "@article{chen2021adversarial," in papers

@@ -31,6 +31,7 @@ rcd fit photos --out model --method arpl
 rcd train arpl/swinb_cub    # any method on any recipe in configs/plain/
 ```
 
+Each name leads to the method's configs, results and BibTeX entry.
 [RCD](rcd.md) and [the kernel head](default_model.md) have pages of their own. "Checked against" means that the formulas
 were compared with that code, which alone reproduces no published figure. "Reconstructed" means that the source was not
 available or leaves the method open, so that our figures say little about the published method.
@@ -99,7 +100,8 @@ def _method_row(name: str) -> list[str]:
             score += f"; `{build_score(other).name}` {place}"
     title = method.title + (" (needs negatives)" if method.get("extra_data") else "")
     approximations = "; ".join(method.get("approximations", []))
-    return [f"`{name}`", title, method.source, score, method.fidelity, method.get("ours", ""), approximations]
+    link = f"[`{name}`](../configs/{name}/README.md)"
+    return [link, title, method.source, score, method.fidelity, method.get("ours", ""), approximations]
 
 
 def _score_row(name: str) -> list[str]:

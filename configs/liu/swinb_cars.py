@@ -1,0 +1,16 @@
+# Written by `python tools/write_method_folders.py` from method.py and ../plain/swinb_cars.py.
+_base_ = ["method.py", "../_base_/schedules/paper.py", "../_base_/runtime.py", "../_base_/datasets/cars.py"]
+
+model = dict(
+    head=dict(num_classes=98),
+    backbone=dict(
+        type="TimmEncoder", model_name="swin_base_patch4_window7_224.ms_in22k", img_size=224, pretrained=True
+    ),
+)
+train_cfg = dict(
+    epochs=600, stages=[dict(name="context", share=0.03, freezes=("head.fc", "head.gate")), dict(name="debias")]
+)
+optim_wrapper = dict(optimizer=dict(lr=0.0002), accumulative_counts=1)
+auto_scale_lr = dict(base_batch_size=16)
+backbone_name = "swinb"
+paper = dict(image_size=224, pretraining="swin_base_patch4_window7_224.ms_in22k")
