@@ -20,7 +20,7 @@ _SUMMARIES = {
     "train": "Train a config, calibrate and save its model, and test it.",
     "test": "Calibrate a checkpoint on the held-out images and test it.",
     "bench": "Run a plan of methods x data x seeds x options, and print its table. Run it again to go on.",
-    "report": "Tables and plots of finished runs, as one HTML file.",
-    "metrics": "Every metric, with intervals and paired tests, from a predictions file written by any program.",
+    "report": "Tables and plots of finished runs and of other programs' results, as one HTML file or as LaTeX.",
+    "metrics": "Every metric, with intervals and paired tests, from the predictions or the arrays of any program.",
 }
 COMMANDS = {name: Command(f"rcd_mm.cli.{name}", summary) for name, summary in _SUMMARIES.items()}

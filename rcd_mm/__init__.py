@@ -1,10 +1,12 @@
 """Image classifiers that can answer "unknown". Importing this package registers its parts with MMPretrain."""
 
+import importlib
 import random
 import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rcd_mm.bench.outside import evaluate_scores
     from rcd_mm.osr.estimator import KernelClassifier
 
 # The libraries below add warning filters and draw random numbers as they are imported. Both are put back.
@@ -50,6 +52,7 @@ __all__ = [
     "compare",
     "discover",
     "evaluate",
+    "evaluate_scores",
     "explain",
     "export",
     "fit",
@@ -60,9 +63,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import the estimator when it is first used, since scikit-learn is slow to import and prediction needs none."""
-    if name != "KernelClassifier":
+    """Import these when they are first used, since they are slow to import and prediction needs neither."""
+    modules = {"KernelClassifier": "rcd_mm.osr.estimator", "evaluate_scores": "rcd_mm.bench.outside"}
+    if name not in modules:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from rcd_mm.osr.estimator import KernelClassifier
-
-    return KernelClassifier
+    return getattr(importlib.import_module(modules[name]), name)

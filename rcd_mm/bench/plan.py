@@ -85,10 +85,10 @@ def _scores(specs: list[Any]) -> list[ScoreSpec]:
     return [specs[place] for place, spec in enumerate(built) if spec not in built[:place]]
 
 
-def _metric(key: str) -> str:
+def metric_key(key: str) -> str:
     """The key of `metrics.json`. Without a tier it is that of all unknown images.
 
-    >>> _metric("AUROC"), _metric("oscr/hard"), _metric("acc")
+    >>> metric_key("AUROC"), metric_key("oscr/hard"), metric_key("acc")
     ('auroc/all', 'oscr/hard', 'acc')
     """
     name, _, tier = key.partition("/")
@@ -105,7 +105,7 @@ Name = Annotated[
 Text = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 Seed = Annotated[StrictInt, Field(ge=0, le=limits.SEED.most), _must_be(f"a whole number from {limits.SEED}")]
 Share = Annotated[float, Field(ge=0, le=1, strict=True), _must_be("a share from 0 to 1, such as 0.936")]
-Metric = Annotated[str, AfterValidator(_metric)]
+Metric = Annotated[str, AfterValidator(metric_key)]
 Scores = Annotated[OneOrMore[Any], AfterValidator(_scores)]
 Columns = Annotated[str | dict[str, Any] | None, _must_be("text or a dictionary"), AfterValidator(columns_text)]
 Grid = dict[str, OneOrMore[Any]]

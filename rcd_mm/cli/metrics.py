@@ -1,4 +1,4 @@
-"""Every metric, with intervals and paired tests, from a predictions file written by any program."""
+"""Every metric, with intervals and paired tests, from the predictions or the arrays of any program."""
 
 import argparse
 import json
@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from rich.table import Table
 
-from rcd_mm.evaluation.predictions import COLUMNS, Predictions, read_predictions
+import rcd_mm
+from rcd_mm.evaluation.predictions import COLUMNS, Predictions, read_with_notices
 from rcd_mm.evaluation.summary import (
     FPR95_CONVENTIONS,
     POSITIVE_CLASS_NOTE,
@@ -23,9 +24,10 @@ from rcd_mm.evaluation.summary import (
     tier_families,
     tier_title,
 )
+from rcd_mm.fitting.rescoring import ALL_SCORES
+from rcd_mm.interop.arrays import holds_arrays
 from rcd_mm.osr.intervals import RESAMPLES, Comparison
 from rcd_runtime.cli.common import results_console
-from rcd_runtime.data.names import spelling_key
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import KNOWN_TIER
 from rcd_runtime.utils.errors import RCDError
@@ -37,8 +39,15 @@ SLOW_RESAMPLING_IMAGES = 50_000_000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
-        metavar="FILE.csv",
-        help=f"a row for each test image, with the columns {', '.join(COLUMNS)} and, if it has them, verdict",
+        metavar="FILE",
+        help=f"a CSV file with a row for each test image, and the columns {', '.join(COLUMNS)} and, if it has them, "
+        "verdict; or an .npz file of features, logits and labels, as docs/own_model.md describes",
+    )
+    parser.add_argument(
+        "--score",
+        default=ALL_SCORES,
+        metavar="NAME|all",
+        help="for an .npz file, the score whose every metric to give, such as knn (default: a table of all that suit)",
     )
     parser.add_argument(
         "--threshold",
@@ -49,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--against",
-        metavar="OTHER.csv",
+        metavar="OTHER",
         help="test the gaps in ACC, AUROC and OSCR to another method's predictions for the same images",
     )
     parser.add_argument(
@@ -63,13 +72,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fpr95",
         choices=FPR95_CONVENTIONS,
         default="known",
-        help="openood adds fpr95_out, the FPR@95 in which unknown is the positive class (default: known)",
+        help="openood adds the figures of OpenOOD and pytorch-ood: fpr95_out, the FPR@95 in which unknown is the "
+        "positive class, and AUPR by trapezoids (default: known)",
     )
     parser.add_argument(
         "--json",
         action="store_true",
         help="print one object with the keys of metrics.json and no intervals; --against adds difference/KEY and "
-        "p_holm/KEY",
+        "p_holm/KEY. For a table of scores, one such object for each score",
     )
 
 
@@ -77,8 +87,17 @@ def run(args: argparse.Namespace) -> int:
     if args.threshold is not None and not math.isfinite(args.threshold):
         raise RCDError(f"--threshold must be a finite number; got {args.threshold}.")
     limits.RESAMPLES.check(args.resamples, "--resamples")
-    predictions, metrics = _read(args.file, args.threshold, args.fpr95)
-    tests = paired_tests(predictions, _read(args.against, None)[0]) if args.against else {}
+    files = [args.file, *filter(None, [args.against])]
+    if not any(map(holds_arrays, files)) and args.score != ALL_SCORES:
+        raise RCDError("--score is for an .npz file. A file of predictions has its scores already.")
+    if any(map(holds_arrays, files)) and args.score == ALL_SCORES:
+        if args.against or args.threshold is not None:
+            raise RCDError("With an .npz file, --against and --threshold need --score NAME.")
+        table = rcd_mm.evaluate_scores(args.file)
+        print(json.dumps(table.metrics, indent=1) if args.json else table)
+        return 0
+    predictions, metrics = _read(args.file, args.score, args.threshold, args.fpr95)
+    tests = paired_tests(predictions, _read(args.against, args.score)[0]) if args.against else {}
 
     if args.json:
         gaps = {f"difference/{key}": test.difference for key, test in tests.items()}
@@ -95,9 +114,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read(path: str, threshold: float | None, fpr95: str = "known") -> tuple[Predictions, dict[str, float]]:
-    """A file's predictions and metrics, with a notice for each sign that its columns mean something else."""
-    predictions = read_predictions(path)
+def _read(
+    path: str, score: str, threshold: float | None = None, fpr95: str = "known"
+) -> tuple[Predictions, dict[str, float]]:
+    """A file's predictions and metrics. Those of arrays are the ones of `score`."""
+    is_arrays = holds_arrays(path)
+    predictions = (
+        rcd_mm.evaluate_scores(path, scores=score).predictions[score] if is_arrays else read_with_notices(path)
+    )
     if threshold is not None:
         if predictions.have_verdict("unsure").any():
             show(f"{path}: --threshold replaces the file's verdicts, so no image counts as unsure.")
@@ -108,19 +132,6 @@ def _read(path: str, threshold: float | None, fpr95: str = "known") -> tuple[Pre
             f"{path} has no row with the tier 'known'. Give known images that tier, or pass --threshold to see how "
             "many unknown images are rejected."
         )
-    pairs = [(predictions.labels[row], predictions.closest[row]) for row in predictions.known_rows().tolist()]
-    near_misses = [pair for pair in pairs if pair[0] != pair[1] and spelling_key(pair[0]) == spelling_key(pair[1])]
-    if near_misses:
-        show(f"{path}: {near_misses[0][0]!r} and {near_misses[0][1]!r} count as two classes.")
-    elif metrics.get("acc") == 0:
-        show(f"{path}: `closest` never equals `label`. Do both columns name the classes in the same way?")
-    known_labels = {label for label, _ in pairs}
-    for tier, label in zip(predictions.tiers, predictions.labels, strict=True):
-        if tier != KNOWN_TIER and label in known_labels:
-            show(f"{path}: an image of the known class {label!r} has the tier {tier!r}, so it is unknown.")
-            break
-    if metrics.get("auroc/all", 1) < 0.5:
-        show(f"{path}: AUROC is below 0.5. Scores must rise for known images; negate them if yours fall.")
     if predictions.verdicts and not all(predictions.closest):
         show(f"{path}: macro-F1 is left out, since it needs `closest` for unknown images too.")
     return predictions, metrics

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rcd_mm.osr.metrics import auroc
 from rcd_runtime.data.names import portable, spelling_key
 from rcd_runtime.prediction import VERDICTS, verdict_names, verdicts_at
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER
@@ -108,6 +109,25 @@ class Predictions:
         columns: list[Any] = [each if each is None else [each[row] for row in order] for each in vars(self).values()]
         return Predictions(*columns)
 
+    def require_same_images(self, other: "Predictions") -> None:
+        """Refuse predictions that are not of the same images.
+
+        Two programs may label an unknown image differently, so only its id and tier must agree.
+        """
+
+        def images_of(side: Predictions) -> list[tuple[str, str, str]]:
+            rows = zip(side.ids, side.tiers, side.labels, strict=True)
+            return sorted((image, tier, label if tier == KNOWN_TIER else "") for image, tier, label in rows)
+
+        ours, theirs = images_of(self), images_of(other)
+        if ours != theirs:
+            unmatched = sorted(set(ours) ^ set(theirs))
+            fault = "is missing from one, or has another tier or label"
+            example = f" The image {unmatched[0][0]!r} {fault}." if unmatched else ""
+            raise RCDError(
+                f"A paired test needs the same images in both files; got {len(ours)} and {len(theirs)} rows.{example}"
+            )
+
     def fingerprint(self) -> str:
         """A digest of the test set, equal for two runs on the same images with the same tiers and labels."""
         images = sorted(zip(self.ids, self.tiers, self.labels, strict=True))
@@ -128,7 +148,7 @@ def read_predictions(path: str | Path) -> Predictions:
     if not rows:
         raise RCDError(f"{path} has a header and no predictions.")
     ids, labels, closest = ([clean_name(row[column]) for row in rows] for column in ("id", "label", "closest"))
-    tiers = _tiers(rows)
+    tiers = clean_tiers(row["tier"] for row in rows)
     first_lines: dict[tuple[str, str, str], int] = {}
     for row, tier in zip(rows, tiers, strict=True):
         for column in ("id", "tier", "score", *(("label", "closest") if tier == KNOWN_TIER else ())):
@@ -143,6 +163,26 @@ def read_predictions(path: str | Path) -> Predictions:
             )
     scores = read_numbers(((f"{path}, line {row.line}", row["score"]) for row in rows), "score")
     return Predictions(ids, tiers, labels, closest, np.array(scores), _verdicts(path, rows))
+
+
+def read_with_notices(path: str | Path) -> Predictions:
+    """Read another program's file, and warn of each sign that its columns mean something else."""
+    predictions = read_predictions(path)
+    known, scores = predictions.known_rows(), predictions.scores
+    pairs = [(predictions.labels[row], predictions.closest[row]) for row in known.tolist()]
+    near_misses = [pair for pair in pairs if pair[0] != pair[1] and spelling_key(pair[0]) == spelling_key(pair[1])]
+    if near_misses:
+        log.warning(f"{path}: {near_misses[0][0]!r} and {near_misses[0][1]!r} count as two classes.")
+    elif pairs and not predictions.correct().any():
+        log.warning(f"{path}: `closest` never equals `label`. Do both columns name the classes in the same way?")
+    known_labels = {label for label, _ in pairs}
+    for tier, label in zip(predictions.tiers, predictions.labels, strict=True):
+        if tier != KNOWN_TIER and label in known_labels:
+            log.warning(f"{path}: an image of the known class {label!r} has the tier {tier!r}, so it is unknown.")
+            break
+    if 0 < len(known) < len(scores) and auroc(scores[known], np.delete(scores, known)) < 0.5:
+        log.warning(f"{path}: AUROC is below 0.5. Scores must rise for known images; negate them if yours fall.")
+    return predictions
 
 
 def _verdicts(path: str | Path, rows: Sequence[Row]) -> list[str] | None:
@@ -161,7 +201,7 @@ def clean_name(name: str) -> str:
     return portable(name.strip())
 
 
-def _tiers(rows: Sequence[Row]) -> list[str]:
+def clean_tiers(tiers: Iterable[str]) -> list[str]:
     """Tiers with one `spelling_key` are one tier, under our spelling or else the file's first."""
     spellings = {tier: tier for tier in (KNOWN_TIER, ALL_TIERS, *GRADED_TIERS)}
-    return [spellings.setdefault(spelling_key(row["tier"]), clean_name(row["tier"])) for row in rows]
+    return [spellings.setdefault(spelling_key(tier), clean_name(tier)) for tier in tiers]

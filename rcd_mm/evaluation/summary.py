@@ -14,7 +14,7 @@ from rcd_mm.evaluation.predictions import MERGED_TIER, Predictions
 from rcd_mm.osr import intervals
 from rcd_mm.osr.intervals import SIGNIFICANCE, Comparison, Components, Interval, delong_components
 from rcd_mm.osr.metrics import Curves, as_scores, macro_f1
-from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN
+from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import track
 
@@ -27,6 +27,8 @@ TITLES = {
     "fpr95_out": "FPR@95-out",
     "aupr_in": "AUPR-in",
     "aupr_out": "AUPR-out",
+    "aupr_in_trapezoid": "AUPR-in (trapezoid)",
+    "aupr_out_trapezoid": "AUPR-out (trapezoid)",
     "aurc": "AURC",
     "ccr1": "CCR@FPR=1%",
     "ccr10": "CCR@FPR=10%",
@@ -55,7 +57,8 @@ def summarise(predictions: Predictions, classes: Sequence[str] = (), fpr95: str 
     Args:
         predictions: The answers and the true labels.
         classes: Macro-F1 averages over these and every other known class that the predictions name.
-        fpr95: "openood" adds OpenOOD's convention as `fpr95_out`, and so do near or far tiers.
+        fpr95: "openood" adds OpenOOD's convention as `fpr95_out`, and so do near or far tiers. It also adds OpenOOD's
+            AUPR, as `aupr_in_trapezoid` and `aupr_out_trapezoid`.
 
     Returns:
         The figures by their keys. One is left out when the images or the verdicts that it needs are absent, and
@@ -75,6 +78,8 @@ def summarise(predictions: Predictions, classes: Sequence[str] = (), fpr95: str 
             metrics |= {f"{name}/{tier}": value for name, value in curves.metrics().items() if name != "acc"}
             if families or fpr95 == "openood":
                 metrics[f"fpr95_out/{tier}"] = curves.fpr95_out()
+            if fpr95 == "openood":
+                metrics[f"aupr_in_trapezoid/{tier}"], metrics[f"aupr_out_trapezoid/{tier}"] = curves.aupr_trapezoids()
         if tier in f1_inputs:
             metrics[f"macro_f1/{tier}"] = macro_f1(*f1_inputs[tier])
         metrics |= {key: float(hits.mean()) for key, hits in shares.items() if key.partition("/")[2] == tier}
@@ -179,7 +184,7 @@ def resampled_figures(predictions: Predictions, resamples: int) -> tuple[dict[st
 
 def paired_tests(first: Predictions, second: Predictions) -> dict[str, Comparison]:
     """Test first minus second in ACC, and in each tier's AUROC and OSCR. Holm's correction covers all the tests."""
-    _require_same_images(first, second)
+    first.require_same_images(second)
     ours, theirs = (Contributions.from_predictions(replace(each, verdicts=None)) for each in (first, second))
     if "acc" not in ours.shares:
         raise RCDError("A paired test needs known images, and no row has the tier 'known'.")
@@ -187,27 +192,6 @@ def paired_tests(first: Predictions, second: Predictions) -> dict[str, Compariso
     tests |= {key: intervals.paired_delong(each, theirs.components[key]) for key, each in ours.components.items()}
     corrected = intervals.holm([test.p_value for test in tests.values()])
     return {key: test._replace(p_value=p_value) for (key, test), p_value in zip(tests.items(), corrected, strict=True)}
-
-
-def _require_same_images(first: Predictions, second: Predictions) -> None:
-    """Refuse two sets of predictions that are not of the same images.
-
-    Two programs may label an unknown image differently, so only its id and tier must agree.
-    """
-
-    def images_of(side: Predictions) -> list[tuple[str, str, str]]:
-        rows = zip(side.ids, side.tiers, side.labels, strict=True)
-        return sorted((image, tier, label if tier == KNOWN_TIER else "") for image, tier, label in rows)
-
-    ours, theirs = images_of(first), images_of(second)
-    if ours != theirs:
-        unmatched = sorted(set(ours) ^ set(theirs))
-        example = (
-            f" The image {unmatched[0][0]!r} is missing from one, or has another tier or label." if unmatched else ""
-        )
-        raise RCDError(
-            f"A paired test needs the same images in both files; got {len(ours)} and {len(theirs)} rows.{example}"
-        )
 
 
 def tier_title(tier: str) -> str:
@@ -265,8 +249,8 @@ def metrics_table(metrics: Mapping[str, float]) -> Table:
         if tier:
             by_tier.setdefault(tier, {})[name] = value
     names = [name for name in TITLES if any(name in figures for figures in by_tier.values())]
-    if "fpr95_out" in names:  # Both would not fit.
-        names.remove("fpr95")
+    if "fpr95_out" in names:  # Both conventions would not fit.
+        names = [name for name in names if name != "fpr95" and not name.endswith("_trapezoid")]
     known = ", ".join(f"{TITLES[name]} {metrics[name]:.3f}" for name in TITLES if name in metrics)
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, title_justify="left", caption_justify="left")

@@ -118,8 +118,18 @@ class Curves:
 
     def aupr_out(self) -> float:
         """Average precision of rejection: the one figure for which unknown is the positive class."""
-        known, unknown = self.known[-1] - self.known[::-1], self.unknown[-1] - self.unknown[::-1]
+        known, unknown = self._rejected()
         return _mean_share(unknown, unknown, known + unknown)
+
+    def aupr_trapezoids(self) -> tuple[float, float]:
+        """AUPR-in and AUPR-out as OpenOOD and pytorch-ood take them: by trapezoids, from a precision of 1."""
+
+        def area(hits: np.ndarray, misses: np.ndarray) -> float:
+            precision = np.append(1, hits[1:] / (hits + misses)[1:])
+            return float(np.diff(hits) @ (precision[1:] + precision[:-1]) / (2 * hits[-1]))
+
+        known, unknown = self._rejected()
+        return area(self.known, self.unknown), area(unknown, known)
 
     def aurc(self) -> float:
         """The share of errors among accepted images, averaged over every image's score as the threshold."""
@@ -140,6 +150,10 @@ class Curves:
             "aupr_out": self.aupr_out(),
             "aurc": self.aurc(),
         }
+
+    def _rejected(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many known and unknown images are rejected as the threshold rises."""
+        return self.known[-1] - self.known[::-1], self.unknown[-1] - self.unknown[::-1]
 
     def _area_over_fpr(self, counts: np.ndarray) -> float:
         twice_area = np.diff(self.unknown) @ (counts[1:] + counts[:-1])

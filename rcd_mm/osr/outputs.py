@@ -1,5 +1,6 @@
 """What a network hands to a score."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -28,3 +29,12 @@ class LinearLayer(NamedTuple):
 
     weight: Tensor
     bias: Tensor
+
+    def gives(self, outputs: Outputs) -> bool:
+        """Whether it maps the features to the logits, in a sample of the images."""
+        features, logits, _ = outputs
+        if self.weight.shape != (logits.shape[1], features.shape[1]):
+            return False
+        sample = slice(None, None, math.ceil(len(features) / 128))
+        error = features[sample].double() @ self.weight.double().T + self.bias - logits[sample]
+        return bool(error.abs().max() <= 0.02 * logits[sample].abs().max())  # Room for a bfloat16 forward pass.

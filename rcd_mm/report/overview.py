@@ -174,7 +174,7 @@ def _column(rows_by_label: Mapping[str, Sequence[Row]], key: str) -> dict[str, C
 
 
 def _figure(row: Row, key: str) -> Spread | None:
-    if key in row.figures or not key.startswith("fpr95_out/"):
+    if key in row.figures or not key.partition("/")[0].endswith(("_out", "_trapezoid")):
         return row.figures.get(key)
     values = [summarise(run.predictions, fpr95="openood").get(key) for run in row.runs]
     return None if None in values else spread(values)  # type: ignore[arg-type]

@@ -126,7 +126,7 @@ def facts(row: Row) -> dict[str, str]:
 
 def _threshold_text(run: Run) -> str:
     if run.threshold is None:
-        return "none was set"
+        return "not recorded" if run.predictions.verdicts else "none was set"
     if not run.threshold.is_held_out:
         images = counted(run.threshold.images, "training image")
         return f"{run.threshold.value:.4g}, at about {run.threshold.level:g}, from {images} that were left out in turn."

@@ -60,7 +60,7 @@ class Row:
     @property
     def lacks_seeds(self) -> bool:
         """Whether a seed shapes its training and only one was run, so that nothing shows what another would give."""
-        return len(self.runs) == 1 and bool(self.record.get("epochs"))
+        return len(self.runs) == 1 and bool(self.record.get("epochs") or self.record.get("trained_elsewhere"))
 
     @property
     def record(self) -> dict[str, Any]:
@@ -132,13 +132,14 @@ def protocol(run: Run, wording: Wording = TYPED) -> dict[str, str]:
     pretraining = "pretrained" if weights == record.get("backbone") else f"pretraining: {weights}"
     cap = f" with errors capped at {run.error_cap.max_error:g}" if run.error_cap else ""
     rule = wording.name(threshold.rule) if threshold else ""
+    unset = "its own verdicts" if run.predictions.verdicts else "no threshold"
     return {
         "backbone": wording.name(str(record.get("backbone") or "")),
         "pretraining": pretraining if weights else "",
         "frozen": {True: "frozen", False: "backbone trained", None: ""}[record.get("frozen")],
         "image_size": f"{size} px" if size else "",
         "epochs": counted(epochs, "epoch") if epochs else "",
-        "threshold": f"{rule} threshold at {threshold.level:g}{cap}" if threshold else "no threshold",
+        "threshold": f"{rule} threshold at {threshold.level:g}{cap}" if threshold else unset,
     }
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cached_property
 from itertools import islice
@@ -108,6 +108,10 @@ class Run:
     def metrics(self) -> dict[str, float]:
         return summarise(self.predictions, self.classes)
 
+    def under(self, decision: Decision) -> "Run":
+        """This run, with the score and the threshold of the decision that gave its predictions."""
+        return replace(self, record=self.record | _score_facts(decision), threshold=decision.threshold)
+
     def read_embeddings(self) -> dict[str, np.ndarray]:
         """The sample of features that `write_test` was given, or nothing."""
         path = self.folder / EMBEDDINGS_FILE
@@ -115,6 +119,37 @@ class Run:
             return safetensors.numpy.load_file(limits.ARRAY_FILE.check(path)) if path.exists() else {}
         except safetensors.SafetensorError as error:
             raise RCDError(f"{path} is damaged ({error}). Delete it, or test the model again.") from error
+
+
+def outside_run(
+    place: Path,
+    name: str,
+    predictions: Predictions,
+    classes: Sequence[str],
+    warnings: Sequence[str],
+    seed: int,
+    data: str | None,
+    extra_data: bool = False,
+) -> Run:
+    """The results of a method that another program trained. Without `classes`, the predictions name them."""
+    record = {
+        "method": {"name": name, "title": name, "fidelity": "trained elsewhere", "extra_data": extra_data},
+        "trained_elsewhere": True,
+        "model": name,
+        "score": "its own",
+        # Tables take the test sets of one name for splits, and average them.
+        "data": data or f"Data {predictions.fingerprint()[:8]}",
+        "seed": seed,
+        "settings": {},
+        "warnings": list(warnings),
+    }
+    named = {*(predictions.labels[row] for row in predictions.known_rows().tolist()), *predictions.closest} - {""}
+    examples: dict[str, list[Example]] = {kind: [] for kind in predictions.mistakes()}
+    return Run(place, record, list(classes or sorted(named)), None, None, [], examples, predictions)
+
+
+def _score_facts(decision: Decision) -> dict[str, Any]:
+    return {"score": decision.score.name, "score_options": decision.score.spec()}
 
 
 def predictions_of(
@@ -163,7 +198,7 @@ def write_test(
     description = {
         "format_version": FORMAT_VERSION,
         "date": date.today().isoformat(),
-        "record": {**record, "score": decision.score.name, "score_options": decision.score.spec()},
+        "record": record | _score_facts(decision),
         "classes": list(classes),
         "threshold": decision.threshold and asdict(decision.threshold),
         "error_cap": decision.error_cap and asdict(decision.error_cap),
@@ -174,6 +209,7 @@ def write_test(
     }
     names = ["causal", *(f"counterfactual_{step}" for step in range(1, features.shape[1]))]
     embeddings = dict(zip(names, np.ascontiguousarray(features.numpy().swapaxes(0, 1)), strict=True))
+    embeddings = embeddings if features.shape[2] else {}
     embeddings["rows"] = np.array(plotted_rows(len(samples)))
 
     claim(folder, RESULT_FILES)

@@ -1,7 +1,6 @@
 """What every score has in common, and the registry of scores."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar, get_args, get_origin
@@ -60,6 +59,7 @@ class Score(nn.Module):
     summary: ClassVar[str] = ""
     source: ClassVar[str] = ""
     fidelity: ClassVar[str] = ""
+    needs_features: ClassVar[bool] = True
     needs_training_images: ClassVar[bool] = False
     needs_last_layer: ClassVar[bool] = False
     needs_head_score: ClassVar[bool] = False
@@ -193,7 +193,7 @@ class Score(nn.Module):
 
     def _verified_last_layer(self, data: FitData) -> LinearLayer:
         """A float64 copy of the known classes' rows, once a sample of the images shows that they give the logits."""
-        features, logits = data.outputs.features, data.outputs.logits
+        features = data.outputs.features
         refusal = RCDError(
             f"The score {self.name!r} needs a head whose logits are a linear layer of its features, and this head's "
             "are not. Choose another score, such as 'max_logit' or 'knn'."
@@ -201,15 +201,10 @@ class Score(nn.Module):
         if data.last_layer is None:
             raise refusal
         classes = len(data.class_names)
-        weight, bias = (part[:classes].to(features.device, torch.float64, copy=True) for part in data.last_layer)
-        if len(features):
-            if weight.shape != (logits.shape[1], features.shape[1]):
-                raise refusal
-            sample = slice(None, None, math.ceil(len(features) / 128))
-            error = features[sample].double() @ weight.T + bias - logits[sample]
-            if error.abs().max() > 0.02 * logits[sample].abs().max():  # This leaves room for a bfloat16 forward pass.
-                raise refusal
-        return LinearLayer(weight, bias)
+        layer = LinearLayer(*(part[:classes].to(features.device, torch.float64, copy=True) for part in data.last_layer))
+        if len(features) and not layer.gives(data.outputs):
+            raise refusal
+        return layer
 
 
 SCORES: dict[str, type[Score]] = {}

@@ -42,6 +42,8 @@ def softmax(logits: Tensor) -> Tensor:
 class LogitScore(Score):
     """A score that never reads the features."""
 
+    needs_features = False
+
     def chunk_rows(self, outputs: Outputs) -> int:
         return rows_per_chunk(outputs.logits.shape[1], outputs.logits.device)
 
@@ -167,6 +169,7 @@ class HeadScore(Score):
     summary = "The head's own score, such as a prototype distance or a flow's density"
     source = "The head's method"
     fidelity = "that of the head"
+    needs_features = False
     needs_head_score = True
 
     def compute(self, outputs: Outputs) -> Tensor:
