@@ -10,7 +10,7 @@ import threading
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -160,7 +160,7 @@ class Keeper:
         self._folder, self._sample_share = folder, sample_share
         self._waiting = deque[_Answer]()
         self._waiting_bytes = self._lost = 0
-        self._counting = threading.Lock()
+        self._counting, self._time = threading.Lock(), datetime.now(timezone.utc)
         self._error: str | None = None
         self._begin_log_part()
 
@@ -175,7 +175,9 @@ class Keeper:
                 has_room = self._waiting_bytes + len(upload.contents) <= WAITING_BYTES
                 if is_logged := len(self._waiting) < WAITING_ANSWERS:
                     contents = upload.contents if has_room else None
-                    self._waiting.append(_Answer(datetime.now(timezone.utc), prediction, contents))
+                    # No two times are equal, so the photos' names sort in the order in which they came.
+                    self._time = max(datetime.now(timezone.utc), self._time + timedelta(microseconds=1))
+                    self._waiting.append(_Answer(self._time, prediction, contents))
                     self._waiting_bytes += len(contents or b"")
                 if not (has_room and is_logged):
                     self._lost += 1
