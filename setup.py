@@ -15,6 +15,8 @@ REQUIRED = [
     "jinja2",
     "matplotlib",
     "numpy",
+    "onnx",
+    "onnxruntime>=1.18",
     "pillow>=11.3",
     "pillow-heif",
     "pydantic>=2.7",

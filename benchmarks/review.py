@@ -23,6 +23,7 @@ from playwright.sync_api import Page
 import rcd_mm
 from benchmarks.review_browser import chromium
 from rcd_mm.features.cache import FeatureCache, _key
+from rcd_mm.features.encoder import Encoder
 from rcd_mm.inspection.inspector import ModelInspector
 from rcd_runtime.data.samples import Sample
 
@@ -59,7 +60,7 @@ def write_cached_copies(model: Path, photos: Path, count: int, work: Path) -> No
         copy.write_bytes(original.read_bytes() + b"%d" % number)
         stored[_key(Sample(str(copy)), 0, pipeline)] = vector.tobytes()
     os.environ["RCD_CACHE"] = str(work)
-    FeatureCache(loaded.classifier)._table(pipeline).write(stored)
+    FeatureCache(loaded.classifier)._table(pipeline, Encoder(loaded.classifier)).write(stored)
 
 
 def seconds(*steps: Callable[[], object]) -> float:

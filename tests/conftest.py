@@ -12,8 +12,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
-    """Tests leave the user's cache alone. Their networks are so small that a second thread only slows them."""
-    os.environ.update(RCD_CACHE=str(tmp_path_factory.mktemp("cache")), OMP_NUM_THREADS="1")
+    """Tests leave the user's cache alone. Their networks are so small that a second thread or a graph slows them."""
+    os.environ.update(RCD_CACHE=str(tmp_path_factory.mktemp("cache")), OMP_NUM_THREADS="1", RCD_ENGINE="torch")
     torch.set_num_threads(1)
 
 

@@ -68,8 +68,7 @@ def prediction(setup: Setup) -> Iterator[Comparison]:
         return partial(in_new_process, seconds, stock_predict, [str(path) for path in find_images([folder])], classes)
 
     birds, large = setup.birds / "test", _large_photos(setup)
-    exact, halved, stock = alternate(setup.rounds, ours(birds, "fp32"), ours(birds, "bf16"), theirs(birds))
-    yield Comparison("`rcd predict`", reference, 1.6, exact, stock)
+    halved, stock = alternate(setup.rounds, ours(birds, "bf16"), theirs(birds))
     yield Comparison("`rcd predict --precision bf16`", reference, 3, halved, stock)
     yield Comparison(
         "`rcd predict`, 12-megapixel JPEGs", reference, 3, *alternate(setup.rounds, ours(large, "fp32"), theirs(large))

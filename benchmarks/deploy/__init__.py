@@ -1,4 +1,4 @@
-"""The figures of exported files in docs/measurements.md. Each case yields the rows of one table."""
+"""The figures of the engines and of exported files in docs/measurements.md. Each case yields the rows of one table."""
 
 import subprocess
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ class Setup:
     sets: list[str]
     rounds: int
     photos: int
+    classes: int
+    release: Path
 
     def model(self, name: str) -> Path:
         """The default model of a set."""

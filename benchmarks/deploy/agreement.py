@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 
 import rcd_mm
+import rcd_runtime
 from benchmarks.deploy import PEERS, Rows, Setup
 from rcd_mm.features.predictor import Predictor
 from rcd_runtime.predict.onnx_model import open_session
@@ -40,6 +41,22 @@ def _in_web(setup: Setup, file: Path, photos: Sequence[np.ndarray]) -> list:
 
 
 RUNTIMES = {"onnxruntime": _in_onnxruntime, "OpenCV's `dnn`": _in_opencv, "onnxruntime-web": _in_web}
+
+
+def verdicts(setup: Setup) -> Rows:
+    """Each set's folder in onnxruntime against the same in torch."""
+    for name in setup.sets:
+        paths = [sample.path for sample in setup.some_tested(name, setup.photos)]
+        ours, in_torch = rcd_runtime.load(setup.model(name), "cpu"), rcd_mm.load(setup.model(name), "cpu")
+        pairs = list(zip(ours.predict(paths), in_torch.predict(paths), strict=True))
+        same = sum((left.verdict, left.prediction) == (right.verdict, right.prediction) for left, right in pairs)
+        yield {
+            "set": name,
+            "engine": type(ours).__name__,
+            "decided as in torch": f"{same} of {len(pairs)}",
+            "unknown": str(sum(not each.known for each, _ in pairs)),
+            "largest gap in a score": f"{max(abs(left.score - right.score) for left, right in pairs):.1g}",
+        }
 
 
 def agreement(setup: Setup) -> Rows:

@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from timeit import timeit
 from typing import Any, NamedTuple
 
@@ -50,8 +52,11 @@ def _run(folder: Path, *words: Any) -> Cost:
 
 def _rows(rounds: int, commands: Mapping[str, Sequence[Any]]) -> Rows:
     """A row for each command, with its speed as a multiple of the first one's."""
-    runs = alternate(rounds, *(partial(_run, *words) for words in commands.values()))
-    for name, own in zip(commands, runs, strict=True):
+    return _compared(list(commands), alternate(rounds, *(partial(_run, *words) for words in commands.values())))
+
+
+def _compared(names: Sequence[str], runs: Sequence[Sequence[Cost]]) -> Rows:
+    for name, own in zip(names, runs, strict=True):
         ratios = [theirs.seconds / ours.seconds for ours, theirs in zip(own, runs[0], strict=True)]
         yield {
             "command": name,
@@ -74,7 +79,46 @@ def _bare_python(setup: Setup) -> Path:
     return python
 
 
+def _against_a_script(setup: Setup, photos: int, rounds: int) -> Rows:
+    name, paths = setup.sets[0], setup.some_paths(photos)
+    commands = {
+        "a bare script": (ROOT, sys.executable, PEERS / "bare_onnxruntime.py", setup.exported(name)),
+        "the model's folder": (ROOT, *_PREDICT, setup.model(name)),
+    }
+    for words in commands.values():  # This warms the file cache.
+        _run(*words, paths[0])
+    return _rows(rounds, {title: (*words, *paths) for title, words in commands.items()})
+
+
 def first_answer(setup: Setup) -> Rows:
+    return _against_a_script(setup, 1, 7 * setup.rounds)
+
+
+def many_photos(setup: Setup) -> Rows:
+    return _against_a_script(setup, setup.photos, 2 * setup.rounds)
+
+
+def first_fit(setup: Setup) -> Rows:
+    """A fit with an empty cache, and then an update by one more class, against the checkout of another version."""
+    train, photos = setup.data / setup.sets[0] / "train", setup.work / "first_fit"
+    *classes, added = json.loads((train.parent / "split.json").read_text())["known"][: setup.classes + 1]
+    shutil.rmtree(photos, ignore_errors=True)
+    for name in (*classes, added):
+        shutil.copytree(train / name, photos / ("new" if name == added else "old") / name)
+
+    def fit_and_update(checkout: Path) -> list[Cost]:
+        with TemporaryDirectory() as scratch:
+            rcd, model = ("env", f"RCD_CACHE={scratch}/cache", sys.executable, "-m", "rcd_mm"), f"{scratch}/model"
+            fit = _run(checkout, *rcd, "fit", photos / "old", "--out", model)
+            return [fit, _run(checkout, *rcd, "update", model, photos / "new", "--out", f"{scratch}/updated")]
+
+    sides = alternate(setup.rounds, partial(fit_and_update, setup.release), partial(fit_and_update, ROOT))
+    for place, command in enumerate(("fit", "update")):
+        runs = [[costs[place] for costs in side] for side in sides]
+        yield from _compared([f"`{command}` of the other version", f"`{command}`"], runs)
+
+
+def bundle_answer(setup: Setup) -> Rows:
     python, bundle, (photo,) = _bare_python(setup), setup.bundle(), setup.some_paths(1)
     for kind, file in (("float32", bundle / "model.onnx"), ("int8", setup.exported(setup.sets[0], int8=True))):
         commands = {
@@ -86,11 +130,11 @@ def first_answer(setup: Setup) -> Rows:
         yield from _rows(3 * setup.rounds, commands)
 
 
-def many_photos(setup: Setup) -> Rows:
+def engines(setup: Setup) -> Rows:
     name, photos, python = setup.sets[0], setup.some_paths(setup.photos), _bare_python(setup)
     small, predict = setup.exported(name, int8=True), _PREDICT
     commands = {
-        "the model's folder": (ROOT, *predict, setup.model(name)),
+        "the model's folder in torch": (ROOT, "env", "RCD_ENGINE=torch", *predict, setup.model(name)),
         "the float32 file": (ROOT, *predict, setup.exported(name)),
         "the int8 file": (ROOT, *predict, small),
         "the int8 file in OpenVINO": (ROOT, python, PEERS / "in_openvino.py", small),
@@ -138,15 +182,13 @@ def joined(setup: Setup) -> Rows:
 
 def resnet18(setup: Setup) -> Rows:
     """At 128 px, on all of a set's test photos. The weights do not matter to the speed, so random ones serve."""
-    data, folder, file = setup.data / "steel", setup.work / "resnet18", setup.work / "resnet18.onnx"
-    if not file.exists():
+    data, folder = setup.data / "steel", setup.work / "resnet18"
+    if not folder.exists():
         options = {"backbone": "resnet18", "weights": "none", "image_size": 128, "method": "rcd", "epochs": 1}
-        rcd_mm.fit(data, folder, split=data / "split.json", overwrite=True, **options)
-        rcd_mm.export(folder, file, portable=True)
-    photos, classes = setup.data / setup.sets[0] / "test", len(rcd_runtime.load(file).classes)
+        rcd_mm.fit(data, folder, split=data / "split.json", **options)
+    photos, classes = setup.data / setup.sets[0] / "test", len(rcd_runtime.load(folder).classes)
     commands = {
         "MMPretrain's inferencer": (ROOT, sys.executable, "-m", "benchmarks.comparisons.stock", photos, classes),
         "the model's folder": (ROOT, *_PREDICT, folder, photos),
-        "the float32 file": (ROOT, *_PREDICT, file, photos),
     }
     yield from _rows(setup.rounds, commands)

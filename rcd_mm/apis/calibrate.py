@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from rcd_mm.apis.model import Model
+from rcd_mm.exporting.folder_graphs import trace_saved
 from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import Predictor, keys_of
 from rcd_mm.features.stored import StoredFeatures
@@ -144,6 +145,7 @@ def calibrate(
             beside[EARLIER_CALIBRATION_FILE] = replaced
         save_assessed(classifier, folder, description.origin, beside)
         calibrated = CalibratedModel(folder, device)
+        trace_saved(classifier, folder, calibrated.id)
         calibrated.before, calibrated.after = standings
         return calibrated
 

@@ -12,6 +12,7 @@ from rcd_mm.apis.kernel_fit import KernelFit
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
+from rcd_mm.exporting.folder_graphs import trace_saved
 from rcd_mm.features.loading import usable_device
 from rcd_mm.fitting.class_texts import ClassTexts
 from rcd_mm.fitting.origin import refuse_another_fit, without_locations
@@ -142,4 +143,6 @@ def fit(
             save_fitted(job.predictor, job.head, job.partition.held_out, out, origin, files)
         if descriptions:
             ClassTexts.of_record(origin.record).warn_if_unread()
-        return Model(out, device)
+        saved = Model(out, device)
+        trace_saved(job.predictor.model, out, saved.id, with_backbone=True)
+        return saved

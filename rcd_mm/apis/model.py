@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rcd_mm.exporting.folder_graphs import in_onnxruntime
 from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.features.folding import fold_batch_norms
 from rcd_mm.features.loading import load_classifier
@@ -101,6 +102,10 @@ class Model(BaseModel):
             with self._autocast():
                 features.append(self.classifier.infer(self._normalised(batch.whole())).features.cpu().numpy())
         return np.concatenate(features) if features else np.zeros((0, 0), np.float32)
+
+    def on_fastest_engine(self) -> BaseModel:
+        """The folder's model in onnxruntime, as `rcd_runtime.load` gives it, or this one where torch is needed."""
+        return (in_onnxruntime(self.classifier, self.folder) if self.precision == "fp32" else None) or self
 
     def prepare(self, image: ImageSource) -> np.ndarray:
         return self._preprocess(Sample(image).info())

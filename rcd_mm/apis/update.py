@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rcd_mm.apis.model import Model
+from rcd_mm.exporting.folder_graphs import trace_saved
 from rcd_mm.features.loading import load_classifier
 from rcd_mm.features.predictor import EncodedSample, Predictor
 from rcd_mm.features.stored import StoredFeatures
@@ -175,8 +176,10 @@ def update(
         sizes = [Counter(each.label_name for each in part) for part in (held, head.kept)]
         then, now = ({figures.name: figures for figures in each.classes} for each in (before, after))
         listed = dict.fromkeys(merged.classes + stored.classes)
+        saved = Model(folder, device)
+        trace_saved(classifier, folder, saved.id)
         return Update(
-            Model(folder, device),
+            saved,
             before,
             after,
             [ClassChange(name, sizes[0][name], sizes[1][name], then.get(name), now.get(name)) for name in listed],

@@ -1,1 +1,1 @@
-"""From a classifier to an ONNX graph: tracing, the resize, int8 and the bundle. Import it only once ONNX is there."""
+"""From a classifier to ONNX graphs: those of a model folder, and an export with its resize, int8 and bundle."""

@@ -7,22 +7,21 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from rcd_mm.exporting.graphs import Normalise, Predict, chained, narrow_to_float32, save, traced, weight_bytes
+from rcd_mm.exporting.graphs import Predict, chained, narrow_to_float32, save, traced, weight_bytes
 from rcd_mm.exporting.int8 import quantised, with_backbone
+from rcd_mm.exporting.metadata import decision_metadata, metadata_for
 from rcd_mm.exporting.resizing import as_planes, framing_graph
-from rcd_mm.features.batches import Preprocessing
+from rcd_mm.features.batches import Normalise, Preprocessing
 from rcd_mm.features.folding import lean_transformer
 from rcd_mm.features.stored import StoredFeatures
+from rcd_mm.features.tracing import probe_photos
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_mm.osr.answers import BEST_CLASSES
 from rcd_mm.osr.decision import Decision
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.images.framing import Framing
 from rcd_runtime.predict.onnx_model import (
-    FORMAT_VERSION,
     INPUT,
     PLAIN_OUTPUTS,
     PORTABLE_OUTPUTS,
@@ -45,10 +44,8 @@ class Exporter:
 
     def __init__(self, classifier: OpenSetClassifier, model_id: str, scratch: Path) -> None:
         self.classifier, self.id, self.scratch = classifier.eval().requires_grad_(False), model_id, scratch
-        preprocess, rng = Preprocessing(classifier.pipeline), np.random.default_rng(0)
-        # Smooth colour fields, large enough for a pipeline that crops without resizing.
-        coarse = rng.integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
-        self.photos = np.stack([np.asarray(Image.fromarray(each).resize((1200, 1024))) for each in coarse])
+        preprocess = Preprocessing(classifier.pipeline)
+        self.photos = probe_photos(1024, 1200)  # They are large enough for a pipeline that crops without resizing.
         self.framed = np.stack([preprocess({"img": photo})[..., ::-1] for photo in self.photos])
         self.pixels = torch.from_numpy(self.framed).permute(0, 3, 1, 2).float().contiguous()
         self.extra: dict[str, Any] = {}
@@ -71,7 +68,7 @@ class Exporter:
         model = self._narrowed(front, twin.backbone, head)
         megabytes = [(weight_bytes(model) + more) / 1e6 for more in (twin.bytes_saved, 0)]
         self.extra["int8"] = {"from_model": self.id, **twin.report, "megabytes": megabytes}
-        cut_offs = json.dumps([self.id, _decision_metadata(self.classifier.decision), twin.report["threshold"]])
+        cut_offs = json.dumps([self.id, decision_metadata(self.classifier.decision), twin.report["threshold"]])
         self.id = content_id(twin.digest + cut_offs.encode())
         return model
 
@@ -106,19 +103,7 @@ class Exporter:
         return model
 
     def metadata(self) -> dict[str, Any]:
-        classifier, size = self.classifier, list(self.framed.shape[1:3])
-        return {
-            "classes": classifier.classes,
-            "threshold": classifier.decision.threshold_value,
-            "score": classifier.decision.score.name,
-            "image_size": size,
-            "short_side": _short_side(classifier.pipeline, min(size)),
-            "pipeline": classifier.pipeline,
-            "format_version": FORMAT_VERSION,
-            "id": self.id,
-            **_decision_metadata(classifier.decision),
-            **self.extra,
-        }
+        return metadata_for(self.classifier, self.id, self.framed.shape[1:3]) | self.extra
 
     def stage(self, graph: ir.Model, name: str) -> list[Path]:
         """Save the graph with its metadata in the scratch folder, and verify it. Returns its files, the graph last."""
@@ -139,19 +124,6 @@ class Exporter:
                 raise RCDError(f"The exported graph gives another {name} than the model, so no file was written.")
 
 
-def _decision_metadata(decision: Decision) -> dict[str, Any]:
-    scores, groups = decision.calibration.held_out_scores, decision.calibration.groups
-    threshold, confidence, cap = decision.threshold, decision.confidence, decision.error_cap
-    return {
-        "calibration": threshold and {name: value for name, value in vars(threshold).items() if name != "value"},
-        "confidence": confidence and {"temperature": confidence.temperature, "best_classes": BEST_CLASSES},
-        "error_cap": cap and vars(cap),
-        "evidence": {
-            name: None if each is None else each.tolist() for name, each in (("scores", scores), ("groups", groups))
-        },
-    }
-
-
 def _ties_in_float32(decision: Decision) -> bool:
     """Whether float32 cannot tell the scores around the threshold apart, as with probabilities just below 1."""
     scores, threshold = decision.calibration.held_out_scores, decision.threshold_value
@@ -160,11 +132,3 @@ def _ties_in_float32(decision: Decision) -> bool:
     gaps = np.abs(scores.numpy() - threshold)
     blurred = int(((gaps > 0) & (gaps < _BLURRED_STEPS * np.spacing(np.float32(abs(threshold))))).sum())
     return blurred > max(1, len(scores) / 100)
-
-
-def _short_side(pipeline: list[dict[str, Any]], least: int) -> int | None:
-    """The shorter side to which the pipeline resizes, if it does only that and cuts out the centre."""
-    match pipeline:
-        case [{"type": "LoadPhoto", "short_side": int(side)}, {"type": "CenterCrop"}, {"type": "PackOpenSetInputs"}]:
-            return side if side >= least else None
-    return None

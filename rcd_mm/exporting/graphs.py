@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -13,27 +12,14 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor, nn
 
+from rcd_mm.features.batches import Normalise
+from rcd_mm.features.tracing import OPSET
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.predict.onnx_model import PLAIN_OUTPUTS
 
-OPSET = 20
-"""The first with Gelu as one node."""
 IR_VERSION = 9
 LARGEST_SINGLE_FILE = 2**31 - 2**26
 """The most bytes of weights in an .onnx file. Protocol buffers end at 2 GiB, and the nodes and metadata need room."""
-
-
-class Normalise(nn.Module):
-    """From N x 3 x H x W pixels in RGB, as float32 from 0 to 255, to the backbone's input."""
-
-    def __init__(self, classifier: OpenSetClassifier) -> None:
-        super().__init__()
-        # The preprocessor is written for BGR.
-        self.preprocessor = copy(classifier.data_preprocessor)
-        self.preprocessor.to_rgb = not self.preprocessor.to_rgb
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.preprocessor.normalise(pixels)
 
 
 class Encode(nn.Module):

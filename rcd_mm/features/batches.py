@@ -1,14 +1,16 @@
 """A model's pipeline and its pixels as tensors, outside any data loader."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
 import torch
 from mmpretrain.registry import TRANSFORMS
-from torch import Tensor
+from torch import Tensor, nn
 
 from rcd_mm.compat import building_parts
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.store.plain_config import SIZE_KEYS
 
 
@@ -37,3 +39,16 @@ def _with_tuples(step: dict[str, Any]) -> dict[str, Any]:
 def stack_pixels(images: Sequence[np.ndarray]) -> Tensor:
     """N x 3 x H x W, which lies in memory channels last."""
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+
+
+class Normalise(nn.Module):
+    """From N x 3 x H x W pixels in RGB, as float32 from 0 to 255, to the backbone's input."""
+
+    def __init__(self, classifier: OpenSetClassifier) -> None:
+        super().__init__()
+        # The preprocessor is written for BGR.
+        self.preprocessor = copy(classifier.data_preprocessor)
+        self.preprocessor.to_rgb = not self.preprocessor.to_rgb
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.preprocessor.normalise(pixels)

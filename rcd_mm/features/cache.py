@@ -3,12 +3,10 @@
 import hashlib
 import json
 import math
-import os
 import random
 import sqlite3
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +14,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rcd_mm.features.batches import Preprocessing, stack_pixels
-from rcd_mm.models.backbones.joined import JoinedBackbone, Member
-from rcd_mm.models.backbones.pooling import encode
-from rcd_mm.models.backbones.transformers_encoder import TransformersEncoder
+from rcd_mm.features.batches import Preprocessing
+from rcd_mm.features.encoder import Encoder
+from rcd_mm.models.backbones.joined import joined_vectors
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE, read_in_batches
 from rcd_runtime.images.decoding import header_of, reduction
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.files import cache_home
 from rcd_runtime.utils.progress import log, track
 from rcd_runtime.utils.threads import batched
 
 # Raise this when a change to the loader or the pooling changes the vectors.
 _RECIPE_VERSION = 2
 _SECONDS_TO_WAIT_FOR_OTHER_WRITERS = 600
-# The weights themselves are hashed, and a stored model has none of these keys.
-_SOURCES_OF_WEIGHTS = ("pretrained", "init_cfg", "hub_name")
 
 
 def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return Path(os.environ.get("RCD_CACHE") or home / "rcd_mm") / "features"
+    return cache_home() / "features"
 
 
 class CacheTable:
@@ -91,28 +86,23 @@ class FeatureCache:
     def __init__(self, model: OpenSetClassifier) -> None:
         self.model = model
         self._tables: dict[str, CacheTable] = {}
-        self._digests: dict[Member | None, str] = {}
+        self._encoders = Encoder.all_of(model)
 
     def vectors(self, samples: Sequence[Sample], pipeline: Sequence[dict[str, Any]], views: int = 1) -> Tensor:
         """N x views x d, on the CPU. More than one view is for a pipeline that draws random numbers."""
         wanted = [(_key(sample, view, pipeline), sample, view) for sample in samples for view in range(views)]
-        backbone, parts = self.model.backbone, [self._read(wanted, pipeline, views, each) for each in self._members()]
-        vectors = backbone.join(parts) if isinstance(backbone, JoinedBackbone) else parts[0]
-        return vectors.view(len(samples), views, -1)
-
-    def _members(self) -> Sequence[Member | None]:
-        """None stands for a backbone that is not joined."""
-        return self.model.backbone.members if isinstance(self.model.backbone, JoinedBackbone) else [None]
+        parts = [self._read(wanted, pipeline, views, encoder) for encoder in self._encoders]
+        return joined_vectors(self.model.backbone, parts).view(len(samples), views, -1)
 
     def _read(
         self,
         wanted: list[tuple[str, Sample, int]],
         pipeline: Sequence[dict[str, Any]],
         views: int,
-        member: Member | None,
+        encoder: Encoder,
     ) -> Tensor:
         """A row for each key, sample and view. Those that the table lacks are computed."""
-        table = self._table(pipeline, member)
+        table = self._table(pipeline, encoder)
         found = table.read(key for key, _, _ in wanted)
         missing = {key: (sample, view) for key, sample, view in wanted if key not in found}
         # Only the model's own pipeline is sure to draw no random numbers.
@@ -129,12 +119,11 @@ class FeatureCache:
             return preprocess(sample.info())
 
         # Threads would share the random generators.
-        batches = read_in_batches(prepare, missing, in_threads=not is_random)
+        batches, to_come = read_in_batches(prepare, missing, in_threads=not is_random), len(missing)
         for batch in track(batches, "Computing features", math.ceil(len(missing) / BATCH_SIZE)):
-            with torch.no_grad():
-                inputs = self.model.data_preprocessor.normalise(stack_pixels(batch.whole()))
-                vectors, _ = encode(member, inputs, with_map=False) if member else self.model.encode(inputs)
-            computed = {key: vector.tobytes() for key, vector in zip(batch.items, vectors.cpu().numpy(), strict=True)}
+            to_come -= len(batch.items)
+            vectors = encoder(batch.whole(), to_come)
+            computed = {key: vector.tobytes() for key, vector in zip(batch.items, vectors, strict=True)}
             table.write({key_as_read[key]: vector for key, vector in computed.items()})
             found |= computed
         if changed := [missing[key][0].path for key in missing if key_as_read[key] != key]:
@@ -153,35 +142,17 @@ class FeatureCache:
 
         keys = list(map(key, samples))
         stored = set(keys)
-        for table in (self._table(pipeline, member) for member in self._members()):
+        for table in (self._table(pipeline, encoder) for encoder in self._encoders):
             stored = {key for some in batched(stored, 1024) for key in table.read(some)} & stored
         return [key in stored for key in keys]
 
-    def _table(self, pipeline: Sequence[dict[str, Any]], member: Member | None = None) -> CacheTable:
-        model, preprocessor = self.model, self.model.data_preprocessor
-        owner, normaliser = member or model, member or preprocessor
-        if member not in self._digests:
-            self._digests[member] = weights_digest(owner.backbone)
-        recipe = [
-            _RECIPE_VERSION,
-            self._digests[member],
-            {key: value for key, value in owner.backbone_config.items() if key not in _SOURCES_OF_WEIGHTS},
-            # The revision of the decoding rule changes few images, and is part of their keys.
-            [{key: value for key, value in step.items() if key != "decoding"} for step in pipeline],
-            [normaliser.mean.tolist(), normaliser.std.tolist(), preprocessor.to_rgb, preprocessor.pad_size_divisor],
-            [model.head.needs_map, preprocessor.mean.device.type, version("pillow"), version("timm")],
-        ]
-        if isinstance(owner.backbone, TransformersEncoder):
-            recipe.append(version("transformers"))
+    def _table(self, pipeline: Sequence[dict[str, Any]], encoder: Encoder) -> CacheTable:
+        weights, config, *rest = encoder.recipe()
+        # The revision of the decoding rule changes few images, and is part of their keys.
+        steps = [{key: value for key, value in step.items() if key != "decoding"} for step in pipeline]
+        recipe = [_RECIPE_VERSION, weights, config, steps, *rest]
         name = hashlib.sha256(json.dumps(recipe, sort_keys=True, default=repr).encode()).hexdigest()[:32]
         return self._tables.setdefault(name, CacheTable(cache_folder() / f"{name}.sqlite"))
-
-
-def weights_digest(network: torch.nn.Module) -> str:
-    digest = hashlib.sha256()
-    for weight in network.state_dict().values():
-        digest.update(weight.cpu().contiguous().numpy().data)
-    return digest.hexdigest()
 
 
 def _key(sample: Sample, view: int, pipeline: Sequence[dict[str, Any]]) -> str:

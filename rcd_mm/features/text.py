@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rcd_mm.features.cache import CacheTable, cache_folder, weights_digest
+from rcd_mm.features.cache import CacheTable, cache_folder
+from rcd_mm.features.encoder import weights_digest
 from rcd_mm.models.backbones.text_tower import encode_texts
 from rcd_runtime.utils.errors import RCDError
 

@@ -218,7 +218,7 @@ class Decision:
             return torch.tensor(number, dtype=torch.float64, device=scores.device)
 
         logits, confidences = logits.to(scores.device), None
-        is_confident: Tensor | bool = True
+        is_confident = torch.tensor(True, device=scores.device)  # The tracer has no `&` with a plain flag.
         if self.confidence and logits.shape[1] == 1:
             confidences = torch.ones_like(scores, dtype=torch.float64)
         elif self.confidence:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from rcd_runtime.images.decoding import ImageSource, load_image
 from rcd_runtime.utils.errors import RCDError
 
 _FILTERS = ("bilinear", "bicubic")
@@ -31,12 +32,18 @@ class Resize:
         """The parameter a of the cubic kernel (Keys, 1981)."""
         return -0.5 if self.antialias else -0.75
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+    def __call__(self, pixels: np.ndarray, in_opencv: bool = False) -> np.ndarray:
+        """Unless `in_opencv` is set, a resize of OpenCV's is followed without it, to within a grey level."""
         whole, shape = int if self.rounds_down else round, pixels.shape[:2]
         height, width = self.size or (whole(length * self.short_side / min(shape)) for length in shape)
         if self.antialias:
             resampling = Image.Resampling.BICUBIC if self.cubic else Image.Resampling.BILINEAR
             return np.asarray(Image.fromarray(pixels).resize((width, height), resampling))
+        if in_opencv:
+            import cv2
+
+            kind = cv2.INTER_CUBIC if self.cubic else cv2.INTER_LINEAR
+            return cv2.resize(pixels, (width, height), interpolation=kind)
         resized = self._sampled(self._sampled(pixels, height).swapaxes(0, 1), width).swapaxes(0, 1)
         return resized.round().clip(0, 255).astype(np.uint8)
 
@@ -79,14 +86,16 @@ class Framing:
             raise RCDError("its pipeline does not resize every photo to the size of its crop, or larger")
         return cls(loader, resizes, (size[0], size[1]))
 
-    def shrunk(self, loaded: np.ndarray) -> np.ndarray:
-        """A loaded photo after the first resize, which a second time changes nothing."""
-        return loaded if self.loader.get("short_side") else self.resizes[0](loaded)
+    def shrunk(self, image: ImageSource, in_opencv: bool = False) -> np.ndarray:
+        """A photo after the first resize, which a second time changes nothing."""
+        loaded = np.asarray(load_image(image, **self.loader))
+        return loaded if self.loader.get("short_side") else self.resizes[0](loaded, in_opencv)
 
-    def finished(self, shrunk: np.ndarray) -> np.ndarray:
+    def pixels(self, image: ImageSource, in_opencv: bool = False) -> np.ndarray:
         """The pixels that the network sees."""
+        shrunk = self.shrunk(image, in_opencv)
         for resize in self.resizes[1:]:
-            shrunk = resize(shrunk)
+            shrunk = resize(shrunk, in_opencv)
         top, left = (round((length - kept) / 2) for length, kept in zip(shrunk.shape, self.size, strict=False))
         return shrunk[top : top + self.size[0], left : left + self.size[1]]
 

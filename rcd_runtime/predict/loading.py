@@ -1,7 +1,10 @@
 """Loading a model folder or an ONNX file. Each engine is imported only when a model needs it."""
 
+import os
+import runpy
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rcd_runtime.utils.errors import RCDError
 
@@ -10,6 +13,10 @@ if TYPE_CHECKING:
 
 PRECISIONS = ("fp32", "bf16")
 FOLDER_FILES = ("model.safetensors", "model.json")
+_GPU_DRIVERS = {
+    "cuda": ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", os.path.expandvars("%SystemRoot%/System32/nvcuda.dll")),
+    "hip": ("/dev/kfd", "/dev/dxg"),
+}
 
 
 def is_onnx(path: Path) -> bool:
@@ -21,7 +28,7 @@ def load(path: str | Path, device: str | None = None, precision: str = "fp32") -
 
     Args:
         path: A file from `rcd export`, which needs only onnxruntime, or a folder from `rcd fit` or `rcd train`,
-            which needs rcd_mm and torch.
+            which needs rcd_mm and torch. On a CPU, a folder too runs in onnxruntime, unless RCD_ENGINE is torch.
         device: For a folder, such as "cpu", "cuda:1" or "mps". The default is a GPU if there is one.
         precision: For a folder, "fp32", or "bf16", which is faster on recent hardware and moves the scores a little.
     """
@@ -34,6 +41,17 @@ def load(path: str | Path, device: str | None = None, precision: str = "fp32") -
         from rcd_runtime.predict.onnx_model import OnnxModel
 
         return OnnxModel(path)
+    from rcd_runtime.predict.folder_model import open_folder
+    from rcd_runtime.predict.graph_cache import graphs_are_wanted
+
+    is_on_cpu = device == "cpu" or (not device and not _may_have_gpu())
+    if graphs_are_wanted() and is_on_cpu and precision == "fp32" and (model := open_folder(path)):
+        return model
+    return load_in_torch(path, device, precision).on_fastest_engine()
+
+
+def load_in_torch(path: Path, device: str | None, precision: str) -> Any:
+    """The `rcd_mm.Model` in a folder."""
     from importlib.metadata import entry_points
 
     try:
@@ -43,3 +61,12 @@ def load(path: str | Path, device: str | None = None, precision: str = "fp32") -
             f"{path} is no .onnx file, and a model folder needs rcd_mm and torch. Install them with pip."
         ) from error
     return load_folder(path, device, precision)
+
+
+def _may_have_gpu() -> bool:
+    """Whether torch has to be asked, which takes seconds: a GPU's driver is there, and torch was built for it."""
+    kinds = [kind for kind, files in _GPU_DRIVERS.items() if any(map(os.path.exists, files))]
+    if not kinds or not (torch := find_spec("torch")) or not torch.origin:
+        return False
+    build = runpy.run_path(str(Path(torch.origin).with_name("version.py")))
+    return any(map(build.get, kinds))

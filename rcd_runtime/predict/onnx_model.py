@@ -1,8 +1,7 @@
-"""A file from `rcd export`, ready to answer without torch."""
+"""Answering through an ONNX graph, such as a file from `rcd export`, without torch."""
 
 import hashlib
 import json
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from rcd_runtime.data.photo_rule import rule_of
-from rcd_runtime.images.decoding import ImageSource, load_image
+from rcd_runtime.images.decoding import ImageSource
 from rcd_runtime.images.framing import Framing
 from rcd_runtime.predict.base_model import BaseModel
 from rcd_runtime.prediction import BatchPrediction, verdicts_at
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.threads import usable_cores
+from rcd_runtime.utils.threads import network_threads
 
 FORMAT_VERSION = 1
 INPUT = "images"
@@ -30,56 +29,41 @@ _ID_DIGITS = 12
 _FATAL_ONLY = 4
 
 
-def open_session(path: str | Path) -> Any:
-    """An onnxruntime session on the CPU."""
+def open_session(graph: str | Path | bytes, threads: int | None = None) -> Any:
+    """An onnxruntime session on the CPU, from a graph's file or its contents."""
     try:
         import onnxruntime
     except ImportError as error:
         raise RCDError("An ONNX file needs one more package: pip install onnxruntime") from error
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # It would print each error that it also raises.
-    options.intra_op_num_threads = usable_cores()  # By itself it counts the cores of the whole machine.
+    options.intra_op_num_threads = threads or network_threads()  # By itself it counts the cores of the whole machine.
     # A waiting thread would spin on a core that decodes images.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 def run_each(session: Any, images: Sequence[np.ndarray], outputs: Sequence[str] | None = None) -> list[np.ndarray]:
     """The outputs for all images. They run one by one and side by side, so that each stays in its core's cache."""
     name = session.get_inputs()[0].name
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    with ThreadPoolExecutor(session.get_session_options().intra_op_num_threads) as pool:
         rows = list(pool.map(lambda image: session.run(outputs, {name: image[None]}), images))
     return [np.concatenate(column) for column in zip(*rows, strict=True)]
 
 
-class OnnxModel(BaseModel):
-    """An exported model, plain or portable. It reads photos as the model in its folder does, and runs on the CPU.
+def metadata_of(session: Any) -> dict[str, Any]:
+    metadata = {}
+    for key, text in session.get_modelmeta().custom_metadata_map.items():
+        with suppress(ValueError, RecursionError):  # Another tool may have added a key whose value is no JSON.
+            metadata[key] = json.loads(text)
+    return metadata
 
-    Args:
-        path: The file from `rcd export`.
-    """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        try:
-            self.session = open_session(limits.ARRAY_FILE.check(self.path))
-        except RCDError:
-            raise
-        except Exception as error:  # onnxruntime's errors share no base class.
-            cause = str(error).rpartition("failed:")[2].strip().rstrip(".")
-            raise RCDError(f"Cannot load {self.path}: it is damaged, or no ONNX file ({cause}).") from error
-        try:
-            self._read_metadata()
-        except RCDError as error:
-            raise RCDError(f"Cannot use {self.path}: {error}.") from error
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise RCDError(f"{self.path} is not a file from `rcd export`, or has lost its metadata.") from error
+class GraphModel(BaseModel):
+    """A model that a graph's metadata describes. It reads photos as the model in torch does, and runs on the CPU."""
 
-    def _read_metadata(self) -> None:
-        self.metadata: dict[str, Any] = {}
-        for key, text in self.session.get_modelmeta().custom_metadata_map.items():
-            with suppress(ValueError, RecursionError):  # Another tool may have added a key whose value is no JSON.
-                self.metadata[key] = json.loads(text)
+    def __init__(self, session: Any) -> None:
+        self.session, self.metadata = session, metadata_of(session)
         metadata, outputs = self.metadata, {each.name: each.shape for each in self.session.get_outputs()}
         if metadata.get("format_version", 0) > FORMAT_VERSION:
             raise RCDError("a later version of rcd_mm wrote it. Upgrade rcd_mm, or make the bundle again")
@@ -90,7 +74,7 @@ class OnnxModel(BaseModel):
         scores, groups = (metadata.get("evidence", {}).get(key) for key in ("scores", "groups"))
         super().__init__(
             metadata["classes"],
-            metadata.get("id") or content_id(self.path.read_bytes()),
+            metadata.get("id", ""),
             None if metadata["threshold"] is None else float(metadata["threshold"]),
             None if scores is None else np.array(scores, np.float64),
             None if groups is None else np.array(groups, np.int64),
@@ -98,12 +82,8 @@ class OnnxModel(BaseModel):
             (metadata.get("confidence") or {}).get("temperature"),
         )
 
-    def __repr__(self) -> str:
-        return f"OnnxModel({str(self.path)!r}, {len(self.classes)} classes, {self.metadata['score']})"
-
     def prepare(self, image: ImageSource) -> np.ndarray:
-        shrunk = self._framing.shrunk(np.asarray(load_image(image, **self._framing.loader)))
-        return shrunk if self._resizes_inside else self._framing.finished(shrunk)
+        return self._framing.shrunk(image) if self._resizes_inside else self._framing.pixels(image)
 
     def run(self, pixels: Sequence[np.ndarray]) -> BatchPrediction:
         if self._resizes_inside:
@@ -120,6 +100,34 @@ class OnnxModel(BaseModel):
             return None
         best = -np.sort(-logits.astype(np.float64), axis=1)[:, : rule["best_classes"]]
         return 1 / np.exp((best - best[:, :1]) / rule["temperature"]).sum(axis=1)
+
+
+class OnnxModel(GraphModel):
+    """An exported model, plain or portable.
+
+    Args:
+        path: The file from `rcd export`.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        try:
+            session = open_session(limits.ARRAY_FILE.check(self.path))
+        except RCDError:
+            raise
+        except Exception as error:  # onnxruntime's errors share no base class.
+            cause = str(error).rpartition("failed:")[2].strip().rstrip(".")
+            raise RCDError(f"Cannot load {self.path}: it is damaged, or no ONNX file ({cause}).") from error
+        try:
+            super().__init__(session)
+        except RCDError as error:
+            raise RCDError(f"Cannot use {self.path}: {error}.") from error
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise RCDError(f"{self.path} is not a file from `rcd export`, or has lost its metadata.") from error
+        self.id = self.id or content_id(self.path.read_bytes())
+
+    def __repr__(self) -> str:
+        return f"OnnxModel({str(self.path)!r}, {len(self.classes)} classes, {self.metadata['score']})"
 
 
 def content_id(contents: bytes) -> str:

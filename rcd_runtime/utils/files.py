@@ -118,3 +118,9 @@ def remove_partials(path: Path) -> None:
     """Delete what killed writers of `path` have left. Call it only under a lock that keeps living writers away."""
     for partial in path.parent.glob(f".{glob.escape(path.name[:_LONGEST_STEM])}.*{PARTIAL_SUFFIX}"):
         partial.unlink(missing_ok=True)
+
+
+def cache_home() -> Path:
+    """The folder of all that can be computed again."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("RCD_CACHE") or f"{home}/rcd_mm")

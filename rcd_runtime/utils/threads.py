@@ -22,6 +22,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def network_threads() -> int:
+    """The usable cores, or fewer if OMP_NUM_THREADS says so, as it does for torch."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(usable_cores(), int(asked)) if asked.isdecimal() and int(asked) else usable_cores()
+
+
 def decoding_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(_MAX_THREADS, usable_cores()))
 

@@ -11,6 +11,7 @@ from rcd_mm.apis import configs, runs
 from rcd_mm.apis.configs import complete_backbone, load_config, set_options
 from rcd_mm.engine.settings import model_config
 from rcd_mm.features import cache as feature_cache
+from rcd_mm.features import encoder
 from rcd_mm.fitting.origin import image_size
 from rcd_mm.store.model_folder import load_model
 from rcd_mm.store.ownership import latest_checkpoint
@@ -61,8 +62,8 @@ def test_cached_vectors_outlive_the_name_but_not_a_setting_or_the_library(photos
 
     assert tables_after_fitting("first") == tables_after_fitting("copy") == 1
     assert tables_after_fitting("relu", hidden_act="relu") == 2
-    version = feature_cache.version
-    monkeypatch.setattr(feature_cache, "version", lambda name: "99" if name == "transformers" else version(name))
+    version = encoder.version
+    monkeypatch.setattr(encoder, "version", lambda name: "99" if name == "transformers" else version(name))
     assert tables_after_fitting("upgraded") == 3
 
 

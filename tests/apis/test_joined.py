@@ -11,7 +11,7 @@ from scipy.spatial.distance import pdist
 
 import rcd_mm
 import rcd_runtime
-from rcd_mm.features import cache as feature_cache
+from rcd_mm.features import encoder
 from rcd_mm.features.folding import lean_transformer
 from rcd_mm.models.backbones.choice import choose_backbone
 from rcd_mm.models.backbones.joined import member_columns, member_networks
@@ -65,14 +65,14 @@ def test_each_member_gives_its_own_vector_and_adds_the_same_distance(model, pair
 
 def test_a_member_is_not_run_on_photos_that_it_has_read_alone(colours, tmp_path, monkeypatch):
     monkeypatch.setenv("RCD_CACHE", str(tmp_path / "cache"))
-    options, ran, encode = {"weights": "none", "image_size": SIDE}, set(), feature_cache.encode
+    options, ran, encode = {"weights": "none", "image_size": SIDE}, set(), encoder.encode
     rcd_mm.fit(colours / "old", tmp_path / "one", backbone=BACKBONE, **options)
 
     def note(member, *arguments, **more):
         ran.add(member.backbone.model_name)
         return encode(member, *arguments, **more)
 
-    monkeypatch.setattr(feature_cache, "encode", note)
+    monkeypatch.setattr(encoder, "encode", note)
     rcd_mm.fit(colours / "old", tmp_path / "two", backbone=[BACKBONE, "test_vit"], **options)
     assert ran == {"test_vit"}
 

@@ -15,7 +15,7 @@ from rcd_mm.apis.configs import dataset_configs
 from rcd_mm.datasets import OpenSetDataset
 from rcd_mm.engine.processes import select_own_gpu
 from rcd_mm.engine.run_state import RunData
-from rcd_mm.features import cache as feature_cache
+from rcd_mm.features import encoder
 from rcd_mm.models.classifiers import open_set
 from rcd_mm.models.heads.linear import OpenSetLinearHead
 from rcd_mm.models.precision import float64_device
@@ -35,7 +35,7 @@ def counted(monkeypatch, module, name):
 @pytest.mark.parametrize("command", ["fit", "train"])
 def test_the_data_is_listed_once_and_the_backbone_hashed_once(command, photos, tmp_path, monkeypatch):
     listings = counted(monkeypatch, reading, "list_data_folder")
-    hashes = counted(monkeypatch, feature_cache, "weights_digest")
+    hashes = counted(monkeypatch, encoder, "weights_digest")
     if command == "fit":
         rcd("fit", photos, "--out", tmp_path, *QUICK, "--method", "ce_plus", "--score", "knn")
     else:

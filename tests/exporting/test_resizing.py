@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from rcd_mm.features.batches import Preprocessing
-from rcd_runtime.images.decoding import load_image
 from rcd_runtime.images.framing import Framing
 from rcd_runtime.utils.errors import RCDError
 
@@ -44,8 +43,9 @@ def test_a_photo_of_any_size_gets_the_pipelines_pixels(name, height, width):
     photo = np.asarray(Image.fromarray(coarse).resize((width, height)))
     preprocess, framing, session = parts(name)
     expected = preprocess({"img": photo})[..., ::-1].astype(float)
-    shrunk = framing.shrunk(np.asarray(load_image(photo, **framing.loader)))
-    assert np.abs(framing.finished(shrunk) - expected).mean() < 0.5
+    shrunk = framing.shrunk(photo)
+    assert np.abs(framing.pixels(photo) - expected).mean() < 0.5
+    assert np.array_equal(framing.pixels(photo, in_opencv=True), expected)
     for image in (photo, shrunk):
         (pixels,) = session.run(None, {"images": image[None]})
         assert np.abs(pixels[0].transpose(1, 2, 0) - expected).mean() < 0.5

@@ -85,3 +85,8 @@ def member_networks(backbone: nn.Module) -> list[nn.Module]:
 def member_columns(backbone: nn.Module) -> list[slice]:
     """Which columns of a backbone's vector come from each member, in the order of `member_configs`."""
     return backbone.columns if isinstance(backbone, JoinedBackbone) else [slice(None)]
+
+
+def joined_vectors(backbone: nn.Module, vectors: Sequence[Tensor]) -> Tensor:
+    """A backbone's vectors, from those of each of its members."""
+    return backbone.join(vectors) if isinstance(backbone, JoinedBackbone) else vectors[0]

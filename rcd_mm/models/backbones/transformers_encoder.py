@@ -121,7 +121,7 @@ class TransformersEncoder(nn.Module):
         side, patch = math.isqrt(last.shape[1]), getattr(self.network.config, "patch_size", None)
         if self.has_class_token and isinstance(patch, int):
             side = min(side, images.shape[2] // patch)
-        return last[:, -side * side :].mT.unflatten(2, (side, side))
+        return last[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
 
 
 def require_transformers() -> None:

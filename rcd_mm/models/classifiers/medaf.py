@@ -93,7 +93,10 @@ class ExpertsClassifier(OpenSetClassifier):
             for expert in experts
         ]
         with full_precision(inputs.device):
-            places = [expert.adapter(own.flatten(2).mT).mT for expert, own in zip(experts, maps, strict=True)]
+            places = [
+                expert.adapter(own.flatten(2).transpose(1, 2)).transpose(1, 2)
+                for expert, own in zip(experts, maps, strict=True)
+            ]
             return torch.stack(places, dim=1), self.head.gate_weights(self.adapter(vector))
 
     def trace(self, inputs: Tensor) -> tuple[Outputs, list[Tensor]]:

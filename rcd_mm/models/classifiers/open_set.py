@@ -169,7 +169,7 @@ class OpenSetClassifier(BaseClassifier, StagedPart):
 
     def adapt_map(self, feature_map: Tensor) -> Tensor:
         """The map after the adapter and the neck, which work on each of its places alone."""
-        return self.neck(self.adapter(feature_map.movedim(1, -1))).movedim(-1, 1)
+        return self.neck(self.adapter(feature_map.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
 
     def probe(self, score: Score, inputs: Tensor, outputs: Outputs) -> Outputs:
         """The outputs that a score which perturbs its input wants to read."""

@@ -141,7 +141,7 @@ class TopActivationScore(ShapingScore):
         return super().estimate(data)
 
     def _kept_count(self, width: int) -> int:
-        return width - round(width * self.fraction)
+        return width - round(int(width) * self.fraction)
 
     def _top(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """The features, and the j largest of each row."""
@@ -255,7 +255,7 @@ class LogitScaling(Score):
 
     def compute(self, outputs: Outputs) -> Tensor:
         features, width = network_precision(outputs.features).relu(), outputs.features.shape[1]
-        top = features.topk(max(width - round(width * self.fraction), 1), sorted=False).values
+        top = features.topk(max(width - round(int(width) * self.fraction), 1), sorted=False).values
         ratio = (features.double().sum(1) / top.double().sum(1).clamp(min=FLOOR)).clamp(min=1)
         return energy(outputs.logits.double() * (ratio * ratio)[:, None])
 

@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch import nn
 
+from rcd_mm.features.tracing import trace_into_cache
 from rcd_mm.osr.outputs import Outputs
 from rcd_mm.osr.scores import SCORES
+from rcd_runtime.predict.graph_cache import open_graph
+from rcd_runtime.predict.onnx_model import run_each
 from tests.osr.scores.problems import fitted, make_problem, rows, through
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -75,3 +78,14 @@ def test_exportable_scores_match_torch(exported, runtime, precision, tolerance):
             if not np.allclose(actual.ravel(), expected, rtol=10 * tolerance, atol=slack):
                 faults.append((case, name, np.abs(actual.ravel() - expected.numpy()).max()))
     assert not faults
+
+
+@pytest.mark.onnx
+def test_exportable_scores_are_traced_for_a_models_folder(exported):
+    scores, _, cases = exported
+    trace_into_cache("scores", lambda: AllScores(scores), cases["many images"][:3], NAMES, lambda outputs: {})
+    inputs = torch.cat(list(cases.values()))
+    for name, actual, expected in zip(
+        NAMES, run_each(open_graph("scores"), inputs.numpy()), scores(inputs), strict=True
+    ):
+        assert actual == pytest.approx(expected.numpy(), rel=1e-4, abs=1e-5), name

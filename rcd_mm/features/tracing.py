@@ -1,0 +1,117 @@
+"""Tracing a part of a model into the cache of graphs, once onnxruntime has run it and agreed with torch.
+
+It uses torch's tracer, which takes a fifth of the time of the exporter behind `rcd export`, and a twentieth for a
+head. These graphs take one image at a time, and need suit no other runtime.
+"""
+
+import io
+import json
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from rcd_runtime.predict.graph_cache import graph_folder, graph_key, keep_graph
+from rcd_runtime.predict.onnx_model import INPUT, open_session, run_each
+from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.utils.files import write_text
+
+OPSET = 20
+"""The first with Gelu as one node."""
+MOST_WEIGHT_BYTES = 10**9
+"""Tracing holds several copies of the weights."""
+_TOLERANCE = 1e-4
+_LIBRARIES = {"rcd_mm", "torch", "timm", "transformers", "mmpretrain", "mmcv", "mmengine"}
+_one_at_a_time = threading.Lock()
+
+
+class NoGraphError(RCDError):
+    """Why a part has to run in torch."""
+
+
+def probe_photos(height: int, width: int) -> np.ndarray:
+    """Three smooth colour fields, which are the same every time."""
+    coarse = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3), dtype=np.uint8)
+    return np.stack([np.asarray(Image.fromarray(each).resize((width, height))) for each in coarse])
+
+
+def rgb_planes(images: Tensor) -> Tensor:
+    """From N x H x W x 3 in uint8, as a graph takes images, to what `Normalise` takes."""
+    return images.permute(0, 3, 1, 2).float()
+
+
+def check_traceable(*modules: nn.Module) -> None:
+    """Refuse what is too large, and code of the user's own, whose graph would outlive an edit of that code."""
+    for kind in map(type, modules):
+        if kind.__module__.partition(".")[0] not in _LIBRARIES:
+            raise NoGraphError(f"{kind.__name__} is a part of your own")
+    if sum(weight.nbytes for module in modules for weight in module.parameters(recurse=False)) > MOST_WEIGHT_BYTES:
+        raise NoGraphError(f"its weights take over {MOST_WEIGHT_BYTES / 1e9:g} GB")
+
+
+def trace_into_cache(
+    key: str,
+    build: Callable[[], nn.Module],
+    probes: Tensor,
+    outputs: Sequence[str],
+    describe: Callable[[Sequence[Tensor]], Mapping[str, Any]],
+) -> None:
+    """Make a graph, or raise `NoGraphError`. A part that has failed is not tried again with the same libraries.
+
+    Args:
+        key: What the graph is kept under.
+        build: Gives the module, which takes one tensor and returns a tuple.
+        probes: A few inputs. The first is traced, and all must give what they give in torch.
+        outputs: The names of the module's outputs.
+        describe: Gives the graph's metadata, from the outputs for the probes.
+    """
+    failure = graph_folder() / f"{graph_key(key, *map(version, ('torch', 'onnx', 'onnxruntime')))}.failed"
+    try:
+        if failure.is_file():
+            raise NoGraphError(failure.read_text(errors="replace"))
+        graph_folder().mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=graph_folder()).close()  # Nothing is spent on a graph that cannot be kept.
+        try:
+            contents = _verified_graph(build(), probes, outputs, describe)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # A network can fail to trace in any way.
+            write_text(failure, cause := f"it could not be traced ({cause_of(error)})")
+            raise NoGraphError(cause) from error
+        keep_graph(key, contents)
+    except OSError as error:
+        cause = f"no graph can be kept in {graph_folder()} ({error.strerror}); set RCD_CACHE to another folder"
+        raise NoGraphError(cause) from error
+
+
+@torch.no_grad()
+def _verified_graph(
+    module: nn.Module, probes: Tensor, outputs: Sequence[str], describe: Callable[[Sequence[Tensor]], Mapping[str, Any]]
+) -> bytes:
+    import onnx
+
+    file: Any = io.BytesIO()
+    expected = module.eval()(probes)
+    # Torch turns its log on as it begins, and would print the whole graph of a failure among a command's results.
+    module.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
+    with _one_at_a_time, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            module, (probes[:1],), file, input_names=[INPUT], output_names=outputs, opset_version=OPSET, dynamo=False
+        )
+    # Protocol buffers merge when they are joined, which spares parsing the weights.
+    metadata = [{"key": name, "value": json.dumps(value)} for name, value in describe(expected).items()]
+    file.write(onnx.ModelProto(metadata_props=metadata).SerializeToString())
+    contents = file.getvalue()
+    found = run_each(open_session(contents, torch.get_num_threads()), list(probes.numpy()))
+    for name, theirs, ours in zip(outputs, found, map(Tensor.numpy, expected), strict=True):
+        if theirs.shape != ours.shape or not np.abs(theirs - ours).max() <= _TOLERANCE * np.abs(ours).max(initial=1):
+            raise ValueError(f"onnxruntime gives another {name}")
+    return contents
