@@ -57,7 +57,7 @@ def discover(
     for fault in list(faults.values())[:_NAMED_FAULTS]:
         log.warning(f"{fault} It is left out.")
     chosen = [each for each in embedded if all_photos or each.prediction.verdict == "unknown"]
-    candidates = find_candidates(inspector.clustering, chosen)
+    candidates = find_candidates(inspector.clustering.clusters, chosen)
     if file:
         write_candidates(candidates, file, overwrite)
     return Discovery(candidates, len(embedded), list(faults), tuned=inspector.clustering.cut is not None)

@@ -22,7 +22,7 @@ from rcd_mm.fitting.additions import (
 )
 from rcd_mm.fitting.assessment import NOT_MEASURED, Assessment, ClassFigures, assessment_of
 from rcd_mm.fitting.class_texts import ClassTexts
-from rcd_mm.fitting.head import audited_paths
+from rcd_mm.fitting.head import audited_paths, read_audit
 from rcd_mm.fitting.origin import updated_origin
 from rcd_mm.fitting.photos import list_with_warnings, negatives_by_folder
 from rcd_mm.fitting.saving import save_fitted
@@ -34,6 +34,7 @@ from rcd_mm.store.model_files import writing_model
 from rcd_mm.store.model_folder import FEATURES_FILE, FIT_FILES, read_features, require_model
 from rcd_mm.store.ownership import refuse_foreign
 from rcd_runtime.data.labels.columns import Columns
+from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import Data
 from rcd_runtime.data.selection import unknown_samples
 from rcd_runtime.utils.constants import UNKNOWN_NAME
@@ -74,6 +75,8 @@ class Update:
     """How many photos of no class each model learnt from."""
     needs_calibration: bool
     """Whether photos that the old model had not trained on set its threshold, and it had not stored their features."""
+    mixed_classes: list[str]
+    """The new classes whose photos fall into two sets, which may be two kinds."""
     notes: list[str]
     """The warnings that were logged."""
 
@@ -143,7 +146,8 @@ def update(
         training, val = taught.recalled(training), taught.recalled(val)
         if recalled := sum(isinstance(each, EncodedSample) for each in training):
             log.warning(f"Photos that are no longer at their paths stay taught, by their stored features ({recalled}).")
-        given, held = each_once(training, classifier.pipeline), stored.samples(stored.table, audited_paths(source))
+        audit = read_audit(source)
+        given, held = each_once(training, classifier.pipeline), stored.samples(stored.table, audited_paths(audit))
         if training and not given:
             raise RCDError("None of the given photos can be used, so the model stays as it is.")
         merged = merge(predictor, held, given, removed, names)
@@ -163,8 +167,14 @@ def update(
         targets, seed = old.targets.changed(accept, max_error), description.record.get("seed") or 0
         head = refit(predictor, merged, held_out, stored.blanks, targets, keep_all, seed, stored.unknowns)
         head.warn_of_findings(only=given)
+        if mixed := head.mixed_classes(set(merged.classes) - set(stored.classes)):
+            log.warning(
+                f"New classes that may hold two kinds of photo: {quoted(mixed)}. The figures take your labels as true "
+                "and cannot show that, so look at those photos."
+            )
         origin = updated_origin(description, head.partition)
-        save_fitted(predictor, head, held_out, folder, replace(origin, record=texts.recorded_in(origin.record)))
+        origin = replace(origin, record=texts.recorded_in(origin.record))
+        save_fitted(predictor, head, held_out, folder, origin, earlier_audit=audit)
 
         needs_calibration = old.is_held_out and not held_out
         if needs_calibration:
@@ -190,6 +200,7 @@ def update(
             negatives_before=sizes[0][UNKNOWN_NAME],
             negatives_after=sizes[1][UNKNOWN_NAME],
             needs_calibration=needs_calibration,
+            mixed_classes=mixed,
             notes=notes,
         )
 

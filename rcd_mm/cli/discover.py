@@ -10,6 +10,7 @@ from rcd_mm.cli.common import add_model, call
 from rcd_mm.evaluation.summary import plain_table
 from rcd_mm.inspection.candidates import Candidate
 from rcd_runtime.cli.common import add_columns, add_overwrite, results_console, shell_word
+from rcd_runtime.data.names import first_few
 from rcd_runtime.utils.progress import printable
 
 _SHOWN = 20
@@ -38,6 +39,8 @@ def run(args: argparse.Namespace) -> int:
         return 1 if found.unreadable else 0
     if groups:
         results_console().print("", _table(groups))
+    if mixed := [each.name for each in groups if each.looks_mixed]:
+        print(f"\nGroups that may hold two kinds, which `rcd review` can split: {first_few(mixed)}.")
     if not found.tuned:
         print("\nKnown classes could not set how wide a group is, so these photos did. That is less reliable.")
     model, out = shell_word(args.model), shell_word(args.out)

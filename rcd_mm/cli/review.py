@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train", metavar="DATA", help="the model's training photos, to show the audit's suspects and nearest photos")
     add_columns(parser)
     add("--decisions", metavar="FILE", help="the CSV that saves and resumes your work (default: MODEL-decisions.csv)")
-    add("--out", metavar="NEW", help="the updated model's folder (default: the first free one of MODEL-2, MODEL-3...)")
-    add("--overwrite", action="store_true", help="let the updated model replace a model that is in --out already")
+    add("--out", metavar="NEW", help="the updated model's folder (default: the last update's, or MODEL-2, MODEL-3...)")
+    add("--overwrite", action="store_true", help="let the updated model replace any model that is in --out")
     add("--port", type=int, default=0, metavar="N", help="the page's port on 127.0.0.1 (default: any free one)")
     add("--no-browser", dest="open_browser", action="store_false", help="print the address, and open no browser")
 

@@ -1,7 +1,7 @@
 """Fitting the kernel head to photos, which also audits them. `KernelClassifier` does the work on their vectors."""
 
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from rcd_mm.features.table import FeatureTable, encoded, grouped_by_members
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
 from rcd_mm.osr.audit.findings import NEAR_DUPLICATE, Finding
+from rcd_mm.osr.clustering import looks_mixed
 from rcd_mm.osr.decision import CalibrationScores
 from rcd_mm.store.model_folder import AUDIT_FILE
 from rcd_runtime.data.keys import key_in, key_text
@@ -24,7 +25,7 @@ from rcd_runtime.data.samples import Partition, Sample
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
-from rcd_runtime.utils.tabular import csv_text, read_table
+from rcd_runtime.utils.tabular import Row, csv_text, read_table
 
 if TYPE_CHECKING:
     from rcd_mm.osr.estimator import KernelClassifier
@@ -88,8 +89,13 @@ class FittedHead:
         """What each photo would score had its class been unknown, and its label."""
         return torch.from_numpy(self.estimator.class_left_out_scores()).float(), self.table.labels
 
-    def audit_csv(self) -> bytes:
-        """The audit's findings, the most suspect first."""
+    def mixed_classes(self, among: Container[str]) -> list[str]:
+        """Those of these classes whose photos may be of two kinds."""
+        vectors, labels = self.table.vectors.numpy(), self.table.labels.numpy()
+        return [name for at, name in enumerate(self.classes) if name in among and looks_mixed(vectors[labels == at])]
+
+    def audit_csv(self, left_out_earlier: Iterable[Row] = ()) -> bytes:
+        """The audit's findings, the most suspect first. Rows of an earlier audit lead, if their classes remain."""
 
         def row(finding: Finding) -> tuple[str | None, ...]:
             sample = self.samples[finding.row]
@@ -101,7 +107,8 @@ class FittedHead:
             keys = [key_text(each.key()) if each else None for each in (sample, twin)]
             return _location(sample), sample.label_name, finding.kind, suggestion, *keys
 
-        return csv_text(AUDIT_COLUMNS, map(row, self.estimator.findings_)).encode()
+        earlier = [[each[name] for name in AUDIT_COLUMNS] for each in left_out_earlier if each["label"] in self.classes]
+        return csv_text(AUDIT_COLUMNS, [*earlier, *map(row, self.estimator.findings_)]).encode()
 
     def warn_of_findings(self, only: Container[int] | None = None) -> None:
         """Name the outliers that were left out, and the most suspect of the other photos whose keys are in `only`."""
@@ -124,13 +131,17 @@ class FittedHead:
             log.warning(f"Photos that deserve a second look are in audit.csv ({len(suspects)}). The worst: {worst}.")
 
 
-def audited_paths(folder: Path) -> dict[int, str]:
-    """Where a model's audit found its photos, by their keys. It only serves the next audit, so it may be missing."""
+def read_audit(folder: Path) -> dict[int, Row]:
+    """The rows of a model's audit, by their photos' keys. They only serve the next audit, so they may be missing."""
     with suppress(ValueError):
-        rows = read_table(folder / AUDIT_FILE, ("path", "key"))
-        paths = {key_in(row["key"]): row["path"] for row in rows if Path(row["path"]).is_absolute()}
-        return {key: path for key, path in paths.items() if key is not None}
+        rows = read_table(folder / AUDIT_FILE, ("path", "key"), AUDIT_COLUMNS)
+        return {key: row for row in rows if (key := key_in(row["key"])) is not None}
     return {}
+
+
+def audited_paths(audit: Mapping[int, Row]) -> dict[int, str]:
+    """Where an audit found its photos, by their keys."""
+    return {key: row["path"] for key, row in audit.items() if Path(row["path"]).is_absolute()}
 
 
 def fit_head(

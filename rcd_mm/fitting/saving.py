@@ -19,6 +19,7 @@ from rcd_mm.store.model_folder import ASSESSMENT_FILES, AUDIT_FILE, FEATURES_FIL
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.utils.constants import LINE_WIDTH
 from rcd_runtime.utils.files import encodable
+from rcd_runtime.utils.tabular import Row
 
 
 def save_assessed(
@@ -50,19 +51,22 @@ def save_fitted(
     folder: Path,
     origin: Origin,
     beside: Mapping[str, bytes] | None = None,
+    earlier_audit: Mapping[int, Row] | None = None,
 ) -> None:
     """Write a model that `fit` or `update` has made, with its audit and, if its backbone is frozen, its features.
 
     `head` is the model's own kernel head, or the one that audited its photos. What an earlier fit left there goes.
+    Outliers that an earlier model left out have no features, so they keep their rows of the `earlier_audit`.
     """
     model = predictor.model
     files: dict[str, bytes | None] = {**dict.fromkeys(FIT_FILES), **(beside or {})}
     if head:
-        files[AUDIT_FILE] = head.audit_csv()
         earlier = model.provenance.stray_images
         outliers = torch.cat([keys_of(head.outliers), *([] if earlier is None else [earlier])]).unique()
         outliers = outliers[~torch.isin(outliers, head.table.keys)]
         model.provenance = replace(model.provenance, stray_images=outliers if len(outliers) else None)
+        unaudited = set(outliers.tolist()) - set(keys_of(head.outliers).tolist())
+        files[AUDIT_FILE] = head.audit_csv(row for key, row in (earlier_audit or {}).items() if key in unaudited)
         if model.frozen_backbone:
             files[FEATURES_FILE] = head.features.holding_out(predictor, held_out).to_bytes()
     doubted = (

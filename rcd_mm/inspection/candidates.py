@@ -1,6 +1,6 @@
 """Clusters of rejected photos as candidate classes, and the CSV file in which their owner names them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mode
@@ -8,7 +8,7 @@ from statistics import mode
 import numpy as np
 
 from rcd_mm.inspection.inspector import Embedded
-from rcd_mm.osr.clustering import Clustering
+from rcd_mm.osr.clustering import Cluster, looks_mixed
 from rcd_runtime.data.keys import KEY_COLUMN, key_text
 from rcd_runtime.utils.constants import CANDIDATE_PREFIX
 from rcd_runtime.utils.errors import RCDError
@@ -32,6 +32,8 @@ class Candidate:
     """The known class that is closest to most of its photos."""
     keys: list[str]
     """What each of the `paths` held, as in `Prediction.key`."""
+    looks_mixed: bool
+    """Whether its photos fall into two sets, which may be two kinds."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,14 @@ class Discovery:
     """Whether known classes set the cut. Otherwise the photos themselves did, which is less reliable."""
 
 
-def find_candidates(clustering: Clustering, photos: Sequence[Embedded]) -> list[Candidate]:
-    """Every photo in one candidate, the largest and tightest first."""
-    candidates = []
-    for number, cluster in enumerate(clustering.clusters(np.array([each.vector.numpy() for each in photos])), 1):
+def find_candidates(clusters_of: Callable[[np.ndarray], list[Cluster]], photos: Sequence[Embedded]) -> list[Candidate]:
+    """A candidate for each cluster that `clusters_of` makes of the photos' vectors."""
+    candidates, vectors = [], np.array([each.vector.numpy() for each in photos])
+    for number, cluster in enumerate(clusters_of(vectors), 1):
         members = [photos[row].prediction for row in cluster.rows]
         paths, closest = [str(each.path) for each in members], mode(str(each.closest) for each in members)
-        keys = [key_text(photos[row].key) for row in cluster.rows]
-        candidates.append(Candidate(f"{CANDIDATE_PREFIX}{number}", paths, cluster.tightness, closest, keys))
+        keys, is_mixed = [key_text(photos[row].key) for row in cluster.rows], looks_mixed(vectors[cluster.rows])
+        candidates.append(Candidate(f"{CANDIDATE_PREFIX}{number}", paths, cluster.tightness, closest, keys, is_mixed))
     return candidates
 
 

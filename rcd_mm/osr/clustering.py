@@ -1,7 +1,7 @@
 """Clustering photos into candidate classes, with no number of clusters given.
 
 Clusters are joined by average linkage on cosines, up to a cut. The cut is the one at which the known classes come out
-best. Without known classes, it is the one with the best silhouette.
+best. Without known classes, it is the one with the best silhouette. A cluster can then be split in two.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _SMOOTHING = 7
 """A cut's quality is averaged with its neighbours', so that the chosen one is not next to a sharp drop."""
 _SILHOUETTES = 40
 _DISTANCE_OF_COPIES = 1e-5
+_LEAST_OF_A_KIND, _LEAST_SILHOUETTE, _LEAST_VARIANCE_BETWEEN = 5, 0.1, 0.85
+"""When two parts look like two kinds. `benchmarks.improving.mixed` measures how often that is right."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,46 @@ class Clustering:
         return sorted(
             clusters, key=lambda cluster: (-len(cluster.rows) * max(cluster.tightness, 0), -len(cluster.rows))
         )
+
+
+def split(features: np.ndarray) -> list[Cluster]:
+    """The N x d `features`, of which there are at least two, in two clusters. The larger comes first."""
+    points = _unit(features)
+    parts = _two_parts(points)[0]
+    return [_cluster(points, rows) for rows in sorted(parts, key=len, reverse=True)]
+
+
+def looks_mixed(features: np.ndarray) -> bool:
+    """Whether the parts of `split` lie apart like two kinds. It is a hint, since two views of one kind can do so."""
+    if len(features) < 2 * _LEAST_OF_A_KIND:
+        return False
+    points = _unit(features)
+    parts, variance_between = _two_parts(points)
+    if min(map(len, parts)) < _LEAST_OF_A_KIND or variance_between < _LEAST_VARIANCE_BETWEEN:
+        return False
+    # Few points in many dimensions part along some axis by chance, so each part must also hold together.
+    first, second = (points[rows] for rows in parts)
+    return min(_silhouette(first, second), _silhouette(second, first)) > _LEAST_SILHOUETTE
+
+
+def _two_parts(points: np.ndarray) -> tuple[list[np.ndarray], float]:
+    """The rows on either side of the best cut across the principal axis, and the share of its variance between them."""
+    places = np.linalg.svd(points - points.mean(0), full_matrices=False)[0][:, 0]
+    order, sizes = places.argsort(), np.arange(1, len(points))
+    # The places have a mean of 0 and a norm of 1.
+    between = np.cumsum(places[order])[:-1] ** 2 * len(points) / (sizes * sizes[::-1])
+    return [np.sort(rows) for rows in np.split(order, [between.argmax() + 1])], float(between.max())
+
+
+def _silhouette(own: np.ndarray, other: np.ndarray) -> float:
+    """The mean silhouette of `own`. It needs no distance of every pair, so the points may be very many."""
+    within, between = 1 - _mean_cosines(own), 1 - own @ other.mean(0)
+    return float(((between - within) / np.maximum(within, between).clip(min=_DISTANCE_OF_COPIES)).mean())
+
+
+def _mean_cosines(points: np.ndarray) -> np.ndarray:
+    """Each point's mean cosine with the others."""
+    return (points @ points.sum(0) - 1) / (len(points) - 1)
 
 
 def _unit(features: np.ndarray) -> np.ndarray:
@@ -151,5 +193,5 @@ def _numbers(points: np.ndarray, cut: float) -> np.ndarray:
 def _cluster(points: np.ndarray, rows: np.ndarray) -> Cluster:
     if len(rows) == 1:
         return Cluster(rows.tolist(), 0.0)
-    cosines = (points[rows] @ points[rows].sum(0) - 1) / (len(rows) - 1)
+    cosines = _mean_cosines(points[rows])
     return Cluster(rows[np.argsort(-cosines, kind="stable")].tolist(), float(cosines.mean()))

@@ -3,10 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +20,9 @@ from rcd_mm.inspection.candidates import find_candidates
 from rcd_mm.inspection.explanation import score_percentile, verdict_in_words
 from rcd_mm.inspection.inspector import Embedded, ModelInspector
 from rcd_mm.osr.calibration import decisions_by_level
+from rcd_mm.osr.clustering import Cluster, split
 from rcd_mm.osr.decision import Decision
+from rcd_mm.reviewing.decisions import labelled_photos
 from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_mm.store.model_folder import AUDIT_FILE
 from rcd_runtime.data.catalogue import Catalogue
@@ -152,12 +155,30 @@ def message_of(error: Exception) -> str:
 
 
 class ModelAnswers:
-    """`number` tells the page which of a review's models this is."""
+    """One model's answers for a review's photos.
+
+    Args:
+        number: It tells the page which of a review's models this is.
+        model: The model.
+        update: The figures of the update that made it, or None for the review's first model.
+        photos: The review's photos, to which those that the model has learnt are added.
+        train: Its training photos.
+        folders: Where files of decisions may lie that name the photos which it was taught later.
+        lock: Orders all work on the model.
+    """
 
     def __init__(
-        self, number: int, model: Model, photos: ReviewPhotos, train: Catalogue | None, lock: FairLock
+        self,
+        number: int,
+        model: Model,
+        update: Json | None,
+        photos: ReviewPhotos,
+        train: Catalogue | None,
+        folders: Sequence[Path],
+        lock: FairLock,
     ) -> None:
-        self.number, self.model, self.levels = number, model, Levels(model)
+        self.number, self.model, self.update, self.levels = number, model, update, Levels(model)
+        self._folders = folders
         self._photos, self._train, self._lock, self._inspector = photos, train, lock, ModelInspector(model, train)
         self.read: list[int] = []
         """The photos in the order in which they were read."""
@@ -219,12 +240,19 @@ class ModelAnswers:
         self.read += photos
 
     def _match(self) -> None:
+        """Find the pictures of the photos that the model was fitted on, and of those that it was taught since."""
         top = os.path.join(self._train.source, "") if self._train else ""
         for key, path in self._inspector.training_paths.items():
-            # A box has a key of its own, and a decision could name only its whole file.
-            if not self.is_abandoned and file_key(path) == key:
-                self._photos.identify(self._photos.add(path, path.removeprefix(top)), key)
+            self._add_if_there(key, path, path.removeprefix(top))
+        for key, path in labelled_photos(self._folders):
+            if key in self._learnt and self._photos.with_key(key) is None:
+                self._add_if_there(key, path)
         self.has_matched = True
+
+    def _add_if_there(self, key: int, path: str, name: str | None = None) -> None:
+        # A box has a key of its own, and a decision could name only its whole file.
+        if not self.is_abandoned and file_key(path) == key:
+            self._photos.identify(self._photos.add(path, name), key)
 
     def is_answered(self, photo: int) -> bool:
         return photo in self._embedded
@@ -275,13 +303,32 @@ class ModelAnswers:
             return self._clusters(frozenset(rejected))
 
     def _cluster(self, rejected: frozenset[int]) -> Json:
-        new = [self._embedded[photo] for photo in sorted(rejected) if self._embedded[photo].key not in self._learnt]
-        found = find_candidates(self._lock.run(lambda: self._inspector.clustering), new) if new else []
-        clusters: list[Json] = [
-            {"ids": [self._photos.id_at[path] for path in each.paths], "resembles": each.resembles} for each in found
+        new = [photo for photo in sorted(rejected) if self._embedded[photo].key not in self._learnt]
+        found = self._groups(self._lock.run(lambda: self._inspector.clustering).clusters, new) if new else []
+        alone = [each["ids"][0] for each in found if len(each["ids"]) == 1]
+        return {"groups": [*self._mixed_classes(), *(each for each in found if len(each["ids"]) > 1)], "alone": alone}
+
+    def _mixed_classes(self) -> Iterator[Json]:
+        """The photos of each class that the update found mixed, so that they can still be split."""
+        for name in self.update["mixed_classes"] if self.update else ():
+            label = self.model.classes.index(name)
+            ids = [photo for photo, each in list(self._embedded.items()) if self._learnt.get(each.key) == label]
+            if ids:
+                yield {"ids": ids, "resembles": name, "looks_mixed": True}
+
+    def split(self, photos: Iterable[int]) -> list[Json]:
+        """These new photos as two groups."""
+        chosen = sorted(set(photos))
+        if len(chosen) < 2 or not all(map(self.is_answered, chosen)):
+            raise RCDError("Only two or more of the new photos can be split.")
+        return self._groups(split, chosen)
+
+    def _groups(self, clusters_of: Callable[[np.ndarray], list[Cluster]], photos: Sequence[int]) -> list[Json]:
+        ids = self._photos.id_at
+        return [
+            {"ids": [ids[path] for path in each.paths], "resembles": each.resembles, "looks_mixed": each.looks_mixed}
+            for each in find_candidates(clusters_of, [self._embedded[photo] for photo in photos])
         ]
-        alone = [each["ids"][0] for each in clusters if len(each["ids"]) == 1]
-        return {"groups": [each for each in clusters if len(each["ids"]) > 1], "alone": alone}
 
     def explanation(self, photo: int) -> Json:
         """Why a photo is answered so. A training photo gets only its neighbours, since the model has seen it."""

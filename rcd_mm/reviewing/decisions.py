@@ -3,8 +3,9 @@
 import os
 import re
 import threading
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rcd_runtime.data.catalogue import TRAIN, class_name
-from rcd_runtime.data.keys import KEY_COLUMN, file_key, key_text
+from rcd_runtime.data.keys import KEY_COLUMN, file_key, key_in, key_text
 from rcd_runtime.data.labels.following import required_key
 from rcd_runtime.data.labels.tables import names_in
 from rcd_runtime.data.meanings import means_not_labelled
@@ -24,7 +25,10 @@ from rcd_runtime.utils.tabular import csv_text, read_limited, read_table
 COLUMNS = ("path", "label")
 LONGEST_LABEL = limits.NAME_LENGTH.most
 _SECONDS_TO_WAIT = 10
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\ud800-\udfff]")
+_MOST_BYTES_OF_LABELS = 32 * 10**6
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# Pasted text brings these along unseen. The joiners U+200C and U+200D stay, since they shape words and emoji.
+_BLANK_CHARACTER = re.compile(r"[\xad\u115f\u1160\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\u2800\u3164\ufeff\uffa0]")
 
 Identity = int | str
 """A photo's key. A row that has none, and whose file is missing, is known by that file's `location`."""
@@ -51,8 +55,9 @@ def clean_label(text: str) -> str:
     >>> clean_label("  sea   gull "), clean_label("UNKNOWN")
     ('sea gull', 'unknown')
     """
-    label = " ".join(text.split())
-    if not 0 < len(label) <= LONGEST_LABEL or _CONTROL_CHARACTER.search(label):
+    label = " ".join(_BLANK_CHARACTER.sub("", text).split())
+    is_visible = any(unicodedata.category(character)[0] in "LNPS" for character in label)
+    if not is_visible or len(label) > LONGEST_LABEL or _CONTROL_CHARACTER.search(label):
         raise RCDError(f"A class needs a name of 1 to {LONGEST_LABEL} visible characters; got {text[:40]!r}.")
     if means_not_labelled(label):
         raise RCDError(f"A label file reads {label!r} as no label. Choose another name, or withdraw the decision.")
@@ -66,6 +71,20 @@ def _is_one_name(label: str) -> bool:
         return names_in(label) == (label,)
     except ValueError:
         return False
+
+
+def _path_in(file: Path, row: Mapping[str, str]) -> str:
+    return os.path.join(file.parent, row["path"].replace("\\", "/"))
+
+
+def labelled_photos(folders: Iterable[Path]) -> Iterator[tuple[int, str]]:
+    """The key and the path of each photo that a file of `review` or `discover` in one of these folders labels."""
+    for file in sorted({file for folder in folders for file in folder.resolve().glob("*.csv") if file.is_file()}):
+        with suppress(OSError, RCDError):  # It may be any other table.
+            if file.stat().st_size <= _MOST_BYTES_OF_LABELS:
+                for row in read_table(file, (*COLUMNS, KEY_COLUMN)):
+                    if row["label"] and (key := key_in(row[KEY_COLUMN])) is not None:
+                        yield key, _path_in(file, row.cells)
 
 
 class DecisionsFile:
@@ -87,8 +106,7 @@ class DecisionsFile:
         self.labels()
         with self._locked():
             remove_partials(self.path)
-        with suppress(RCDError):  # A file that is read-only can still be shown.
-            self.follow(lambda key: ())
+        self.follow(lambda key: ())
 
     def labels(self) -> Labels:
         """What the file holds now. It is the same object for as long as the file is the same; do not change it."""
@@ -115,8 +133,8 @@ class DecisionsFile:
 
     def follow(self, places_of: Callable[[Identity], Sequence[str]]) -> None:
         """Save the keys that rows have gained, and the new path of each photo that has been seen at another place."""
-        with self._locked():
-            labels, moved = self.labels(), {}
+        with suppress(RCDError), self._locked():  # A file that is read-only can still be shown and taught.
+            labels, moved = self.labels(), Changes()
             for photo, place in self.places().items():
                 if (places := places_of(photo)) and place not in places and file_key(place) != photo:
                     moved[photo] = labels[photo], places[0]
@@ -153,9 +171,9 @@ class DecisionsFile:
         self._rows, self._labels = dict(rows), labels
 
     def _place(self, row: Mapping[str, str]) -> str:
-        return self._location(os.path.join(self.path.parent, row["path"].replace("\\", "/")))
+        return self._location(_path_in(self.path, row))
 
-    def _write(self, changes: Mapping[Identity, tuple[str | None, str]]) -> None:
+    def _write(self, changes: Changes) -> None:
         rows = dict(self._rows)
         for photo, (label, place) in changes.items():
             old = rows.get(photo) or [{"part": TRAIN, KEY_COLUMN: key_text(photo) if isinstance(photo, int) else ""}]

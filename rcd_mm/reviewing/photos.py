@@ -38,24 +38,25 @@ class ReviewPhotos:
             self.add(path, name)
         self.new_photos = len(self.paths)
 
-    def add(self, path: str, name: str) -> int:
+    def add(self, path: str, name: str | None = None) -> int:
         """The number of the file, which is new unless the file is here already."""
         place = self._location(path)
         with self._lock:
             if place not in self.id_at:
-                self.paths.append(place)
-                self.names.append(portable(name))
-                self.id_at[place] = len(self.paths) - 1
+                self.id_at[place] = self._append(place, name)
         return self.id_at[place]
 
     def add_decided(self, key: Identity, place: str) -> None:
         """Give a number to a photo that only the file of decisions names. Another photo may lie at its place by now."""
         with self._lock:
             if not self.copies_with(key):
-                self.paths.append(place)
-                self.names.append(portable(os.path.join(*place.split(os.sep)[-2:])))
-                self._only_decided[key] = photo = len(self.paths) - 1
+                self._only_decided[key] = photo = self._append(place)
                 self._keys[photo] = key
+
+    def _append(self, place: str, name: str | None = None) -> int:
+        self.paths.append(place)
+        self.names.append(portable(name or os.path.join(*place.split(os.sep)[-2:])))
+        return len(self.paths) - 1
 
     def identify(self, photo: int, key: int) -> bool:
         """Record a photo's `Sample.key`. False if its file held another photo before, which keeps the number."""
@@ -90,13 +91,15 @@ class ReviewPhotos:
         """Where this review has seen the photo."""
         return [self.paths[photo] for photo in self._ids_by_key.get(key, ())]
 
+    def find(self, key: Identity, place: str) -> str | None:
+        """A file that holds the photo now: the one at `place`, or else one in which this review has seen it."""
+        return next((path for path in (place, *self.places_of(key)) if file_key(path) == key), None)
+
     def file_of(self, photo: int) -> str:
         """A file that still holds the photo. The picture of a newer one must not lead to a decision on it."""
-        key = self.key_of(photo)
-        for path in (self.paths[photo], *self.places_of(key)):
-            if file_key(path) == key:
-                return path
-        raise RCDError(f"This photo is no longer at {portable(self.paths[photo])}.")
+        if not (path := self.find(self.key_of(photo), self.paths[photo])):
+            raise RCDError(f"This photo is no longer at {portable(self.paths[photo])}.")
+        return path
 
     def large(self, photo: int) -> bytes:
         return as_jpeg(load_image(self.file_of(photo), **self._rule))

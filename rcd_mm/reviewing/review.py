@@ -12,16 +12,15 @@ from pathlib import Path
 
 from rcd_mm.apis.model import Model
 from rcd_mm.inspection.inspector import Photos
-from rcd_mm.reviewing.decisions import DecisionsFile, Identity
+from rcd_mm.reviewing.decisions import DecisionsFile
 from rcd_mm.reviewing.photos import ReviewPhotos
 from rcd_mm.reviewing.session import ReviewSession
-from rcd_mm.store.model_files import writing_model
+from rcd_mm.reviewing.updates import ModelUpdates
 from rcd_runtime.data.kept import default_decisions_file
-from rcd_runtime.data.keys import file_key, key_text
+from rcd_runtime.data.keys import key_text
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.server.listening import address_of, listen, require_server_packages
-from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
 LOOPBACK = "127.0.0.1"
@@ -66,20 +65,18 @@ class Review:
     @property
     def decisions(self) -> dict[str, str]:
         """By a photo's absolute path, or its key if it is not there, its class or "unknown" for a negative."""
-        labels, places = self._session.file.labels(), self._session.file.places()
-
-        def name(photo: Identity) -> str:
-            if isinstance(photo, str):
-                return photo
-            seen = (*([places[photo]] if photo in places else []), *self._session.photos.places_of(photo))
-            return next((path for path in seen if file_key(path) == photo), key_text(photo))
-
-        return {name(photo): label for photo, label in labels.items()}
+        labels, names = self._session.file.labels(), {}
+        for photo, place in self._session.file.places().items():
+            names[photo] = (
+                photo if isinstance(photo, str) else self._session.photos.find(photo, place) or key_text(photo)
+            )
+        return {names[photo]: label for photo, label in labels.items() if photo in names}
 
     @property
     def updated_model(self) -> Path | None:
-        """The folder of the latest model that the page wrote."""
-        return self._session.written[-1] if self._session.written else None
+        """The folder of the updated model that the page shows, or None while it shows the one that it began with."""
+        updates = self._session.updates
+        return updates.current.folder if updates.figures else None
 
     def wait(self) -> None:
         """Serve the page until Ctrl-C, and then close."""
@@ -117,8 +114,9 @@ def review(
         columns: How to read `train` if it is a label file, as in "path=file,label=species".
         decisions: The CSV file that saves each decision at once, and that a later review goes on with. By default
             `MODEL-decisions.csv`, beside the model's folder.
-        out: The folder for the updated model. By default the first free one of `MODEL-2`, `MODEL-3` and so on.
-        overwrite: Whether to replace a model that is in `out` already.
+        out: The folder for the updated model. By default that of the last update with these decisions, if it is
+            unchanged, and otherwise the first free one of `MODEL-2`, `MODEL-3` and so on.
+        overwrite: Whether to replace a model in `out` that is not the unchanged last update.
         port: The port on 127.0.0.1. 0 takes any free one.
         open_browser: Whether to open the page in the default browser.
         wait: Whether to serve until Ctrl-C. Otherwise the call returns at once, and the page is served until `close`.
@@ -131,12 +129,11 @@ def review(
     with ExitStack() as on_failure:
         listener = on_failure.enter_context(listen(LOOPBACK, port))
         model = model if isinstance(model, Model) else Model(model, device)
-        source = Path(os.path.abspath(model.folder))
-        target = None if out is None else _checked_target(out, source, overwrite)
+        saved = Path(decisions or default_decisions_file(Path(os.path.abspath(model.folder)))).expanduser()
+        updates = ModelUpdates(model, saved.resolve(), out, overwrite)
         listed = ReviewPhotos(photos, model.classifier.pipeline)
         catalogue = None if train is None else read_data(train, columns)
-        file = DecisionsFile(Path(decisions or default_decisions_file(source)).expanduser())
-        session = ReviewSession(model, listed, catalogue, file, target, overwrite)
+        session = ReviewSession(updates, listed, catalogue, DecisionsFile(saved))
         on_failure.callback(session.close)
         started = Review(session, listener)
         on_failure.pop_all()
@@ -147,16 +144,6 @@ def review(
         log.warning(f"The review is at {started.url} until you press Ctrl-C.")
         started.wait()
     return started
-
-
-def _checked_target(given: str | Path, source: Path, overwrite: bool) -> Path:
-    out = Path(os.path.abspath(Path(given).expanduser()))
-    if out.resolve() == source.resolve():
-        raise RCDError("A review leaves its model as it is. Name another folder with --out.")
-    if out.exists():
-        with writing_model(out, overwrite):  # It refuses now what it would refuse after an hour's work.
-            pass
-    return out
 
 
 def _has_screen() -> bool:

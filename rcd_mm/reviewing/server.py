@@ -85,7 +85,6 @@ def create_app(session: ReviewSession, secret: str) -> ASGIApp:
         "model": session.model,
         "training": lambda: session.answers.training(),
         "decisions": session.decisions,
-        "update": lambda: session.outcome,
     }
 
     @app.exception_handler(RCDError)
@@ -121,6 +120,14 @@ def create_app(session: ReviewSession, secret: str) -> ASGIApp:
     @app.post("/api/update")
     def update(level: Annotated[float | None, Body(embed=True, gt=0, lt=1)] = None) -> Response:
         return as_json({"number": session.start_update(level)})
+
+    @app.post("/api/back")
+    def go_back() -> Response:
+        return as_json({"number": session.start_going_back()})
+
+    @app.post("/api/split")
+    def split(photos: Annotated[list[int], Body(embed=True)]) -> Response:
+        return as_json(session.answers.split(photos))
 
     @app.get("/api/photos/{photo}/{view}")
     def photo_view(photo: int, view: str) -> Response:

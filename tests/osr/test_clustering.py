@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.cluster import AgglomerativeClustering
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, silhouette_samples
 
 from rcd_mm.osr import clustering
-from rcd_mm.osr.clustering import CUTS, Clustering
+from rcd_mm.osr.clustering import CUTS, Clustering, looks_mixed, split
 
 
 def classes(sizes, spread=0.4, seed=0):
@@ -76,3 +76,33 @@ def test_a_worked_example_of_tightness_and_the_most_typical_photo():
     angles = np.radians([0, 60, 30])
     (cluster,) = Clustering(1.0).clusters(np.stack([np.cos(angles), np.sin(angles)], 1))
     assert (cluster.rows[0], cluster.tightness) == (2, pytest.approx((0.5 + 3**0.5) / 3))
+
+
+@pytest.mark.parametrize("sizes", [[13, 11], [1, 1], [30, 2]])
+def test_a_split_parts_two_kinds_with_the_larger_first(sizes):
+    features, labels = classes(sizes)
+    assert [len(each.rows) for each in split(features)] == sizes
+    assert adjusted_rand_score(labels, numbers(split(features))) == 1
+
+
+def test_copies_can_be_split_and_do_not_look_mixed():
+    assert sorted(numbers(split(np.ones((2, 4))))) == [0, 1]
+    assert not looks_mixed(np.ones((20, 4), np.float32))
+
+
+@pytest.mark.parametrize("dimensions", [3, 32, 384])
+def test_two_kinds_look_mixed_and_one_kind_or_a_few_outliers_do_not(dimensions):
+    rng = np.random.default_rng(0)
+
+    def drawn(*sizes):
+        centres = 20 + 8 * np.eye(dimensions)[:2] * (dimensions / 32 + 1) ** 0.5
+        return centres[np.repeat(np.arange(len(sizes)), sizes)] + rng.normal(size=(sum(sizes), dimensions))
+
+    assert [sum(looks_mixed(drawn(*sizes)) for _ in range(20)) for sizes in ([13, 11], [24], [21, 3])] == [20, 0, 0]
+
+
+def test_the_silhouette_is_that_of_scikit_learn():
+    features, labels = classes([13, 11], spread=1.5)
+    first, second = (clustering._unit(features[labels == label]) for label in (0, 1))
+    expected = silhouette_samples(features, labels, metric="cosine")[:13].mean()
+    assert clustering._silhouette(first, second) == pytest.approx(expected)

@@ -56,9 +56,10 @@ def decide(client, labels):
     return client.post("api/decisions", json={"changes": changes})
 
 
-def updated(client):
+def updated(client, button="update", **body):
     """Press the button, and return what the page would show."""
-    assert client.post("api/update", json={}).is_success
+    assert client.post(f"api/{button}", json=body).is_success
     until(lambda: client.get("api/status").json()["update"]["state"] == "over")
     finish_reading(client)
-    return client.get("api/update").json()
+    error = client.get("api/status").json()["update"]["error"]
+    return {"error": error} if error else client.get("api/model").json()["update"]

@@ -35,6 +35,12 @@ def test_fit_reads_any_accepted_label_and_file_name_as_it_was_decided(scene, tmp
     assert DecisionsFile(folder / "decisions.csv").labels() == {file_key(photo): label}
 
 
+def test_unseen_characters_are_dropped_from_a_name_unless_they_shape_it():
+    persian = "\u0645\u06cc\u200c\u0631\u0648\u062f"
+    typed = ["\ufeffsea\u200b gull\u200e", "un\xadknown", persian]
+    assert list(map(clean_label, typed)) == ["sea gull", "unknown", persian]
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -2,12 +2,14 @@
 
 import re
 import shutil
+import threading
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
+from selenium.webdriver import Keys
 
 import rcd_mm
 from tests.apis.commands import TINY, rcd
@@ -21,9 +23,12 @@ from tests.reviewing.scene import (
     ODD_FILE,
     QUOTES,
     contents,
+    decide,
     inbox_of,
+    photo_numbers,
     saved,
     until,
+    updated,
 )
 from tests.tiny import photo, without_near_duplicates, write_class
 
@@ -122,11 +127,175 @@ def test_a_named_group_becomes_a_class_of_the_updated_model(start, visit, scene,
     expect(page.locator("#panel tbody tr").first.locator("td").nth(1)).to_have_text(str(NEW_PHOTOS))
     expect(page.locator("#model-name")).to_have_text("new")
     assert review.updated_model == tmp_path / "new"
-    updated, unseen = rcd_mm.load(tmp_path / "new"), [photo(NEW[kind], np.random.default_rng(n)) for n in range(9)]
-    assert updated.classes == [*model.classes, kind]
+    new, unseen = rcd_mm.load(tmp_path / "new"), [photo(NEW[kind], np.random.default_rng(n)) for n in range(9)]
+    assert new.classes == [*model.classes, kind]
     assert not any(each.known for each in model.predict(unseen))
-    assert sum(each.prediction == kind for each in updated.predict(unseen)) >= 6
+    assert sum(each.prediction == kind for each in new.predict(unseen)) >= 6
     assert contents(scene) == before
+
+
+def test_a_group_of_two_kinds_is_not_called_good_and_can_be_split(start, visit, scene, tmp_path, monkeypatch):
+    monkeypatch.setattr("rcd_mm.fitting.assessment._verdict", lambda _: "good")  # Random weights never earn it.
+    rng, inbox = np.random.default_rng(0), tmp_path / "inbox"
+    write_class(inbox / "amber", NEW["amber"], 13, rng)
+    write_class(inbox / "lemon", (250, 250, 90), 11, rng)
+    said = rcd("discover", scene / "model", inbox, "--out", tmp_path / "groups.csv").said
+    assert "may hold two kinds, which `rcd review` can split: candidate-1." in said
+    review, _ = start(photos=inbox, train=None)
+    page = visit(review.url + "#groups")
+    expect(page.locator(".about")).to_contain_text(["24 photosMay hold two kinds"])
+    page.click("text=Name this group")
+    name_class(page, "yellow")
+    page.click("[data-do=update]")
+    expect(page.locator("#panel .remark", has_text="two kinds")).to_contain_text("'yellow'")
+    press(page, "Escape")
+    page.click("[data-tab=overview]")
+    expect(page.locator("h1 .chip")).to_have_text("in doubt")
+
+    page.click("text=See the photos in Groups")
+    page.set_viewport_size({"width": 1400, "height": 1300})
+    page.dblclick("button:text-is('Split')")
+    expect(page.locator(".about > span")).to_have_text(["13 photos, 13 decided", "11 photos, 11 decided"])
+    page.locator("button:text-is('Join')").first.click()
+    expect(page.locator(".about > span")).to_have_text(["24 photos, 24 decided"])
+    page.click("button:text-is('Split')")
+    page.locator("text=Rename").nth(1).click()
+    name_class(page, "lemon")
+    labels = {"amber": "yellow", "lemon": "lemon"}
+    expect_saved(review, inbox, {path: labels[path.parent.name] for path in inbox.rglob("*.png")})
+    page.click("[data-do=update]")
+    expect(page.locator("#panel .figure", has_text="Classes").first).to_contain_text("3 → 5")
+    page.goto(review.url + "#overview")
+    expect(page.locator("h1 .chip")).to_have_text("good")
+
+
+def test_the_main_path_in_firefox(start, firefox, scene, model, tmp_path):
+    review, _ = start()
+    firefox.get(review.url + "#groups/1")
+    firefox.expect(".about > span", f"{NEW_PHOTOS} photos")
+    kind = firefox.find(".tile.loaded").get_attribute("title").partition("/")[0]
+    firefox.find(".block button:nth-last-child(2)").click()
+    firefox.expect(".about h2", "Group 1a", "Group 1b")
+    firefox.find(".block .select + button").click()
+    firefox.expect(".about h2", "Group 1")
+    firefox.find(".tile").click()
+    firefox.find(".neighbours img")
+    firefox.find("#grid").send_keys("an")
+    firefox.expect("#picker-title", f"Make a new class of {NEW_PHOTOS} photos")
+    firefox.find("#picker input").send_keys(kind, Keys.ENTER)
+    firefox.expect("#saved", f"{NEW_PHOTOS} decisions saved")
+    expect_saved(review, scene / "inbox", {f"{kind}/{number}.png": kind for number in range(NEW_PHOTOS)})
+    firefox.find("[data-do=update]").click()
+    firefox.expect("#panel .figure:first-child b", "3 → 4")
+    assert rcd_mm.load(tmp_path / "new").classes == [*model.classes, kind]
+    firefox.find("[data-do=back]").click()
+    firefox.expect("#model-name", "model")
+    firefox.find("#panel form button").click()
+    firefox.find("[data-tab=overview]").click()
+    firefox.expect(".heading h2", "Level: accept 90% of known photos")
+
+
+def test_a_restart_shows_the_last_update_and_the_page_can_go_back(start, visit, tmp_path):
+    review, client = start(train=None)
+    decide(client, {0: "gull", 1: "gull"})
+    updated(client, level=0.8)
+    review.close()
+    review, client = start(train=None)
+    page, taught = visit(review.url + "#overview"), contents(tmp_path / "new")
+
+    def expect_model(name, level):
+        expect(page.locator("#model-name")).to_have_text(name)
+        expect(page.locator(".heading h2")).to_contain_text(f"accept {level}%")
+
+    expect_model("new", 80)
+    page.click("text=Before and after")
+    expect(page.locator("#panel .figure", has_text="Level")).to_contain_text("90% → 80%")
+    page.click("[data-do=back]")
+    expect(page.locator("#panel")).to_contain_text("Back at")
+    expect_model("model", 90)
+    assert (len(review.decisions), contents(tmp_path / "new")) == (2, taught)
+    assert review.updated_model is start(train=None)[0].updated_model is None
+
+    updated(client)
+    expect_model("new", 90)
+    decide(client, {0: None, 1: None})
+    press(page, "Escape")
+    page.click("[data-do=update]")
+    expect_model("model", 90)
+
+
+def test_the_dialog_does_not_wait_for_a_server_that_is_gone(start, visit, monkeypatch):
+    review, client = start(train=None)
+    is_over = threading.Event()
+    monkeypatch.setattr("rcd_mm.reviewing.updates.ModelUpdates.write", lambda *_: is_over.wait(60))
+    decide(client, {0: "gull"})
+    page = visit(review.url)
+    shown(page)
+    page.click("[data-do=update]")
+    expect(page.locator("[data-do=update].busy")).to_be_visible()
+    page.route("**/api/**", lambda route: route.abort())
+    expect(page.locator("#panel")).to_contain_text("rcd review has stopped")
+    expect(page.locator("#panel .spinner")).to_have_count(0)
+    is_over.set()
+
+
+def test_confirming_spares_corrections_and_a_double_click_decides_once(start, visit, scene):
+    review, _ = start(train=None)
+    page, inbox = visit(review.url + "#photos/unknown"), scene / "inbox"
+    names = shown(page)
+    press(page, "ArrowRight")
+    page.dblclick("[data-do=negative]")
+    page.dblclick("[data-do=create]")
+    name_class(page, "gull")
+    page.dblclick(".choice >> nth=0")
+    press(page, "z")
+    expect_saved(review, inbox, {names[0]: "unknown", names[1]: "gull"})
+    press(page, "a", "Enter")
+    expect_saved(review, inbox, dict.fromkeys(names, "unknown") | {names[1]: "gull"})
+    tile(page, names[1]).click()
+    press(page, "Enter")
+    expect(tile(page, names[1])).to_contain_text("gull")
+
+
+def test_keys_work_in_any_layout_and_an_unseen_name_is_none(start, visit, scene):
+    review, _ = start(train=None)
+    page = visit(review.url + "#photos/unknown")
+    names = shown(page)
+
+    def strike(key, code):
+        page.dispatch_event("#grid", "keydown", {"key": key, "code": code})
+
+    press(page, "ArrowRight")
+    strike("\N{CYRILLIC SMALL LETTER CHE}", "KeyX")
+    strike("x", "KeyB")  # Dvorak
+    strike("\N{CYRILLIC SMALL LETTER YA}", "KeyZ")
+    strike("\N{CYRILLIC SMALL LETTER TE}", "KeyN")
+    name_class(page, "\N{ZERO WIDTH SPACE}")
+    expect(page.locator("#picker-list")).to_contain_text("make a good class")
+    name_class(page, "чайка\N{ZERO WIDTH SPACE}")
+    expect_saved(review, scene / "inbox", {names[0]: "unknown", names[2]: "чайка"})
+
+
+def test_a_later_round_has_the_pictures_and_the_outliers_of_an_earlier_one(start, visit, scene, tmp_path, monkeypatch):
+    # Random weights find little strange.
+    monkeypatch.setattr("rcd_mm.osr.audit.findings.CLEAR_OUTLIER_SCORE", 0.3)
+    rng, train = np.random.default_rng(3), shutil.copytree(scene / "train", tmp_path / "train")
+    photo((255, 0, 255), rng).save(train / QUOTES / "outlier.png")
+    with without_near_duplicates():
+        rcd("fit", train, "--out", tmp_path / "birds", *TINY)
+    review, client = start(tmp_path / "birds", train=train, decisions=None)
+    page = visit(review.url + "#suspects")
+    expect(tile(page, f"{QUOTES}/outlier.png")).to_contain_text("left out of the model")
+    decide(client, {photo: "amber" for name, photo in photo_numbers(client).items() if name.startswith("amber")})
+    updated(client)
+    expect(page.locator("#model-name")).to_have_text("new")
+    expect(tile(page, f"{QUOTES}/outlier.png")).to_contain_text("left out of the model")
+
+    write_class(tmp_path / "week2", NEW["amber"], 1, rng)
+    page = visit(start(tmp_path / "new", tmp_path / "week2", train=train, out=None)[0].url)
+    tile(page, "0.png").click()
+    expect(page.locator(".neighbours figure:has(img) bdi")).to_have_text(["amber"] * 6)
+    page.wait_for_function("() => document.querySelector('.neighbours img').naturalWidth > 0")
 
 
 def test_suspects_and_the_matrix_open_training_photos_that_have_moved(start, visit, scene, model, tmp_path):
@@ -138,6 +307,8 @@ def test_suspects_and_the_matrix_open_training_photos_that_have_moved(start, vis
     expect(page.locator(".neighbours figure:has(img) bdi")).to_have_text([MARKUP] * 6)
     press(page, "1")
     expect_saved(review, moved, {suspect: MARKUP})
+    page.goto(review.url + "#photos/decided")
+    expect(page.locator(".tile .caption")).to_have_text([f"{MARKUP}a training photo"])
     page.click("[data-tab=overview]")
     label = model.classes.index(QUOTES)
     cell = page.locator(f".cell[href='#matrix-{label}/{label}']")

@@ -19,7 +19,6 @@ from tests.engine import forked
 from tests.reviewing.scene import (
     ARABIC,
     MARKUP,
-    NEW,
     ODD_FILE,
     decide,
     inbox_of,
@@ -46,18 +45,6 @@ def test_fit_and_update_read_the_decisions_as_the_button_does(start, scene, mode
     assert scores[0] == pytest.approx(scores[1], abs=1e-5)
     rcd("fit", file, "--out", tmp_path / "fitted", *TINY)
     assert rcd_mm.load(tmp_path / "fitted").classes == sorted([MARKUP, ARABIC, "=gelb, ü"])
-
-
-def test_a_withdrawn_decision_leaves_no_trace_in_the_next_model(start, scene, model, tmp_path):
-    _, client = start(shutil.copytree(scene / "model", tmp_path / "birds"), out=None)
-    numbers = photo_numbers(client)
-    amber, cyan = ([photo for name, photo in numbers.items() if name.startswith(kind)] for kind in NEW)
-    decide(client, dict.fromkeys(amber, "amber"))
-    updated(client)
-    decide(client, dict.fromkeys(amber) | dict.fromkeys(cyan, "cyan"))
-    updated(client)
-    classes = [rcd_mm.load(tmp_path / name).classes[len(model.classes) :] for name in ("birds", "birds-2", "birds-3")]
-    assert classes == [[], ["amber"], ["cyan"]]
 
 
 def test_a_second_update_keeps_a_model_that_was_worked_on(start, tmp_path):
@@ -139,6 +126,8 @@ def test_a_bad_change_is_refused_with_all_that_came_with_it(start):
     review, client = start()
     for changes, words in (
         ({1: " "}, "needs a name"),
+        ({1: "\u200b"}, "needs a name"),
+        ({1: "\u200d\u3164 \ufe0f"}, "needs a name"),
         ({1: "x" * 256}, "needs a name"),
         ({1: "Unlabelled"}, "as no label"),
         ({1: "['a', 'b']"}, "as a list"),
@@ -148,6 +137,8 @@ def test_a_bad_change_is_refused_with_all_that_came_with_it(start):
     ):
         assert words in decide(client, {0: "gull"} | changes).json()["error"]
     assert not review.decisions_file.exists()
+    for photos in ([], [0, 0], [0, 10**6]):
+        assert "can be split" in client.post("api/split", json={"photos": photos}).json()["error"]
 
 
 def test_a_trained_network_is_reviewed_and_says_that_it_cannot_be_updated(start, scene, tmp_path):

@@ -1,13 +1,14 @@
 // All that the user can do, by name, and the keys for it. A button names its command in `data-do`.
 
 import { decide, redo, undo } from "./decisions.js";
-import { $, el, groupedBy, showPanel } from "./dom.js";
+import { $, counted, el, groupedBy, showPanel, toast } from "./dom.js";
 import { reveal, rowsInWindow } from "./grid.js";
 import { toggleRegions } from "./inspector.js";
 import { pickLabel } from "./picker.js";
 import { goTo, indexOf, move, select, selectSection, selectedPhotos } from "./selection.js";
+import { joinGroup, splitGroup } from "./server.js";
 import { NEGATIVE, changed, isDone, state } from "./state.js";
-import { updateModel } from "./update.js";
+import { goBack, showLastUpdate, updateModel } from "./update.js";
 
 const TABS = ["photos", "groups", "suspects", "overview"];
 
@@ -30,17 +31,26 @@ function askForLabel(photos, isNew) {
   pickLabel({ count: photos.length, suggested, isNew }, (label) => decideAndGoOn(photos, () => label));
 }
 
-const answerFor = (photo) => state.view.describe(photo).answer;
+/** Give the model's answer to those photos that have no decision, so that no correction is overwritten. */
+function confirm(photos) {
+  const isAllDone = photos.length > 0 && photos.every(isDone);
+  decideAndGoOn(photos, (photo) => (isDone(photo) ? (state.decisions.get(photo.id) ?? null) : state.view.describe(photo).answer));
+  if (isAllDone) toast(`Left ${counted(photos.length, "photo")} as decided.`);
+}
 
-/** The buttons of a section's header. They leave alone the photos that are decided already. */
-export function sectionActions(section) {
-  const open = section.photos.filter((photo) => !isDone(photo));
+/** The buttons of a section's header. Only "Rename" changes photos that are decided already. */
+export function sectionActions({ photos, offers, group, parent }) {
+  const open = photos.filter((photo) => !isDone(photo));
+  const isUntouched = open.length === photos.length;
   const button = (name, run, style = "") => el(`button${style}`, { onclick: () => ($("#grid").focus(), run()) }, name);
-  const which = open.length < section.photos.length ? "the rest" : "all";
+  const split = () => splitGroup(group).catch((error) => toast(`Not split: ${error.message}`, { isError: true }));
   return [
-    button("Select", () => select(section.photos), ".quiet"),
-    open.length > 0 && section.offers === "confirm" && button(`Confirm ${which}`, () => decideAndGoOn(open, answerFor)),
-    open.length > 0 && section.offers === "name" && button(which === "all" ? "Name this group" : "Name the rest", () => askForLabel(open, true)),
+    button("Select", () => select(photos), ".quiet.select"),
+    parent && button("Join", () => joinGroup(parent), ".quiet"),
+    group?.ids.length > 1 && button("Split", split, group.looks_mixed ? "" : ".quiet"),
+    offers === "confirm" && open.length > 0 && button(isUntouched ? "Confirm all" : "Confirm the rest", () => confirm(open)),
+    offers === "name" && open.length > 0 && button(isUntouched ? "Name this group" : "Name the rest", () => askForLabel(open, true)),
+    offers === "name" && !open.length && button("Rename", () => askForLabel(photos, true)),
   ];
 }
 
@@ -63,7 +73,7 @@ function switchTab(step) {
 }
 
 export const commands = {
-  confirm: () => decideAndGoOn(selectedPhotos(), answerFor),
+  confirm: () => confirm(selectedPhotos()),
   relabel: () => askForLabel(selectedPhotos(), false),
   create: () => askForLabel(selectedPhotos(), true),
   negative: () => decideAndGoOn(selectedPhotos(), () => NEGATIVE),
@@ -88,6 +98,8 @@ export const commands = {
   redo,
   theme: switchTheme,
   update: updateModel,
+  lastUpdate: showLastUpdate,
+  back: goBack,
   help: showHelp,
 };
 
@@ -100,7 +112,7 @@ const HELP = {
     ["Esc", "Select nothing"],
   ],
   Decide: [
-    ["Enter", "Confirm the answer. A confirmed unknown is a negative"],
+    ["Enter", "Confirm the answer, where there is no decision yet. A confirmed unknown is a negative"],
     ["1 2 3", "Give one of the classes that the side panel lists"],
     ["L", "Relabel"],
     ["N", "Make a new class"],
@@ -150,8 +162,16 @@ const GRID_KEYS = {
   "/": () => $("#search").focus(),
 };
 
+const SIGNS = { BracketLeft: "[", BracketRight: "]", Slash: "/" };
+
+/** What the key types or, if that is not ASCII, what it would type in the US layout. */
+function keyOf({ key, code }) {
+  const inUsLayout = SIGNS[code] ?? code.match(/^(?:Key|Digit)(.)$/)?.[1] ?? key;
+  return (/^[ -~]+$/.test(key) ? key : inUsLayout).toLowerCase();
+}
+
 function commandFor(event) {
-  const [key, hasControl] = [event.key.toLowerCase(), event.ctrlKey || event.metaKey];
+  const [key, hasControl] = [keyOf(event), event.ctrlKey || event.metaKey];
   if (key === "z") return event.shiftKey ? redo : undo;
   if (key === "y" && hasControl) return redo;
   if (KEYS[key] && !event.metaKey) return KEYS[key];
@@ -175,11 +195,17 @@ export function startCommands() {
     event.preventDefault();
     command();
   });
+  // The first click of two has changed what lies under the pointer, or what a button there would decide on.
+  const isStraySecondClick = (event) => event.detail > 1 && event.target.closest("#browse button:not(.icon), #toast, dialog");
+  const beforeOthers = (event) => {
+    // After a click, Enter and Space belong to the grid again.
+    if (event.detail && event.target.closest("#browse :is(button, a, .switch), #top :is(button, a), #toast")) $("#grid").focus();
+    if (isStraySecondClick(event)) event.stopPropagation();
+  };
+  addEventListener("click", beforeOthers, { capture: true });
   addEventListener("click", (event) => {
     if (event.target.matches("dialog")) event.target.close(); // Only its backdrop belongs to the dialog itself.
     if (event.target.id === "browse" || event.target.closest("#sidebar a")) document.body.classList.remove("with-sidebar");
-    // After a click, Enter and Space belong to the grid again.
-    if (event.detail && event.target.closest("#browse :is(button, a, .switch), #top :is(button, a), #toast")) $("#grid").focus();
     const button = event.target.closest("[data-do]");
     if (button && state.model) commands[button.dataset.do](Number(button.dataset.place));
   });

@@ -41,13 +41,15 @@ function drawNotices() {
   const [waiting, missing] = [state.waiting.length, state.shown.length && state.view.missing];
   const unreadable = state.route.tab === "photos" && state.shown.length && state.unreadable.length;
   const level = state.level !== state.model.own_level && levelText(chosenLevel().level);
-  const words = JSON.stringify([waiting, missing, level, unreadable]);
+  const origin = state.model.update && state.model.first_name;
+  const words = JSON.stringify([waiting, missing, level, unreadable, origin]);
   if ($("#notices").words === words) return;
   const showWaiting = () => (takeWaiting(), changed("data", "status"));
   fill(
     $("#notices"),
     waiting > 0 && el("button.chip", { onclick: showWaiting }, `Show ${number(waiting)} more`),
     level && el("button.chip", { onclick: () => setLevel(state.model.own_level), title: "Back to the model's level" }, `Level ${level}`, icon("close")),
+    origin && el("button.chip", { "data-do": "lastUpdate", title: "Before and after, and the way back" }, "Updated from", named(origin)),
     unreadable > 0 && el("a.chip.warning", { href: "#photos/unreadable" }, `${number(unreadable)} unreadable`),
     missing > 0 && el("span.chip.warning", { title: "They are not among the photos that --train names" }, `${counted(missing, "photo")} not found`),
   ).words = words;

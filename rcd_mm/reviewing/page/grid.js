@@ -192,5 +192,6 @@ function paintHeader(box, { section, top, height: blockHeight }) {
   if (box.section === section && box.words === words) return;
   Object.assign(box, { section, words });
   const count = counted(section.photos.length, "photo") + (done ? `, ${done} decided` : "");
-  fill(box, el("header", { "data-tone": section.tone }, el("h2", named(section.title)), el("span", count), el("small", section.note || ""), headerActions(section)));
+  const about = el(".about", el("h2", named(section.title)), el("span", count), section.warning && el("b", icon("warning"), section.warning), el("small", section.note || ""));
+  fill(box, el("header", { "data-tone": section.tone }, about, headerActions(section)));
 }

@@ -84,7 +84,7 @@ async function explain(photo, signal) {
     words && [el("h3", isOtherLevel ? `Why, at the model's own ${levelText(ownLevel().level)}` : "Why"), el("p", words)],
     percentile !== null && el(".percentile", meter(percentile / 100), el("small", "Where its score stands among known photos")),
     neighbours.length > 0 && [el("h3", "Nearest training photos"), el(".neighbours", neighbours.map(neighbour))],
-    neighbours.length > 0 && !state.model.train && el("p.note", "Start with --train DATA to see their pictures."),
+    neighbours.some(({ id }) => id === null) && !state.model.train && el("p.note", "Start with --train DATA to see their pictures."),
   );
 }
 

@@ -22,12 +22,16 @@ export const figure = (value, name, note) => el(".figure", el("small", name), el
 export const rejection = ({ rejection_low: low, rejection_high: high }) => (low == null ? percent(null) : `${Math.round(100 * low)}–${Math.round(100 * high)}%`);
 
 function drawVerdict() {
-  const { assessment: { accuracy, accuracy_low: low, accuracy_high: high, photos, unknown_photos: unknowns }, name, classes, headline } = state.model;
+  const { assessment: { accuracy, accuracy_low: low, accuracy_high: high, photos, unknown_photos: unknowns }, name, classes, headline, update } = state.model;
   const level = chosenLevel();
+  // The verdict takes the labels as true, so it cannot vouch for a class that may be two.
+  const mixed = update?.mixed_classes ?? [];
+  const verdict = level.verdict === "good" && mixed.length ? "in doubt" : level.verdict;
   fill(
     parts.verdict,
-    el("h1", named(name), el("span.chip", { "data-verdict": level.verdict }, level.verdict)),
+    el("h1", named(name), el("span.chip", { "data-verdict": verdict }, verdict), update && el("button", { "data-do": "lastUpdate" }, "Before and after")),
     el("p.note", `${counted(classes.length, "class", "classes")}. `, photos ? `Its figures come from ${counted(photos, "photo")} of those classes, each answered as if the model had not seen it.` : headline),
+    mixed.length > 0 && el("p.remark", icon("warning"), el("span", `May hold two kinds: ${mixed.map(isolated).join(", ")}. The figures cannot show that. `, el("a", { href: "#groups" }, "See the photos in Groups"), ".")),
     el(".figures",
       figure(percent(accuracy), "Right class", accuracy !== null && `95% interval ${percent(low)} to ${percent(high)}`),
       figure(percent(level.answered ?? level.accepted), level.answered == null ? "Known photos accepted" : "Known photos answered"),

@@ -22,7 +22,7 @@ export function pickLabel({ count, suggested = [], isNew = false }, onChosen) {
 const simplified = (name) => name.toLowerCase().replace(/[\s_-]+/g, " ").trim();
 
 function listOptions() {
-  const typed = input.value.replace(/\s+/g, " ").trim();
+  const typed = /[^\s\p{Default_Ignorable_Code_Point}]/u.test(input.value) ? input.value.replace(/\s+/g, " ").trim() : "";
   const known = new Set(state.model.classes);
   const all = [...new Set([...request.suggested, ...[...state.decisions.values()].filter((label) => !known.has(label)), ...known])];
   const words = simplified(typed).split(" ");

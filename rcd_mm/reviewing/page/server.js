@@ -5,13 +5,14 @@ import { changed, state, takeDecisions } from "./state.js";
 
 const BUSY_POLL_MS = 150;
 const IDLE_POLL_MS = 1000;
-const STOPPED = "rcd review has stopped. The decisions saved so far are in its CSV file. Start it again, and open the address that it prints.";
+const STATUS_TIMEOUT_MS = 30_000;
+const STOPPED = "rcd review has stopped, or cannot be reached. The decisions saved so far are in its CSV file. Start it again, and open the address that it prints.";
 
 /** The answer as JSON, or an Error whose message is fit to show. A body makes it a POST. */
 export async function ask(path, body, signal) {
   const post = body && { method: "POST", body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
   const response = await fetch(`api/${path}`, { signal, ...post }).catch((error) => {
-    throw signal?.aborted ? error : new Error(STOPPED);
+    throw error.name === "AbortError" ? error : new Error(STOPPED);
   });
   const answer = await response.json().catch(() => ({}));
   if (!response.ok) throw new Error(answer.error ?? `rcd review failed (${response.status}). See its terminal.`);
@@ -43,7 +44,7 @@ export function forgetDecisions() {
 export async function follow() {
   for (;;) {
     try {
-      await catchUp(await ask("status"));
+      await catchUp(await ask("status", null, AbortSignal.timeout(STATUS_TIMEOUT_MS)));
       state.fault = null;
     } catch (error) {
       console.warn(error);
@@ -61,10 +62,12 @@ export async function follow() {
 async function catchUp(status) {
   const isNewModel = status.model !== seen.model;
   const read = isNewModel ? 0 : seen.read;
+  // Reading the new photos can find more of the training photos.
+  const stage = `${status.model} ${!status.task}`;
   const [model, answers, training, decisions] = await Promise.all([
     isNewModel && ask("model"),
     status.read > read && ask(`answers?start=${read}`),
-    status.has_matched && status.model !== seen.training && ask("training"),
+    status.has_matched && stage !== seen.training && ask("training"),
     status.decisions !== seen.decisions && !state.unsaved && !status.decisions_error && ask("decisions"),
   ]);
   // The model was replaced between two of the requests.
@@ -87,7 +90,7 @@ async function catchUp(status) {
     }
   }
   if (training) {
-    seen.training = status.model;
+    seen.training = stage;
     state.training = { suspects: training.suspects, heldOut: rowsOf(training.held_out) };
   }
   // A decision of this tab's that was made meanwhile is newer than this answer.
@@ -127,4 +130,15 @@ export function currentGroups() {
       });
   }
   return state.groups.answer ?? null;
+}
+
+/** A group that has been split holds its two `halves`, which are groups too. */
+export async function splitGroup(group) {
+  group.halves = await ask("split", { photos: group.ids });
+  changed("data");
+}
+
+export function joinGroup(group) {
+  group.halves = null;
+  changed("data");
 }

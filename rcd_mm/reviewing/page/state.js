@@ -20,6 +20,7 @@ export const state = {
   unreadable: [],
   /** The audit's suspects and the answers for held-out photos; null until the training photos are matched. */
   training: null,
+  /** The groups at one level, with the splits that this tab has made. Only server.js changes them. */
   groups: null,
   /** By a photo's id, the label that the user gave it. */
   decisions: new Map(),

@@ -1,7 +1,7 @@
-// The button that writes the updated model, and the figures before and after.
+// Writing the updated model, the figures before and after, and the way back to the first model.
 
 import { settled } from "./decisions.js";
-import { $, counted, el, emptyState, icon, levelText, named, number, percent, showPanel } from "./dom.js";
+import { $, counted, el, emptyState, icon, isolated, levelText, named, number, percent, showPanel } from "./dom.js";
 import { figure, rejection } from "./overview.js";
 import { ask, pollNow } from "./server.js";
 import { chosenLevel, on, state } from "./state.js";
@@ -11,31 +11,40 @@ const TITLE = "Update the model";
 /** The number of the update that this tab waits for. */
 let awaited = null;
 
-const showState = (title, words) => showPanel("update", title, el(".empty", emptyState(words)));
+const showState = (words) => showPanel("update", TITLE, el(".empty", emptyState(words)));
+const showFailure = (title, text) => showState({ sign: "warning", title, text });
 
-export async function updateModel() {
+export function updateModel() {
   if (state.model.cannot_update) {
     const text = `${state.model.cannot_update} Your decisions are saved all the same, in a file that rcd fit reads:`;
-    return showState(TITLE, { sign: "warning", title: "This model cannot be updated", text, code: state.model.decisions_file });
+    return showState({ sign: "warning", title: "This model cannot be updated", text, code: state.model.decisions_file });
   }
-  showState(TITLE, { title: "Fitting the model to your decisions", text: "This takes a few seconds. The model that you started from stays as it is." });
+  const level = state.level === state.model.own_level ? null : chosenLevel().level;
+  begin("update", { level }, { title: "Fitting the model to your decisions", text: "This takes a few seconds. The model that you started from stays as it is." });
+}
+
+export const goBack = () => begin("back", {}, { title: `Going back to ${isolated(state.model.first_name)}` });
+
+async function begin(path, body, words) {
+  showState(words);
   await settled();
   try {
-    ({ number: awaited } = await ask("update", { level: state.level === state.model.own_level ? null : chosenLevel().level }));
+    ({ number: awaited } = await ask(path, body));
     pollNow();
   } catch (error) {
-    showState(TITLE, { sign: "warning", title: "No model was written", text: error.message });
+    showFailure("No model was written", error.message);
   }
 }
 
-async function watch() {
+function watch() {
   const update = state.status?.update;
-  $("[data-do=update]").classList.toggle("busy", update?.state === "running");
-  if (awaited === null || update?.number !== awaited || update.state === "running") return;
+  $("[data-do=update]").classList.toggle("busy", update?.state === "running" && !state.fault);
+  const isOver = update?.number > awaited || (update?.number === awaited && update.state === "over");
+  if (awaited === null || !(isOver || state.fault)) return;
   awaited = null;
-  const result = await ask("update").catch((error) => ({ error: error.message }));
-  if (result.error) showState(TITLE, { sign: "warning", title: "No model was written", text: result.error });
-  else showResult(result);
+  if (state.fault) showFailure("The update may not have finished", state.fault);
+  else if (update.error) showFailure("No model was written", update.error);
+  else showLastUpdate();
 }
 
 function change(before, after, text, moreIsBetter = null) {
@@ -44,7 +53,14 @@ function change(before, after, text, moreIsBetter = null) {
   return [el("s", text(before)), " → ", el(`span${isJudged ? (after > before === moreIsBetter ? ".better" : ".worse") : ""}`, text(after))];
 }
 
-function showResult({ folder, before, after, classes, added, relabelled, unchanged, left_out: leftOut, negatives_before: negativesBefore, negatives_after: negativesAfter, notes, level, level_before }) {
+/** How the model on show differs from the first. */
+export function showLastUpdate() {
+  const { update, folder, first_name: firstName } = state.model;
+  if (!update) {
+    const text = "The page shows its answers, at its own level. Your decisions stay, and so does the updated model's folder until the next update replaces it.";
+    return showState({ sign: "check", title: `Back at ${isolated(firstName)}`, text });
+  }
+  const { before, after, classes, added, relabelled, unchanged, left_out: leftOut, negatives_before: negativesBefore, negatives_after: negativesAfter, notes, level, level_before } = update;
   const compared = (name, key, moreIsBetter) => figure(change(before[key], after[key], percent, moreIsBetter), name);
   const sizes = ["photos_before", "photos_after"].map((key) => classes.filter((each) => each[key]).length);
   const moved = (each) => Math.abs(each.photos_after - each.photos_before) + Math.abs((each.after?.accuracy ?? 0) - (each.before?.accuracy ?? 0));
@@ -58,6 +74,7 @@ function showResult({ folder, before, after, classes, added, relabelled, unchang
     "result",
     "Before and after",
     el("p.written", icon("check"), el("span", "Saved in ", el("code", named(folder)), `: ${done.filter(Boolean).join(", ")}. The page now shows this model's answers.`)),
+    el("button", { "data-do": "back" }, icon("undo"), "Go back to", named(firstName)),
     notes.map((note) => el("p.remark", icon("warning"), el("span", note))),
     el(".figures",
       figure(change(...sizes, number), "Classes"),

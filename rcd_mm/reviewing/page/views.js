@@ -2,6 +2,7 @@
 //
 // A view has `sections` of photos, `links` for the sidebar, an `empty` state, and `describe(photo)`. That gives a
 // tile's `title`, `note` and `tone`, the label that confirming gives (`answer`), and the `choices` of the keys 1 to 3.
+// A section that has `pieces` is one entry of the sidebar, and those sections in the grid.
 
 import { byName, counted, groupedBy, isolated, levelText, percent } from "./dom.js";
 import { currentGroups } from "./server.js";
@@ -33,7 +34,7 @@ function mostDoubtfulFirst() {
 
 function describeAnswer(photo) {
   if (!photo.verdicts) {
-    const [label, note] = [state.decisions.get(photo.id) ?? NEGATIVE, "not among the new photos"];
+    const [label, note] = [state.decisions.get(photo.id) ?? NEGATIVE, photo.is_training ? "a training photo" : "not among the new photos"];
     return { title: labelText(label), note, remark: note, tone: "known", answer: label, choices: [label] };
   }
   const answer = answerOf(photo);
@@ -54,7 +55,8 @@ function listed(name, sections, rest, extra = []) {
   const all = { part: "", title: name, photos: sections.flatMap((each) => each.photos), sections };
   const links = [all, ...extra, ...sections];
   const chosen = links.find((link) => link.part === state.route.part) ?? all;
-  return { ...rest, links, chosen, sections: chosen.sections ?? [chosen], empty: chosen.empty ?? rest.empty };
+  const shown = (chosen.sections ?? [chosen]).flatMap((each) => each.pieces ?? [each]);
+  return { ...rest, links, chosen, sections: shown, empty: chosen.empty ?? rest.empty };
 }
 
 function photosView() {
@@ -102,12 +104,16 @@ function groupsView() {
   const answer = currentGroups();
   const byId = new Map(state.photos.map((photo) => [photo.id, photo]));
   const photosOf = (ids) => ids.map((id) => byId.get(id)).filter(Boolean);
-  const sections = (answer?.groups ?? []).map(({ ids, resembles }, index) => {
-    const labels = new Set(ids.map((id) => state.decisions.get(id)));
+  const sectionOf = (group, number, parent = null) => {
+    const labels = new Set(group.ids.map((id) => state.decisions.get(id)));
     const [label] = labels;
-    const title = `Group ${index + 1}${labels.size === 1 && label ? `: ${isolated(labelText(label))}` : ""}`;
-    return { part: `${index + 1}`, title, note: `Nearest to ${isolated(resembles)}`, photos: photosOf(ids), cover: ids[0], offers: "name" };
-  });
+    const title = `Group ${number}${labels.size === 1 && label ? `: ${isolated(labelText(label))}` : ""}`;
+    const halves = group.halves?.map((half, at) => sectionOf(half, `${number}${"ab"[at]}`, group));
+    const pieces = halves?.flatMap((half) => half.pieces ?? [half]);
+    const warning = group.looks_mixed && "May hold two kinds";
+    return { part: `${number}`, title, note: `Nearest to ${isolated(group.resembles)}`, warning, photos: photosOf(group.ids), cover: group.ids[0], offers: "name", group, parent, pieces };
+  };
+  const sections = (answer?.groups ?? []).map((group, index) => sectionOf(group, index + 1));
   if (answer?.alone?.length) {
     sections.push({ part: "alone", title: "In no group", note: "Too few others resemble them", photos: photosOf(answer.alone) });
   }
