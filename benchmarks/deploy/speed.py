@@ -17,7 +17,7 @@ import rcd_mm
 import rcd_runtime
 from benchmarks.comparisons import alternate
 from benchmarks.deploy import PEERS, ROOT, Rows, Setup
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, SECOND_BACKBONE
+from rcd_mm.apis.fit_options import JOINED_BACKBONES
 from rcd_mm.exporting.graphs import save, traced
 from rcd_mm.features.batches import stack_pixels
 from rcd_mm.features.folding import lean_transformer
@@ -155,9 +155,7 @@ def joined(setup: Setup) -> Rows:
     """A joined model's file against its backbones, each exported alone and given pixels that are ready for it."""
     data, folder, file = setup.data / setup.sets[0], setup.work / "joined", setup.work / "joined.onnx"
     if not file.exists():
-        rcd_mm.fit(
-            data, folder, split=data / "split.json", backbone=[DEFAULT_BACKBONE, SECOND_BACKBONE], overwrite=True
-        )
+        rcd_mm.fit(data, folder, split=data / "split.json", backbone=JOINED_BACKBONES, overwrite=True)
         rcd_mm.export(folder, file)
     model, exported, paths = rcd_mm.load(folder), rcd_runtime.load(file), setup.some_paths(setup.photos)
     pixels, bare = stack_pixels(list(map(model.prepare, paths))).flip(1).float().contiguous(), []

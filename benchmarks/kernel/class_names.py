@@ -78,7 +78,7 @@ def figures(model: OpenSetClassifier, train: Photos, test: Photos, validate: boo
 
 
 def column(root: Path, validate: bool) -> dict[tuple[str, str], float]:
-    selection, options = selection_of(root), FitOptions(DEFAULT_METHOD, [DEFAULT_BACKBONE, TEXT_BACKBONE])
+    selection, options = selection_of(root), FitOptions(DEFAULT_METHOD, f"{DEFAULT_BACKBONE}+{TEXT_BACKBONE}")
     predictor, _ = kernel_model(options, TrainingData(selection.catalogue, root / "split.json"), torch.device("cpu"))
     table, rng = FeatureTable.of(predictor, known_samples(selection, "train")), np.random.default_rng(0)
     vectors, labels, splits = table.vectors, table.labels, []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.kernel.features import SETS, known_samples, selection_of
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, SECOND_BACKBONE, FitOptions
+from rcd_mm.apis.fit_options import DEFAULT_METHOD, JOINED_BACKBONES, FitOptions
 from rcd_mm.apis.kernel_fit import kernel_model
 from rcd_mm.features.predictor import labels_of
 from rcd_mm.fitting.training_data import TrainingData
@@ -44,7 +44,7 @@ def with_few_photos(vectors: Tensor, labels: Tensor, groups: Tensor, seed: int) 
 
 
 def measure(root: Path) -> dict[str, str]:
-    selection, options = selection_of(root), FitOptions(DEFAULT_METHOD, [DEFAULT_BACKBONE, SECOND_BACKBONE])
+    selection, options = selection_of(root), FitOptions(DEFAULT_METHOD, JOINED_BACKBONES)
     predictor, _ = kernel_model(options, TrainingData(selection.catalogue, root / "split.json"), torch.device("cpu"))
     samples = known_samples(selection, "train")
     joined, labels, classes = predictor.vectors(samples), labels_of(samples), len(selection.classes)

@@ -81,7 +81,7 @@ class BackboneSearch:
         return joined if is_kept else first, _paragraph(figures, is_kept)
 
     def _joined_fit(self) -> KernelFit:
-        options = replace(self._options, backbone=[str(self._options.backbone), SECOND_BACKBONE])
+        options = replace(self._options, backbone=f"{self._options.backbone}+{SECOND_BACKBONE}")
         return KernelFit(options, self._data, self._device)
 
     def _cost(self) -> str:

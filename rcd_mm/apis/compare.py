@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rcd_mm.apis.configs import load_method
-from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, SECOND_BACKBONE, FitOptions
+from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, JOINED_BACKBONES, SECOND_BACKBONE, FitOptions
 from rcd_mm.apis.kernel_fit import kernel_model
 from rcd_mm.apis.network_fit import NetworkFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
@@ -20,6 +20,7 @@ from rcd_mm.features.predictor import labels_of
 from rcd_mm.fitting.comparison import Figure, Fold, open_set_folds, resampled_figures_of, with_interval
 from rcd_mm.fitting.head import FittedHead, kernel_estimator, kernel_head_of, text_vectors_of
 from rcd_mm.fitting.training_data import TrainingData
+from rcd_mm.models.backbones.choice import member_names
 from rcd_runtime.data.catalogue import IN_MEMORY, TRAIN, Catalogue, Entry
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
@@ -29,7 +30,7 @@ from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import log
 
 DEFAULT_METHODS = (DEFAULT_METHOD, "rcd")
-DEFAULT_BACKBONES = (DEFAULT_BACKBONE, SECOND_BACKBONE, f"{DEFAULT_BACKBONE}+{SECOND_BACKBONE}")
+DEFAULT_BACKBONES = (DEFAULT_BACKBONE, SECOND_BACKBONE, JOINED_BACKBONES)
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ def compare(
     with preserve_global_state(target), naming_config_mistakes():
         for backbone, size, method in dict.fromkeys(product(backbones, sizes, methods)):
             try:
-                options = FitOptions(method, _members(backbone), weights, image_size=size)
-                if options.trains_network and len(options.backbone) > 1 and DEFAULT_METHOD in methods:
+                options = FitOptions(method, backbone, weights, image_size=size)
+                if options.trains_network and len(member_names(backbone)) > 1 and DEFAULT_METHOD in methods:
                     continue
                 side = options.chosen_backbone.image_size
                 log.info(f"Trying {method} on {backbone} at {side} pixels.")
@@ -119,10 +120,6 @@ def compare(
         raise RCDError("No candidate could be tried. The warnings above say why.")
     shared_flags = {"--split": split, "--weights": weights, "--columns": catalogue.columns}
     return _ranked(measured, data if isinstance(data, str | Path) else catalogue.source, shared_flags)
-
-
-def _members(backbone: str) -> list[str]:
-    return [backbone] if Path(backbone).expanduser().is_dir() else str(backbone).split("+")
 
 
 def _kernel_answers(
@@ -161,8 +158,8 @@ def _ranked(
     candidates = []
     for key in order:
         method, backbone, size = key
-        words, flags = ["--method", method, "--backbone", *_members(backbone)], {"--image-size": size, **shared_flags}
-        words += [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
+        flags = {"--method": method, "--backbone": backbone, "--image-size": size, **shared_flags}
+        words = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
         candidates.append(
             Candidate(
                 method,

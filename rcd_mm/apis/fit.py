@@ -1,6 +1,6 @@
 """From a user's photos to a calibrated model that says how good it is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ def fit(
     *,
     split: str | Path | None = None,
     method: str | Path | None = None,
-    backbone: str | Sequence[str] | None = None,
+    backbone: str | None = None,
     weights: str | Path | None = None,
     finetune: bool = False,
     image_size: int | None = None,
@@ -61,7 +61,7 @@ def fit(
         out: The folder to write.
         split: A split file or a published split's name, which says which classes are known.
         method: A method's name or file. By default it is "kernel", or "plain" with `finetune`.
-        backbone: A model of timm or transformers, or several, which the kernel method joins. By default it is
+        backbone: A model of timm or transformers, or "A+B" for two that the kernel method joins. By default it is
             DINOv2-S, and the kernel method adds SigLIP 2 where the training photos show that it helps.
         weights: A file with the backbone's weights, or "none" for random ones. By default they are downloaded.
         finetune: Whether to train the backbone too. Without a `method`, the default model is saved instead unless the

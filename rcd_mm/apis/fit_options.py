@@ -1,6 +1,6 @@
 """The options that `fit` and `compare` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +12,7 @@ from mmengine.runner import set_random_seed
 from mmpretrain.registry import MODELS
 
 from rcd_mm.apis import configs
-from rcd_mm.models.backbones.choice import BackboneChoice, choose_backbone
-from rcd_mm.models.backbones.joined import member_configs
+from rcd_mm.models.backbones.choice import BackboneChoice, choose_backbone, member_names
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.osr.scores import build_score
@@ -26,6 +25,7 @@ FINETUNED_METHOD, FINETUNED_SCORE = "plain", "kernel"
 """What did best with a trained backbone in docs/results.md, and so what `finetune` trains unless a method is named."""
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 SECOND_BACKBONE = "google/siglip2-base-patch16-224"
+JOINED_BACKBONES = f"{DEFAULT_BACKBONE}+{SECOND_BACKBONE}"
 BACKBONE_KEYS = ("model.backbone.", "model.data_preprocessor.")
 RESIZES = ("whole", "crop")
 
@@ -35,7 +35,7 @@ class FitOptions:
     """The arguments of `fit` that shape the model."""
 
     method: str | Path
-    backbone: str | Sequence[str]
+    backbone: str
     weights: str | Path | None = None
     finetune: bool = False
     image_size: int | None = None
@@ -87,10 +87,9 @@ class FitOptions:
     @cached_property
     def chosen_backbone(self) -> BackboneChoice:
         """The backbone's config, with the images that it expects."""
-        choice = choose_backbone(self.backbone, self.weights, self.image_size)
-        if self.trains_network and len(member_configs(choice.config)) > 1:
+        if self.trains_network and len(member_names(self.backbone)) > 1:
             raise RCDError("Only the kernel method joins several backbones. Name one, or drop --method and --finetune.")
-        return choice
+        return choose_backbone(self.backbone, self.weights, self.image_size)
 
     def shape_model(self, cfg: Config) -> None:
         """Apply the score and `cfg_options`, which come after all else."""

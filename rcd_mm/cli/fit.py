@@ -35,9 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--score", metavar="NAME", help="how to tell known from unknown (default: the method's)")
     add(
         "--backbone",
-        nargs="+",
         metavar="NAME",
-        help="the pretrained network, by its name in timm or transformers, or several to join (default: "
+        help="the pretrained network, by its name in timm or transformers, or A+B to join two (default: "
         f"{DEFAULT_BACKBONE}, and beside it {SECOND_BACKBONE} where that helps)",
     )
     add("--weights", metavar="FILE|none", help="the backbone's weights from a local file, or random ones")

@@ -64,7 +64,7 @@ class ClassTexts:
         if not self.text_model:
             log.warning(
                 "The descriptions have no effect, since this model's backbone reads no text. To use them, fit with "
-                "--backbone facebook/dinov2-small google/siglip2-base-patch16-224."
+                "--backbone facebook/dinov2-small+google/siglip2-base-patch16-224."
             )
 
     def vectors_in(self, model: OpenSetClassifier) -> dict[str, Tensor]:

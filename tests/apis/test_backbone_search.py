@@ -69,7 +69,7 @@ def test_the_pair_is_announced_tried_and_kept_where_it_helps(photos, hub, models
     assert "to 100.0%" in said
     assert "So the model has both" in said
     assert backbone_in(tmp_path) == f"small + {NAME}"
-    pinned = rcd_mm.fit(command[1], tmp_path / "pinned", backbone=[str(models / "small"), NAME])
+    pinned = rcd_mm.fit(command[1], tmp_path / "pinned", backbone=f"{models / 'small'}+{NAME}")
     assert model_bytes(pinned.folder)[1] == model_bytes(tmp_path / "model")[1]
     assert "already holds the finished model" in rcd(*command, "--resume").said
     assert "differs from this fit" in refusal(*command, "--resume", "--backbone", models / "small")

@@ -40,10 +40,14 @@ def towers(tmp_path_factory):
     return root / "net", root / "tower", siglip
 
 
+def joined(towers):
+    return f"{towers[0]}+{towers[1]}"
+
+
 @pytest.fixture(scope="module")
 def model(towers, colours, tmp_path_factory):
     folder = tmp_path_factory.mktemp("named")
-    command = ("fit", colours / "old", "--out", folder, "--describe", "Blue", "Sky", "--backbone", *towers[:2])
+    command = ("fit", colours / "old", "--out", folder, "--describe", "Blue", "Sky", "--backbone", joined(towers))
     assert "at a weight of 2." in rcd(*command, *PINNED).out
     return rcd_mm.load(folder)
 
@@ -93,7 +97,7 @@ def test_the_names_move_the_scores_and_numbers_do_not(model, towers, colours, tm
         shutil.copytree(colours / "old" / name, tmp_path / "numbered" / str(number))
     scores = []
     for data, weight in ((tmp_path / "numbered", 2), (colours / "old", 0)):
-        options = {"backbone": towers[:2], "cfg_options": {"model.head.name_weight": weight}}
+        options = {"backbone": joined(towers), "cfg_options": {"model.head.name_weight": weight}}
         plain = rcd_mm.fit(data, tmp_path / str(weight), **options)
         assert plain.classifier.head.text_vectors is None
         scores.append(plain.predict(colours / "new/amber/0.png")[0].score)
@@ -127,7 +131,7 @@ def test_descriptions_that_cannot_apply_are_named(model, towers, colours, tmp_pa
     assert "Only the kernel method" in refusal(*fit, *QUICK, "--describe", "green", "leaf")
     assert "reads no text" in rcd(*fit, *TINY, "--describe", "green", "leaf").said
     assert "reads no text" in rcd("update", fit[-1], "--out", tmp_path / "new", "--describe", "green", "leaf").said
-    again = ("fit", colours / "old", "--out", model.folder, "--resume", "--backbone", *towers[:2], *PINNED)
+    again = ("fit", colours / "old", "--out", model.folder, "--resume", "--backbone", joined(towers), *PINNED)
     assert "descriptions.blue" in refusal(*again)
 
 

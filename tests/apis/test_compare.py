@@ -58,7 +58,7 @@ def test_two_classes_are_ranked_by_accuracy_also_for_a_trained_method(tmp_path):
 def test_a_joined_pair_is_tried_by_the_kernel_method_and_its_command_names_both(stripes, caplog):
     options = {"backbones": [f"{BACKBONE}+test_vit"], "methods": ["kernel", "plain"]}
     (only,) = rcd_mm.compare(stripes, image_sizes=[64], **OPTIONS | options)
-    assert f"--method kernel --backbone {BACKBONE} test_vit --image-size 64" in only.command
+    assert f"--method kernel --backbone {BACKBONE}+test_vit --image-size 64" in only.command
     assert only.accuracy.value == 1
     assert "Left out plain" not in caplog.text
 

@@ -42,7 +42,8 @@ def pair(tmp_path_factory):
 def model(pair, colours, tmp_path_factory):
     folder = tmp_path_factory.mktemp("joined")
     with without_near_duplicates():
-        assert "Kernel head on tower + net" in rcd("fit", colours / "old", "--out", folder, "--backbone", *pair).out
+        printed = rcd("fit", "--backbone", "+".join(pair), colours / "old", "--out", folder).out
+    assert "Kernel head on tower + net" in printed
     return rcd_mm.load(folder)
 
 
@@ -73,7 +74,7 @@ def test_a_member_is_not_run_on_photos_that_it_has_read_alone(colours, tmp_path,
         return encode(member, *arguments, **more)
 
     monkeypatch.setattr(encoder, "encode", note)
-    rcd_mm.fit(colours / "old", tmp_path / "two", backbone=[BACKBONE, "test_vit"], **options)
+    rcd_mm.fit(colours / "old", tmp_path / "two", backbone=f"{BACKBONE}+test_vit", **options)
     assert ran == {"test_vit"}
 
 
@@ -81,17 +82,17 @@ def test_the_stored_model_names_no_file_and_knows_its_own_fit(model, pair, colou
     assert pair[0] not in (model.folder / "model.json").read_text()
     assert model.description.record["pretraining"] == "tower + net"
     again = ("fit", colours / "old", "--out", model.folder, "--resume", "--backbone")
-    assert "already holds the finished model" in rcd(*again, *pair).said
+    assert "already holds the finished model" in rcd(*again, "+".join(pair)).said
     assert "differs from this fit" in refusal(*again, pair[0])
 
 
 def test_what_cannot_be_joined_is_refused(pair, colours, tmp_path):
-    command = ("fit", colours / "old", "--out", tmp_path, "--backbone", *pair)
+    command = ("fit", colours / "old", "--out", tmp_path, "--backbone", "+".join(pair))
     assert "Only the kernel method joins" in refusal(*command, "--method", "plain")
     assert "fits one backbone" in refusal(*command, "--weights", tmp_path / "weights.pth")
-    assert choose_backbone([BACKBONE, f"timm/{BACKBONE}"]) == choose_backbone(BACKBONE)
+    assert choose_backbone(f"{BACKBONE}+timm/{BACKBONE}") == choose_backbone(BACKBONE)
     with pytest.raises(rcd_mm.RCDError, match="empty"):
-        choose_backbone([])
+        choose_backbone(f"{BACKBONE}+")
 
 
 def test_it_learns_new_classes_and_a_new_threshold(model, colours, files, tmp_path):
@@ -148,6 +149,6 @@ def test_the_int8_file_gives_nearly_its_verdicts(model, colours, files, tmp_path
 
 
 def test_a_members_vit_is_made_lean_for_export():
-    backbone = build(choose_backbone([BACKBONE, "test_vit"], "none", SIDE).config).eval()
+    backbone = build(choose_backbone(f"{BACKBONE}+test_vit", "none", SIDE).config).eval()
     lean = lean_transformer(backbone, 255 * torch.rand(1, 3, SIDE, SIDE))
     assert {type(block).__name__ for block in member_networks(lean)[1].network.blocks} == {"_LeanBlock"}

@@ -1,6 +1,6 @@
 """From a backbone's usual name to its config, its normalisation and its image size."""
 
-from collections.abc import Sequence
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -48,14 +48,12 @@ class BackboneChoice:
         return any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
 
 
-def choose_backbone(
-    name: str | Sequence[str], weights: str | Path | None = None, image_size: int | None = None
-) -> BackboneChoice:
+def choose_backbone(name: str, weights: str | Path | None = None, image_size: int | None = None) -> BackboneChoice:
     """Look a backbone up. Only a model of `transformers` needs the network, the first time, for two small files.
 
     Args:
         name: A model of timm, bare or after `timm/` or `hf-hub:timm/`; or one of `transformers`, or its folder.
-            Several are joined into one backbone.
+            "A+B" joins several into one backbone.
         weights: A file, "none" for random weights, or None for the published ones.
         image_size: Defaults to the model's own where it fixes one, and otherwise to 224.
 
@@ -66,13 +64,23 @@ def choose_backbone(
     pretrained: bool | str = weights is None
     if weights is not None and str(weights).lower() != "none":
         pretrained = str(Path(weights).expanduser().absolute())
-    names = list(dict.fromkeys(timm_name(str(each)) for each in ([name] if isinstance(name, str | Path) else name)))
-    if not names:
-        raise RCDError("The list of backbones is empty. Name at least one.")
+    names = member_names(name)
     if len(names) > 1 and isinstance(pretrained, str):
         raise RCDError("A file of weights fits one backbone. To join several from files, give each one's folder.")
     choices = [_single(each, pretrained, image_size) for each in names]
     return choices[0] if len(choices) == 1 else _joined(choices)
+
+
+def member_names(name: str) -> list[str]:
+    """The backbones that a name stands for. The name of a folder may hold a plus.
+
+    >>> member_names("resnet18 + timm/resnet34+resnet34")
+    ['resnet18', 'resnet34']
+    """
+    names = [str(name)] if os.path.isdir(os.path.expanduser(name)) else [each.strip() for each in str(name).split("+")]
+    if not all(names):
+        raise RCDError(f"A backbone's name is empty in {name!r}. Write one name, or A+B to join two.")
+    return list(dict.fromkeys(map(timm_name, names)))
 
 
 def _single(name: str, pretrained: bool | str, image_size: int | None) -> BackboneChoice:
