@@ -7,8 +7,8 @@ from rcd_mm.apis.fit import fit
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, RESIZES, SECOND_BACKBONE
 from rcd_mm.cli import common
 from rcd_mm.fitting.assessment import NOT_MEASURED, POOR
+from rcd_mm.fitting.saving import assessment_text
 from rcd_mm.osr.decision import tensors_of
-from rcd_mm.store.model_folder import ASSESSMENT_FILE
 from rcd_runtime.cli.common import DATA_HELP, shell_word, with_resume_flag
 from rcd_runtime.data.catalogue import TEST
 from rcd_runtime.data.names import counted
@@ -75,13 +75,13 @@ def run(args: argparse.Namespace) -> int:
         print("The backbone was not pretrained, so expect little of it.")
     for approximation in record["approximations"]:
         print(f"An approximation: {approximation}.")
-    if (assessment := model.folder / ASSESSMENT_FILE).is_file():
-        print(f"\n{assessment.read_text(encoding='utf-8')}", end="")
+    if assessment := model.assessment:
+        print(f"\n{assessment_text(assessment, record, model.advice)}", end="")
     print()
     common.print_decision(model)
     print(f"\nNext:\n  rcd predict {folder} PHOTO_OR_FOLDER")
     print(f"  rcd evaluate {folder} {test_data}{split}{columns if catalogue.part(TEST) else ''}")
-    if len(model.classes) > 1 and model.assessment and model.assessment.verdict in (POOR, NOT_MEASURED):
+    if len(model.classes) > 1 and assessment and assessment.verdict in (POOR, NOT_MEASURED):
         print(f"  rcd compare {shell_word(args.data)}{split}{columns}")
     else:
         print(f"  rcd export {folder} model.onnx")

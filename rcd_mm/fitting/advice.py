@@ -30,6 +30,7 @@ from rcd_mm.osr.audit.findings import WRONG_LABEL
 from rcd_mm.osr.calibration import retarget
 from rcd_mm.osr.decision import Decision
 from rcd_mm.store.model_folder import AUDIT_FILE
+from rcd_runtime.data.keys import key_in
 from rcd_runtime.data.names import counted, quoted
 from rcd_runtime.utils.constants import LINE_WIDTH
 from rcd_runtime.utils.errors import RCDError
@@ -57,6 +58,8 @@ OFTEN_CONFUSED = 0.1
 """Two classes may be merged if this share of their photos is taken for each other."""
 CAPS = (0.01, 0.02, 0.05, 0.1)
 REJECT = 0.8
+ANY_MODEL = "MODEL"
+"""Stands for the model's folder in stored commands, since a model is passed on and holds no local path."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Adviser:
     classes: Sequence[str]
     decision: Decision
     assessment: Assessment
-    folder: str | Path = "MODEL"
+    folder: str | Path = ANY_MODEL
     suspects: Collection[int] = ()
     can_update: bool = True
     has_negatives: bool = False
@@ -209,9 +212,10 @@ class Adviser:
 
     def _backbone(self) -> Iterator[Step]:
         accuracy, rejection = self.assessment.mean_class_accuracy or 0.0, self.assessment.rejection
-        if not self.tried_backbones and (accuracy < GOOD_ACCURACY or (rejection or 1.0) < GOOD_REJECTION):
+        rejection = 1.0 if rejection is None else rejection
+        if not self.tried_backbones and (accuracy < GOOD_ACCURACY or rejection < GOOD_REJECTION):
             text = "Look for better features with `rcd compare DATA`, or let `rcd fit` without --backbone choose them."
-            yield Step("backbone", BACKBONE_YIELD * (1 - accuracy + UNKNOWN_SHARE * (1 - (rejection or 1.0))), text)
+            yield Step("backbone", BACKBONE_YIELD * (1 - accuracy + UNKNOWN_SHARE * (1 - rejection)), text)
 
     def _retargeted(self, max_error: float | None = None, reject: float | None = None) -> Assessment | None:
         """What `rcd calibrate` would make of the model with this target, or None if it would refuse."""
@@ -233,12 +237,12 @@ class Adviser:
 def advice_for(
     model: OpenSetClassifier,
     assessment: Assessment,
-    folder: Path,
+    folder: str | Path,
     record: Mapping[str, Any],
     suspects: Collection[int],
     has_features: bool,
 ) -> list[Step]:
-    """The best steps for a model that lies, or will lie, in `folder`."""
+    """The best steps for a model, whose commands call it `folder`."""
     return Adviser(
         model.classes,
         model.decision,
@@ -255,7 +259,8 @@ def suspects_in(folder: Path) -> list[int]:
     """The keys of the photos whose labels a model's audit doubts. A user may have deleted or rewritten that file."""
     with suppress(ValueError):
         rows = read_table(folder / AUDIT_FILE, ("finding", "key"))
-        return [int(row["key"], 16) for row in rows if row["finding"] == WRONG_LABEL]
+        keys = (key_in(row["key"]) for row in rows if row["finding"] == WRONG_LABEL)
+        return [key for key in keys if key is not None]
     return []
 
 

@@ -5,12 +5,13 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from rcd_mm.features.predictor import Predictor, keys_of
-from rcd_mm.fitting.advice import advice_for, advice_text, suspects_in
-from rcd_mm.fitting.assessment import assessment_of, describe
+from rcd_mm.fitting.advice import ANY_MODEL, Step, advice_for, advice_text, suspects_in
+from rcd_mm.fitting.assessment import Assessment, assessment_of, describe
 from rcd_mm.fitting.head import FittedHead
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.audit.findings import WRONG_LABEL
@@ -22,6 +23,12 @@ from rcd_runtime.utils.files import encodable
 from rcd_runtime.utils.tabular import Row
 
 
+def assessment_text(assessment: Assessment, record: Mapping[str, Any], steps: Sequence[Step]) -> str:
+    """The assessment in words, any comparison that the model's fit made, and the advice."""
+    paragraphs = filter(None, (*describe(assessment), record.get("comparison")))
+    return encodable("".join(f"{textwrap.fill(each, LINE_WIDTH)}\n" for each in paragraphs) + advice_text(steps))
+
+
 def save_assessed(
     model: OpenSetClassifier,
     folder: str | Path,
@@ -29,17 +36,15 @@ def save_assessed(
     beside: Mapping[str, bytes | None],
     suspects: Sequence[int] = (),
 ) -> None:
-    """Write the model, the files `beside` it and its assessment, with any comparison that its fit made and the advice.
+    """Write the model, the files `beside` it and its assessment.
 
     `suspects` are the keys of the photos whose labels the new audit doubts. An audit that stays in the folder is read.
     """
     contents: Sequence[bytes | None] = None, None
     if assessment := assessment_of(model):
-        paragraphs = filter(None, (*describe(assessment), origin.record.get("comparison")))
-        text = "".join(f"{textwrap.fill(each, LINE_WIDTH)}\n" for each in paragraphs)
         suspects = suspects if AUDIT_FILE in beside else suspects_in(Path(folder))
-        steps = advice_for(model, assessment, Path(folder), origin.record, suspects, bool(beside.get(FEATURES_FILE)))
-        text = encodable(text + advice_text(steps))
+        steps = advice_for(model, assessment, ANY_MODEL, origin.record, suspects, bool(beside.get(FEATURES_FILE)))
+        text = assessment_text(assessment, origin.record, steps)
         contents = text.encode(), json.dumps(asdict(assessment), indent=1, allow_nan=False).encode()
     save_model(model, folder, origin, {**beside, **dict(zip(ASSESSMENT_FILES, contents, strict=True))})
 

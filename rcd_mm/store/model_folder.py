@@ -32,8 +32,7 @@ FIT_CONFIG_FILE = "fit_config.py"
 FIT_LOG_FILE = "fit.log"
 AUDIT_FILE = "audit.csv"
 FEATURES_FILE = "features.safetensors"
-ASSESSMENT_FILE = "assessment.txt"
-ASSESSMENT_FILES = (ASSESSMENT_FILE, "assessment.json")
+ASSESSMENT_FILES = ("assessment.txt", "assessment.json")
 EARLIER_CALIBRATION_FILE = "earlier_calibration.safetensors"
 FIT_FILES = (FIT_CONFIG_FILE, FIT_LOG_FILE, AUDIT_FILE, FEATURES_FILE, EARLIER_CALIBRATION_FILE, *ASSESSMENT_FILES)
 """What `fit` and `calibrate` leave beside a model. They describe it, so they go when another takes its place."""

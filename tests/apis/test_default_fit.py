@@ -66,7 +66,8 @@ def test_it_says_how_good_it_is_and_that_its_threshold_is_no_exact_guarantee(def
     folder, said = default
     assert "Expect the right class for 100% of new photos like yours (95% interval" in said
     assert "an estimate and no exact guarantee" in said
-    assert " ".join((folder / "assessment.txt").read_text().split()) in said
+    stored = " ".join((folder / "assessment.txt").read_text().split())
+    assert stored in said.replace(str(folder), "MODEL")
     assert json.loads((folder / "assessment.json").read_text())["accuracy"] == rcd_mm.load(folder).assessment.accuracy
 
 

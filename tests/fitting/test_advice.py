@@ -5,7 +5,7 @@ import shutil
 import torch
 
 import rcd_mm
-from rcd_mm.fitting.advice import Adviser, advice_text
+from rcd_mm.fitting.advice import Adviser, advice_text, suspects_in
 from rcd_mm.fitting.assessment import assess
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.calibration import decide
@@ -63,6 +63,12 @@ def test_a_step_that_was_taken_is_not_advised():
     assert by_kind(dataclasses.replace(adviser(CONFUSED), can_update=False))["merge"].command is None
 
 
+def test_an_accurate_model_that_rejects_nothing_needs_better_features():
+    one = adviser([[200], [0, 200], [0, 0, 200]])
+    blind = dataclasses.replace(one, assessment=dataclasses.replace(one.assessment, unknown_rejected=0.0))
+    assert by_kind(blind).keys() - by_kind(one).keys() == {"backbone"}
+
+
 def test_photos_of_no_class_that_get_through_call_for_a_higher_threshold():
     one, unknown = adviser(CONFUSED), torch.arange(20.0).double() * 5
     columns = {"unknown_scores": unknown, "unknown_scores_alone": unknown, "unknown_groups": torch.arange(20)}
@@ -82,6 +88,10 @@ def test_the_command_to_merge_merges(colours, tmp_path):  # noqa: F811
         photo.rename(data / names[1] / photo.name)
     printed = rcd("fit", data, "--out", folder, *TINY).out
     (step,) = (each for each in rcd_mm.load(folder).advice if each.kind == "merge")
+    stored = (folder / "assessment.txt").read_text()
+    assert "rcd update MODEL --rename" in stored
+    assert str(tmp_path) not in stored
+    assert len(suspects_in(folder)) == (folder / "audit.csv").read_text().count(",wrong_label,") > 0
     assert step.command in printed
     rcd(*shlex.split(step.command)[1:])
     merged = rcd_mm.load(tmp_path / "my model_merged")
