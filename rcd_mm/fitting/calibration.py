@@ -10,6 +10,7 @@ from torch import Tensor
 from rcd_mm.features.predictor import Predictor, keys_of, labels_of
 from rcd_mm.features.table import FeatureTable
 from rcd_mm.fitting.head import FittedHead, kernel_head_of
+from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.answers import Answers
 from rcd_mm.osr.calibration import decide, fit_confidence
 from rcd_mm.osr.decision import CalibrationScores, CalibrationTargets, Confidence, Decision
@@ -112,9 +113,17 @@ def calibrate_scores(
             rows = rows.with_unknowns_of(head.calibration_scores())
         elif score is present.score:
             rows = rows.with_unknowns_of(present.calibration)
-        return decide(score, rows, targets, exact, confidence, predictor.model.provenance.was_chosen_by(rows))
+        return decide(score, rows, targets, exact, confidence, _chosen_by(rows, predictor.model, targets))
 
     return [decided(score) if all(score.name in part for part in parts) else Decision(score) for score in scores]
+
+
+def _chosen_by(photos: CalibrationScores, model: OpenSetClassifier, targets: CalibrationTargets) -> str | None:
+    """What any of these photos have chosen before, which makes a threshold from them approximate."""
+    if photos.has_any_of(model.provenance.choosing_images):
+        return "model"
+    keeps_level = model.decision.lasting_choice(targets) == "level"
+    return "level" if keeps_level and photos.has_any_of(model.decision.calibration.held_out_images) else None
 
 
 def with_unknowns(predictor: Predictor, unknowns: Sequence[Sample]) -> Decision:

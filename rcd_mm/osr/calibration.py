@@ -23,7 +23,7 @@ def decide(
     targets: CalibrationTargets,
     exact: bool,
     confidence: Confidence | None = None,
-    chose_model: bool = False,
+    also_chose: str | None = None,
 ) -> Decision:
     """The decision that meets the targets on these calibration scores. With none, it accepts everything.
 
@@ -33,7 +33,7 @@ def decide(
         targets: The level, the rule and any cap on errors. The decision keeps them for the model's successors.
         exact: Whether those photos fitted nothing of the model.
         confidence: One to keep. By default it is fitted to the calibration scores.
-        chose_model: Whether any of those photos chose the model from two.
+        also_chose: What any of those photos have chosen before: the "model" from two, or the "level".
     """
     targets.check(len(calibration))
     targets.check_unknowns(0 if calibration.unknown_scores is None else len(calibration.unknown_scores))
@@ -51,7 +51,7 @@ def decide(
         )
     correct = None if labelled is None else (labelled[0].closest == labelled[1]).numpy()
     threshold = fit_threshold(calibration.held_out_scores.numpy(), level, targets.rule, correct)
-    chosen = "model" if chose_model else "level" if targets.reject else None
+    chosen = also_chose or ("level" if targets.reject else None)
     threshold = replace(threshold, exact=exact and not chosen, also_chose=chosen if exact else None)
     decision = Decision(score, threshold, calibration, confidence or fit_confidence(calibration), targets=kept_targets)
     if targets.max_error is None:
@@ -65,7 +65,7 @@ def decide(
             "--reject or a lower --accept."
         )
     verdicts = decision.apply(answers.scores, answers.best_logits)
-    is_exact = exact and not (chose_model or decision.confidence.from_evidence)
+    is_exact = exact and not (also_chose == "model" or decision.confidence.from_evidence)
     confidences = np.asarray(verdicts.confidences)
     cap = fit_error_cap(confidences, np.asarray(correct), verdicts.accepted, groups, targets.max_error, is_exact)
     return replace(decision, error_cap=cap)
@@ -86,8 +86,8 @@ def _level_that_rejects(share: float, known: Tensor, unknown: Tensor | None) -> 
 
 def retarget(decision: Decision, targets: CalibrationTargets) -> Decision:
     """The decision that meets other targets on the same calibration scores."""
-    chose_model = decision.threshold is not None and decision.threshold.also_chose == "model"
-    return decide(decision.score, decision.calibration, targets, decision.is_held_out, decision.confidence, chose_model)
+    chosen = decision.lasting_choice(targets)
+    return decide(decision.score, decision.calibration, targets, decision.is_held_out, decision.confidence, chosen)
 
 
 def decisions_by_level(decision: Decision, levels: Iterable[float]) -> dict[float, Decision]:

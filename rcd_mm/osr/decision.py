@@ -124,6 +124,10 @@ class CalibrationScores:
         columns = tensors_of(self.with_unknowns_of(CalibrationScores()))
         return replace(self, **{name: column[rows] for name, column in columns.items()})
 
+    def has_any_of(self, keys: Tensor | None) -> bool:
+        own = self.held_out_images
+        return own is not None and keys is not None and bool(torch.isin(own, keys).any())
+
     def with_unknowns_of(self, other: "CalibrationScores") -> "CalibrationScores":
         """These known photos, and the other's photos of no class."""
         return replace(self, **{name: column for name, column in vars(other).items() if name.startswith("unknown_")})
@@ -154,10 +158,6 @@ class Provenance:
     """The keys of the photos of no class that it learnt from."""
     choosing_images: Tensor | None = None
     """The keys of the held-out photos that chose it from two models."""
-
-    def was_chosen_by(self, photos: CalibrationScores) -> bool:
-        chose, keys = self.choosing_images, photos.held_out_images
-        return chose is not None and keys is not None and bool(torch.isin(keys, chose).any())
 
     def class_left_out(self, score: Score) -> tuple[Tensor, Tensor] | None:
         """`absent_scores` and their labels, if they were measured with this score."""
@@ -197,6 +197,12 @@ class Decision:
     def is_held_out(self) -> bool:
         """Whether it has a threshold, and the photos that set it fitted nothing of the model."""
         return self.threshold is not None and self.threshold.is_held_out
+
+    def lasting_choice(self, targets: CalibrationTargets) -> str | None:
+        """What its calibration photos chose, if that still holds under these targets: the "model" or the "level"."""
+        if self.threshold is None or (self.threshold.also_chose == "level" and self.threshold.level != targets.accept):
+            return None
+        return self.threshold.also_chose
 
     def accepts(self, scores: Tensor) -> Tensor:
         """Which of these scores pass the threshold."""

@@ -160,6 +160,16 @@ def test_photos_of_no_class_stop_measuring_once_their_class_is_taught(data, nega
     assert any("look like the new 'pale', so none does now" in note for note in taught.notes)
 
 
+def test_a_level_that_outlasts_its_share_to_reject_is_exact_only_on_other_photos(data, negatives, tmp_path):
+    model, site = tmp_path / "model", write_colours(tmp_path / "site", 20, seed=3)
+    fit(data, model, "--background", negatives)
+    level = rcd_mm.calibrate(model, site, reject=0.9).threshold.level
+    kept = rcd_mm.update(model, remove="unknown", out=model, overwrite=True).model.threshold
+    assert (kept.level, kept.exact, kept.also_chose) == (level, False, "level")
+    assert not rcd_mm.update(model, remove="blue", out=tmp_path / "again").model.threshold.exact
+    assert rcd_mm.calibrate(model, write_colours(tmp_path / "other", 20, seed=4)).threshold.exact
+
+
 def test_an_update_says_that_a_new_class_was_learnt_as_negatives(rejecting, tmp_path):
     theirs = write_colours(tmp_path / "theirs", 40, {"pale": PALE_RED}, seed=5)
     notes = rcd_mm.update(rejecting[0], theirs, accept=0.9, out=tmp_path / "pale").notes
