@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
-from rcd_mm.apis.fit_options import SECOND_BACKBONE, FitOptions
+from rcd_mm.apis.fit_options import SECOND_BACKBONE
 from rcd_mm.apis.kernel_fit import KernelFit
 from rcd_mm.fitting.assessment import GOOD_ACCURACY, GOOD_REJECTION
 from rcd_mm.fitting.choice import PairedFigures
 from rcd_mm.fitting.left_out import accuracy_and_rejection, compare_heads
 from rcd_mm.fitting.training_data import TrainingData
 from rcd_mm.models.backbones.partial_weights import PartialWeights
-from rcd_mm.models.backbones.text_tower import TOKEN_TABLE
+from rcd_mm.models.backbones.text_tower import TOKEN_TABLE, TOKENIZER_FILE
 from rcd_mm.models.backbones.transformers_encoder import require_transformers
+from rcd_mm.models.backbones.weights import local_file
 from rcd_mm.store.description import Origin
 from rcd_runtime.utils.errors import RCDError, cause_of
 from rcd_runtime.utils.progress import log
@@ -28,14 +29,15 @@ FEW_PHOTOS_A_CLASS = 5
 """So few seldom prove a gain, although they profit most. Any gain then counts; benchmarks/kernel/joined.py has why."""
 SECOND_COST = 3
 """How many times as long as the small backbone the second takes for a photo."""
+_TOKENIZER_MEGABYTES = 34
 _TIMED_PHOTOS = 2
 
 
 class BackboneSearch:
     """Finishes a kernel fit or, where the options leave the backbone open, a better one on two backbones."""
 
-    def __init__(self, first: KernelFit, options: FitOptions, data: TrainingData, device: torch.device) -> None:
-        self._first, self._options, self._data, self._device = first, options, data, device
+    def __init__(self, first: KernelFit, data: TrainingData, device: torch.device) -> None:
+        self._first, self._options, self._data, self._device = first, first.options, data, device
 
     def kept_in(self, record: Mapping[str, Any]) -> KernelFit:
         """The fit that a finished model with this record must match, if it is the outcome of this one."""
@@ -44,16 +46,18 @@ class BackboneSearch:
 
     def finish(self, work_dir: Path, resume: bool) -> tuple[KernelFit, Origin, dict[str, bytes]]:
         """The finished fit to save, its origin with any comparison, and its files."""
-        kept, comparison = self._search() if self._options.searches_backbone else (self._first, None)
+        kept, record = self.best()
         kept.head.warn_of_findings()
-        record = kept.origin.record | ({"comparison": comparison, "tried_second_backbone": True} if comparison else {})
-        return kept, replace(kept.origin, record=record), kept.finish(work_dir, resume)
+        return kept, replace(kept.origin, record=kept.origin.record | record), kept.finish(work_dir, resume)
+
+    def best(self) -> tuple[KernelFit, dict[str, Any]]:
+        """The fit to keep, and what a model's record says of the search."""
+        kept, comparison = self._search() if self._options.searches_backbone else (self._first, None)
+        return kept, {"comparison": comparison, "tried_second_backbone": True} if comparison else {}
 
     def _search(self) -> tuple[KernelFit, str | None]:
         """The fit to keep, and a paragraph on why."""
         first, small = self._first, self._first.origin.record["backbone"]
-        if len(first.partition.classes) == 1:  # It has no accuracy, and no class to play unknown.
-            return first, None
         accuracy, rejection = accuracy_and_rejection(first.head, self._options.targets)
         # A model that is not good only for want of photos to prove it would be no better on two backbones.
         if accuracy < GOOD_ACCURACY:
@@ -93,9 +97,10 @@ class BackboneSearch:
             megabytes = weights.bytes_to_fetch(key for key in weights.shapes if key != TOKEN_TABLE) / 1e6
         except Exception as error:
             raise RCDError(f"Could not reach {SECOND_BACKBONE} ({cause_of(error, 80)}).") from error
+        megabytes += 0 if local_file(SECOND_BACKBONE, [TOKENIZER_FILE]) else _TOKENIZER_MEGABYTES
         photos = len(self._first.head.samples) + len(self._first.partition.held_out)
         minutes = math.ceil(photos * SECOND_COST * self._seconds_a_photo() / 60)
-        download = f"a download of about {math.ceil(megabytes):,} MB and " if megabytes else ""
+        download = f"a download of up to {math.ceil(megabytes):,} MB and " if megabytes else ""
         return f"{download}about {minutes:,} minute{'s' * (minutes > 1)}, unless its features are cached"
 
     @torch.no_grad()
@@ -112,10 +117,9 @@ class BackboneSearch:
 
 def _paragraph(figures: PairedFigures, is_kept: bool) -> str:
     (before, after), oscr = figures.accuracy, figures.oscr
-    text = f"With {SECOND_BACKBONE} as a second backbone, the accuracy on the training photos "
-    text += f"went from {before:.1%} to {after:.1%}"
-    if oscr:
-        text += f", and the OSCR, which also weighs rejection, from {oscr[0]:.3f} to {oscr[1]:.3f}"
+    changes = [f"the accuracy went from {before:.1%} to {after:.1%}"] if min(before, after) < 1 else []
+    changes += [f"the OSCR, which also weighs rejection, went from {oscr[0]:.3f} to {oscr[1]:.3f}"] if oscr else []
+    text = f"On the training photos, with {SECOND_BACKBONE} as a second backbone, {', and '.join(changes)}"
     if is_kept:
         return f"{text}. So the model has both, and takes about {1 + SECOND_COST} times as long for a photo."
     return f"{text}. That is no clear gain, so the model does without it."

@@ -131,7 +131,7 @@ def fit(
             choice = ComparedFit(job, options, photos, target)
         else:
             job = KernelFit(options, photos, target)
-            choice = BackboneSearch(job, options, photos, target)
+            choice = BackboneSearch(job, photos, target)
         if holds_model(out) and not overwrite and not unfinished.was_started(job.request):
             job = choice.kept_in(load_model(out)[1].record)
             refuse_another_fit(out, job.predictor.model, job.partition, options.targets, job.origin)

@@ -62,7 +62,7 @@ class KernelFit:
     """Making it fits the head, and `finish` sets the threshold."""
 
     def __init__(self, options: FitOptions, data: TrainingData, device: torch.device) -> None:
-        given, self._options = data.partition(), options
+        given, self.options = data.partition(), options
         options.targets.check(len(given.held_out or given.training))
         self.predictor, method = kernel_model(options, data, device)
         model, config = self.predictor.model, method["model"]
@@ -81,5 +81,5 @@ class KernelFit:
 
     def finish(self, work_dir: Path, resume: bool) -> dict[str, bytes]:
         """Set the threshold. Nothing here takes long enough to need `work_dir` or to `resume`, or leaves a file."""
-        calibrate_model(self.predictor, self.partition, self._options.targets, self._options.seed, self.head)
+        calibrate_model(self.predictor, self.partition, self.options.targets, self.options.seed, self.head)
         return {}

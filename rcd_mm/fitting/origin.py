@@ -45,7 +45,7 @@ def model_record(
     return {
         "method": {field: method[field] for field in _METHOD_FIELDS if field in method},
         "data": data,
-        "backbone": " + ".join(map(_backbone_name, member_configs(backbone))),
+        "backbone": backbone_name(backbone),
         "pretraining": pretraining_of(backbone),
         "frozen": model.frozen_backbone,
         "image_size": image_size(model.pipeline),
@@ -130,7 +130,7 @@ def pretraining_of(backbone: Mapping[str, Any]) -> str:
 
 def _source_of_weights(backbone: Mapping[str, Any]) -> str:
     if backbone.get("pretrained", "model_name" in backbone or "hub_name" in backbone) is True:
-        return _backbone_name(backbone)
+        return _member_name(backbone)
     return "a checkpoint" if backbone.get("pretrained") or any(named_checkpoints(backbone)) else "none"
 
 
@@ -145,7 +145,12 @@ def image_size(pipeline: list[dict[str, Any]]) -> int | None:
     return width if width == height else None
 
 
-def _backbone_name(backbone: Mapping[str, Any]) -> str:
+def backbone_name(backbone: Mapping[str, Any]) -> str:
+    """What a model's record calls its backbone."""
+    return " + ".join(map(_member_name, member_configs(backbone)))
+
+
+def _member_name(backbone: Mapping[str, Any]) -> str:
     """The name that a backbone was chosen by. Of a folder, that is the last part of its path."""
     name = backbone.get("model_name") or backbone.get("hub_name") or backbone["type"]
     return os.path.basename(name) if isinstance(name, str) and os.path.isabs(name) else name

@@ -18,6 +18,7 @@ from rcd_mm.fitting.left_out import compare_heads
 from rcd_mm.models.backbones.joined import JoinedBackbone
 from tests.apis.commands import model_bytes, rcd, refusal
 from tests.apis.test_default_fit import write_colours
+from tests.apis.test_finetune import UNTRAINED
 from tests.models.hub import NAME, serving
 from tests.models.tiny_transformers import SIDE, publish
 from tests.tiny import without_near_duplicates
@@ -65,7 +66,7 @@ def backbone_in(root):
 def test_the_pair_is_announced_tried_and_kept_where_it_helps(photos, hub, models, tmp_path):
     command = fitting(tmp_path, SAME_RED, photos)
     said = rcd(*command).said
-    assert f"{NAME} is tried beside it, which takes a download of about 1 MB and about 1 minute" in said
+    assert f"{NAME} is tried beside it, which takes a download of up to 35 MB and about 1 minute" in said
     assert "to 100.0%" in said
     assert "So the model has both" in said
     assert backbone_in(tmp_path) == f"small + {NAME}"
@@ -73,6 +74,21 @@ def test_the_pair_is_announced_tried_and_kept_where_it_helps(photos, hub, models
     assert model_bytes(pinned.folder)[1] == model_bytes(tmp_path / "model")[1]
     assert "already holds the finished model" in rcd(*command, "--resume").said
     assert "differs from this fit" in refusal(*command, "--resume", "--backbone", models / "small")
+
+
+def test_a_network_must_beat_the_pair_that_a_plain_fit_would_save(hub, tmp_path):
+    command = fitting(tmp_path, SAME_RED)
+    rcd(*command[:-1], tmp_path / "plain")
+    said = rcd(*command, "--finetune", *UNTRAINED).said
+    assert f"on the frozen small + {NAME} for 100.0%" in said
+    assert model_bytes(tmp_path / "model")[1] == model_bytes(tmp_path / "plain")[1]
+    assert "already holds the finished model" in rcd(*command, "--resume", "--finetune", *UNTRAINED).said
+
+
+def test_one_class_gets_the_pair_if_it_accepts_its_photos_of_no_class(hub, tmp_path):
+    said = rcd(*fitting(tmp_path, {"good": SAME_RED["blue"], "unknown": SAME_RED["brown"]})).said
+    assert "as a second backbone, the OSCR" in said
+    assert backbone_in(tmp_path) == f"small + {NAME}"
 
 
 def test_a_pair_that_gains_nothing_is_dropped(hub, tmp_path):

@@ -129,7 +129,7 @@ def test_a_network_that_is_no_better_gives_way_to_the_default_model(colours, tmp
     words = ["fit", colours / "old", "--out", tmp_path / "model", *TINY, "--finetune", *UNTRAINED]
     said = rcd(*words).said
     assert "On the same 12 held-out photos" in said
-    assert "frozen backbone for 100.0%. That is no clear gain, so the kernel head was kept" in said
+    assert f"frozen {BACKBONE} for 100.0%. That is no clear gain, so the kernel head was kept" in said
     rcd("fit", colours / "old", "--out", tmp_path / "default", *TINY)
     assert model_bytes(tmp_path / "model")[1] == model_bytes(tmp_path / "default")[1]
     assert "already holds the finished model" in rcd(*words, "--resume").said
@@ -164,7 +164,7 @@ def test_a_share_to_reject_sets_the_threshold_of_the_kept_network(colours, tmp_p
 
 def test_a_named_method_is_kept_and_told_that_the_frozen_head_is_better(colours, tmp_path):
     said = rcd("fit", colours / "old", "--out", tmp_path, *QUICK, "--finetune", *UNTRAINED).said
-    assert "frozen backbone for 100.0%. `rcd fit` without --method gives that head." in said
+    assert f"frozen {BACKBONE} for 100.0%. `rcd fit` without --method starts from that head." in said
     assert "an exact guarantee" in said
     assert method_of(tmp_path) == "plain"
 
