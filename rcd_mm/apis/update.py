@@ -158,7 +158,7 @@ def update(
             predictor, renamed(val, names), renamed(stored.samples(stored.held_out), names), merged
         )
         old_texts = ClassTexts.of_record(description.record)
-        texts = old_texts.described(descriptions, merged.classes)
+        texts = old_texts.renamed(names, stored.classes).described(descriptions, merged.classes)
         texts.give_to(classifier, merged.classes, old_texts.vectors_in(classifier))
         if descriptions:
             texts.warn_if_unread()

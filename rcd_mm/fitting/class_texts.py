@@ -1,6 +1,7 @@
 """Giving a kernel head the text vectors of its classes, where its backbone has a text tower."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -59,6 +60,12 @@ class ClassTexts:
             DESCRIPTION_LENGTH.check(len(text), f"that of {found!r}")
             merged[found] = portable(text).strip()
         return replace(self, descriptions={name: merged[name] for name in classes if merged.get(name)})
+
+    def renamed(self, names: Mapping[str, str], classes: Sequence[str]) -> "ClassTexts":
+        """The texts once these classes have their new `names`. No part's description suits a merged class."""
+        parts = Counter(names.get(name, name) for name in classes)
+        moved = {names.get(name, name): text for name, text in self.descriptions.items()}
+        return replace(self, descriptions={name: text for name, text in moved.items() if parts[name] == 1})
 
     def warn_if_unread(self) -> None:
         if not self.text_model:

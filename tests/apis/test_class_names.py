@@ -113,6 +113,12 @@ def test_an_update_reads_new_names_and_keeps_the_descriptions(model, towers, col
     assert_holds(restored, towers[2], ["blue", "leaf", *NEW])
 
 
+def test_a_description_follows_a_new_name_and_no_merged_class(model, tmp_path):
+    for new, descriptions in (("azure", {"azure": "Sky"}), ("green", None)):
+        updated = rcd_mm.update(model.folder, rename={"blue": new}, out=tmp_path / new).model
+        assert updated.description.record.get("descriptions") == descriptions
+
+
 def test_without_the_tower_a_new_class_is_taught_and_is_named_later(model, towers, colours, tmp_path, monkeypatch):
     with monkeypatch.context() as elsewhere:
         elsewhere.setenv("RCD_CACHE", str(tmp_path / "another machine"))
