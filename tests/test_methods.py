@@ -30,7 +30,7 @@ def images(photos):
 
 def fit(photos, out, method, finetune):
     training = {"train_dataloader.num_workers": 0, "train_cfg.precision": "fp32", **SHRUNK_PARTS.get(method, {})}
-    epochs = 6 if method == "moep_ae" else 4
+    epochs = {"moep_ae": 6, "ce_plus": 8}.get(method, 4)  # RandAugment changes the colours, which are the classes here.
     options = {} if method == "kernel" else {"cfg_options": training, "epochs": epochs}  # It has no training.
     tiny = {"backbone": BACKBONE, "weights": "none", "image_size": SIDE}
     return rcd_mm.fit(photos, out, method=method, finetune=finetune, **options, **tiny)
