@@ -19,6 +19,7 @@ from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.images.decoding import ImageSource
+from rcd_runtime.images.files import FileInMemory
 from rcd_runtime.predict.base_model import BaseModel, Images
 from rcd_runtime.predict.loading import PRECISIONS
 from rcd_runtime.prediction import BatchPrediction
@@ -108,7 +109,9 @@ class Model(BaseModel):
         return (in_onnxruntime(self.classifier, self.folder) if self.precision == "fp32" else None) or self
 
     def prepare(self, image: ImageSource) -> np.ndarray:
-        return self._preprocess(Sample(image).info())
+        # A step of the user's own may look at the path.
+        sample = Sample(image.name, contents=image.getvalue()) if isinstance(image, FileInMemory) else Sample(image)
+        return self._preprocess(sample.info())
 
     def run(self, pixels: Sequence[np.ndarray]) -> BatchPrediction:
         return self.predict_batch(self._normalised(pixels))

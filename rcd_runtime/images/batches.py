@@ -7,7 +7,7 @@ from typing import Generic, TypeVar, cast
 import numpy as np
 
 from rcd_runtime.utils import limits
-from rcd_runtime.utils.errors import RCDError, attempt
+from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.threads import batched, live_batches, prefetched
 
 Item = TypeVar("Item")
@@ -21,7 +21,7 @@ class Batch(Generic[Item]):
     pixels: list[np.ndarray | RCDError]
     """For each item, its pixels or why it could not be read."""
     keys: list[int | None]
-    """For each item, what `identify` gave, unless that changed while the item was read."""
+    """For each item, the key that `fetch` gave."""
 
     def whole(self) -> list[np.ndarray]:
         """The pixels of all items, for work that cannot go on without one. It raises the first fault."""
@@ -36,17 +36,21 @@ def read_in_batches(
     size: int = BATCH_SIZE,
     in_threads: bool = True,
     live: bool = False,
-    identify: Callable[[Item], int | None] = lambda item: None,
+    fetch: Callable[[Item], tuple[Item, int | None]] = lambda item: (item, None),
 ) -> Iterator[Batch[Item]]:
     """Prepare the items in order, a few batches ahead of the caller, so that they decode while the network runs.
 
-    With `live`, a batch ends early when the next item is slow to come.
+    With `live`, a batch ends early when the next item is slow to come. `fetch` gives what to prepare in an item's
+    place, such as a file's contents, and its key.
     """
     limits.BATCH.check(size)
 
     def read(item: Item) -> tuple[Item, np.ndarray | RCDError, int | None]:
-        key, pixels = identify(item), attempt(prepare, item)
-        return item, pixels, key if identify(item) == key else None
+        try:
+            contents, key = fetch(item)
+            return item, prepare(contents), key
+        except RCDError as fault:
+            return item, fault, None
 
     if live:
         batches = live_batches(read, items, size)

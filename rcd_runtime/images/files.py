@@ -91,8 +91,16 @@ def file_digest(path: str | Path) -> str:
 
 
 def read_file(path: str | Path) -> bytes:
-    with reading(path), open_file(path) as file:
+    with reading(path), open_file(limits.IMAGE_FILE.check(path)) as file:
         return file.read()
+
+
+class FileInMemory(io.BytesIO):
+    """What a file held when it was read, under its path as the `name`."""
+
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(read_file(path))
+        self.name = os.fspath(path)
 
 
 def starts_like_an_image(path: str | Path) -> bool:

@@ -10,9 +10,11 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from rcd_runtime.data.keys import file_key, key_text
+from rcd_runtime.data.keys import key_text
+from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE, Batch, read_in_batches
 from rcd_runtime.images.decoding import ImageSource, detached, load_image, refuse_unknown_depth
+from rcd_runtime.images.files import FileInMemory
 from rcd_runtime.predict.drift import TOLERANCE, DriftMonitor
 from rcd_runtime.predict.probabilities import class_probabilities
 from rcd_runtime.prediction import BatchPrediction, Prediction, verdict_names
@@ -148,7 +150,7 @@ class BaseModel(ABC):
         sources = map(_as_source, images if _is_many(images) else [images])  # type: ignore[arg-type]
         # A copy is one that the image's owner cannot change, as a video reader does when it refills its frame.
         copies = (attempt(detached, source) for source in sources)
-        return read_in_batches(self.pixels, copies, batch_size, live=live, identify=_key_of)
+        return read_in_batches(self.pixels, copies, batch_size, live=live, fetch=_read_once)
 
     def answer(self, batch: Batch, probabilities: bool = False) -> list[Prediction]:
         """One `Prediction` for each item of a batch. An item that is a string or a `Path` becomes its `path`."""
@@ -202,8 +204,12 @@ class BaseModel(ABC):
         return pixels
 
 
-def _key_of(image: ImageSource | RCDError) -> int | None:
-    return file_key(image) if isinstance(image, str | Path) else None
+def _read_once(image: ImageSource | RCDError) -> tuple[ImageSource | RCDError, int | None]:
+    """A path's contents and their key, so that an answer and its key are of the same bytes."""
+    if not isinstance(image, str | Path):
+        return image, None
+    file = FileInMemory(image)
+    return file, Sample(image, contents=file.getvalue()).key()
 
 
 def _is_many(images: Any) -> bool:

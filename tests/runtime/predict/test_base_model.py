@@ -1,5 +1,7 @@
-"""`stream` on sources that are slow, fast, endless or broken."""
+"""`stream` on files, and on sources that are slow, fast, endless or broken."""
 
+import builtins
+import hashlib
 import itertools
 import queue
 import sqlite3
@@ -66,3 +68,14 @@ def test_a_source_that_is_tied_to_its_thread_can_stay_there():
     model = Brightness()
     assert [each.score for each in (*model.predict(blobs()), *model.stream(blobs(), live=False))] == [60, 60]
     database.close()
+
+
+def test_a_file_is_read_once_for_its_answer_and_its_key(tmp_path, monkeypatch):
+    (photo := tmp_path / "a.png").write_bytes(png(60))
+    (damaged := tmp_path / "b.png").write_bytes(b"no image")
+    opened, real_open = [], builtins.open
+    monkeypatch.setattr(builtins, "open", lambda file, *a, **k: opened.append(str(file)) or real_open(file, *a, **k))
+    good, bad = Brightness().predict([photo, damaged])
+    assert opened.count(str(photo)) == 1
+    assert (good.score, good.key) == (60, f"sha256:{hashlib.sha256(png(60)).hexdigest()[:15]}")
+    assert bad.error.startswith(f"Cannot read {damaged}: it is damaged")
