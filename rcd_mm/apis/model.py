@@ -45,13 +45,15 @@ class Model(BaseModel):
         self.classifier, self.description = load_classifier(folder, device)
         self.classifier.requires_grad_(False)
         decision = self.classifier.decision
+        # After 0.1.0 every training chooses its rule from the images, even one that then stores no arguments.
+        chose_its_rule = self.description.record.get("versions", {}).get("rcd_mm") != "0.1.0"
         super().__init__(
             self.classifier.classes,
             self.description.id,
             decision.threshold_value,
             _array(decision.calibration.held_out_scores),
             _array(decision.calibration.groups),
-            rule_of(self.classifier.pipeline),
+            ({"decoding": 1} if chose_its_rule else {}) | rule_of(self.classifier.pipeline),
             decision.confidence.temperature if decision.confidence else None,
         )
         self._preprocess = Preprocessing(self.classifier.pipeline)

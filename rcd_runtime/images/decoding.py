@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from PIL import ExifTags, Image
 
 from rcd_runtime.images.files import FORMATS, identify, open_file, reading, until_the_file_changes, with_end_marker
 from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.progress import log
 
 MAX_PIXELS = 250_000_000
 MAX_ASPECT_RATIO = 100
@@ -188,7 +190,8 @@ def stored_values(source: ImageSource) -> np.ndarray:
     """The values of a deep image as its file has them, without any alpha channel."""
     source = source.image if isinstance(source, Crop) else source
     with reading(_name(source)), ExitStack() as held:
-        image = _opened(source, held)
+        image = _opened(detached(source), held)
+        _keep_stored_colours(image)
         held.enter_context(_budget.reserve(image))
         twin = _reopened(image) if _is_deep_colour(image) else None
         return _deep_colours(image, twin)[..., :3] if twin else np.asarray(image)
@@ -204,17 +207,30 @@ def alpha_histogram(source: ImageSource) -> list[int]:
 
 
 def refuse_unknown_depth(image: ImageSource, rule: Mapping[str, Any]) -> None:
-    """Refuse an image that fills few of its 16 bits, unless the rule says which value is white. No file says that."""
-    if (
-        rule.get("levels") is None
-        and header_of(image).is_deep
-        and 1 < (top := stored_values(image).max()) < _FOURTEEN_BITS
-    ):
-        with reading(_name(image)):
-            raise ValueError(
-                f"it has 16 bits, but its values reach only {top:g}, as from a camera of {int(top).bit_length()} bits, "
-                "and this model was not fitted on such images; convert it to 8 bits, or run `rcd fit` on images like it"
-            )
+    """Refuse an image that fills few of its 16 bits, unless the rule says which value is white. No file says that.
+
+    A rule without `decoding` was not chosen from the training images, which may have been just such files.
+    """
+    if rule.get("levels") or not header_of(image).is_deep:
+        return
+    if not 1 < (top := stored_values(image).max()) < _FOURTEEN_BITS:
+        return
+    if "decoding" not in rule:
+        _warn_once_of_dark_images()
+        return
+    with reading(_name(image)):
+        raise ValueError(
+            f"it has 16 bits, but its values reach only {top:g}, as from a camera of {int(top).bit_length()} bits, "
+            "and this model was not fitted on such images; convert it to 8 bits, or run `rcd fit` on images like it"
+        )
+
+
+@cache
+def _warn_once_of_dark_images() -> None:
+    log.warning(
+        "Some images fill 14 of their 16 bits or fewer, so this model sees them nearly black. Unless it was trained on "
+        "such files, its answers for them are wrong: convert them to 8 bits, or run `rcd fit` on images like them."
+    )
 
 
 def _header(source: ImageSource) -> Header:
@@ -287,7 +303,9 @@ def _upright(source: ImageSource, rule: PhotoRule, held: ExitStack) -> tuple[Ima
     if draft_side:
         image.draft("RGB", (draft_side, draft_side))
     held.enter_context(_budget.reserve(image))
-    if rule.levels and _is_deep_colour(image) and (twin := _reopened(image)):
+    if rule.backdrop is None and image is not source:
+        _keep_stored_colours(image)
+    if rule.levels and _is_deep_colour(image) and not _is_premultiplied(image) and (twin := _reopened(image)):
         decoded = _from_deep_colours(_deep_colours(image, twin), rule.levels)
     else:
         decoded = _loaded(image, draft_side)
@@ -456,20 +474,24 @@ def _grey_levels(values: np.ndarray, levels: Sequence[float] | None) -> np.ndarr
 
 def _is_deep_colour(image: Image.Image) -> bool:
     """Whether this unread file has 16 bits a colour, of which Pillow would keep only the upper 8."""
-    tiles = getattr(image, "tile", None) or ()
-    return any(_raw_mode(tile.args).startswith(("RGB;16", "RGBA;16", "RGBX;16")) for tile in tiles[:1])
+    return _raw_mode(image).startswith(("RGB;16", "RGBA;16", "RGBa;16", "RGBX;16"))
+
+
+def _is_premultiplied(image: Image.Image) -> bool:
+    return _raw_mode(image).startswith("RGBa")
+
+
+def _keep_stored_colours(image: Image.Image) -> None:
+    """Keep Pillow from dividing an unread TIFF's colours by a fourth band that is marked as premultiplied alpha."""
+    if _is_premultiplied(image):
+        _set_raw_mode(image, _raw_mode(image).replace("RGBa", "RGBA"))
 
 
 def _deep_colours(image: Image.Image, twin: Image.Image) -> np.ndarray:
     """H x W x C, with all 16 bits. `twin`, the same unread file, gives the lower bytes by the other byte order."""
-
-    def swapped(args: str | tuple) -> str | tuple:
-        mode = _raw_mode(args)
-        is_little = mode.endswith("L") or (mode.endswith("N") and np.little_endian)
-        mode = mode[:-1] + ("B" if is_little else "L")
-        return mode if isinstance(args, str) else (mode, *args[1:])
-
-    twin.tile = [tile._replace(args=swapped(tile.args)) for tile in twin.tile]  # type: ignore[attr-defined]
+    mode = _raw_mode(image)
+    is_little = mode.endswith("L") or (mode.endswith("N") and np.little_endian)
+    _set_raw_mode(twin, mode[:-1] + ("B" if is_little else "L"))
     return np.asarray(image).astype(np.uint16) << 8 | np.asarray(twin)
 
 
@@ -479,5 +501,13 @@ def _from_deep_colours(values: np.ndarray, levels: Sequence[float]) -> Image.Ima
     return Image.fromarray(pixels)
 
 
-def _raw_mode(args: object) -> str:
+def _raw_mode(image: Image.Image) -> str:
+    """How Pillow will unpack the pixels of a file that is still unread."""
+    args = next((tile.args for tile in getattr(image, "tile", None) or ()), "")
     return str(args[0] if isinstance(args, tuple) and args else args)
+
+
+def _set_raw_mode(image: Any, mode: str) -> None:
+    image.tile = [
+        each._replace(args=mode if isinstance(each.args, str) else (mode, *each.args[1:])) for each in image.tile
+    ]

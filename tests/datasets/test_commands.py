@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -143,6 +144,14 @@ def test_a_model_of_eight_bits_answers_no_twelve_bit_image_and_says_why(model, t
     rcd("fit", tmp_path / "twelve", "--out", tmp_path / "own", *TINY)
     Image.fromarray(np.full((40, 40), 300, np.uint16)).save(tmp_path / "dark.png")
     assert rcd_mm.load(tmp_path / "own").predict(tmp_path / "dark.png")[0].error is None
+
+
+def test_a_stored_model_that_may_have_learnt_from_twelve_bits_answers_as_it_did(tmp_path):
+    values = np.random.default_rng(0).integers(4096, size=(40, 40), dtype=np.uint16)
+    Image.fromarray(values).save(tmp_path / "twelve.png")
+    stored = rcd_mm.load(Path(__file__).parents[1] / "formats" / "format_1" / "model")
+    deep, upper_bytes = stored.predict([tmp_path / "twelve.png", (values >> 8).astype(np.uint8)])
+    assert deep.score == pytest.approx(upper_bytes.score)
 
 
 def test_a_model_predicts_a_folder(model, folders):
