@@ -21,17 +21,17 @@ class FileLimit:
 
     def check(self, path: str | Path) -> Path:
         """The path, unless its file is too large."""
-        self._check_size(Path(path).stat().st_size, path)
+        self.check_size(Path(path).stat().st_size, path)
         return Path(path)
 
     def read(self, path: str | Path) -> bytes:
         """The file's bytes. One past the limit is refused unread, and a pipe is read only as far as the limit."""
         with self.check(path).open("rb") as file:
             content = file.read(-1 if Path(path).is_file() else self.most + 1)
-        self._check_size(len(content), path)
+        self.check_size(len(content), path)
         return content
 
-    def _check_size(self, size: int, path: str | Path) -> None:
+    def check_size(self, size: int, path: str | Path) -> None:
         if size > self.most:
             raise RCDError(f"{path} is larger than the limit of {self} for {self.what}. {self.remedy}")
 

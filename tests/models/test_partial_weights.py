@@ -59,3 +59,9 @@ def test_a_server_that_ignores_ranges_gives_no_wrong_weights(hub):
     hub.has_ranges = False
     with pytest.raises(RCDError, match="does not send the parts"):
         loaded(NAME)
+
+
+def test_a_header_past_the_limit_is_not_read(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(RCDError, match=r"header of .* is larger than the limit of 100 MB"):
+        PartialWeights(str(tmp_path))

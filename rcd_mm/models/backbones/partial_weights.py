@@ -13,8 +13,10 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 from torch import Tensor
 
 from rcd_mm.models.backbones.weights import local_file
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.files import write_bytes, write_text
 from rcd_runtime.utils.progress import track
+from rcd_runtime.utils.tabular import parse_json
 
 _FILE = "model.safetensors"
 _LENGTH_BYTES = 8
@@ -41,7 +43,9 @@ class PartialWeights:
             raise FileNotFoundError(f"it has no {_FILE}")
         (length,) = self._read([(0, _LENGTH_BYTES)])
         self._start = _LENGTH_BYTES + int.from_bytes(length, "little")
-        self._header = json.loads(self._read([(_LENGTH_BYTES, self._start)])[0])
+        header = f"The header of {name}'s {_FILE}"
+        limits.SETTINGS_FILE.check_size(self._start, header)
+        self._header = parse_json(self._read([(_LENGTH_BYTES, self._start)])[0], header, "Download it again.")
         self.shapes = {key: each["shape"] for key, each in self._header.items() if key != "__metadata__"}
 
     def tensors(self, keys: Sequence[str]) -> dict[str, Tensor]:
