@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rcd_mm.exporting.bundle import MODEL_FILE, REQUIREMENTS_FILE, export_of, place_export
+from rcd_mm.exporting.bundle import MODEL_FILE, REQUIREMENTS_FILE, check_bundle, export_of, place_export
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.fitting.photos import list_with_warnings
 from rcd_mm.store.model_folder import load_model
@@ -57,6 +57,8 @@ def export(
     _check_request(path, int8, data, bundle)
     holding = writing_folder(path, overwrite, REQUIREMENTS_FILE, "bundle") if bundle else nullcontext()
     with holding, TemporaryDirectory() as scratch:
+        if bundle:
+            check_bundle(path)
         classifier, description = load_model(source)
         if not (score := classifier.decision.score).exportable:
             raise RCDError(f"ONNX cannot express the score {score.name}. Choose another with `rcd calibrate --score`.")

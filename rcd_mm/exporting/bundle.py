@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import rcd_runtime
-from rcd_mm.store.ownership import claim, own_files, remove
+from rcd_mm.store.ownership import claim, own_files, refuse_foreign, remove
 from rcd_runtime.server.listening import SERVE_PACKAGES
 from rcd_runtime.utils.files import replacing, write_bytes
 from rcd_runtime.utils.outputs import OutputKind, writing_output
@@ -36,6 +36,11 @@ def export_of(folder: Path, model_id: str) -> OutputKind:
     # An int8 file has an id of its own, and names the model's as `from_model`.
     sign, place = json.dumps(model_id).encode(), hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()
     return OutputKind("rcd export", lambda file: sign in file.read_bytes(), ".onnx", model=place)
+
+
+def check_bundle(folder: Path) -> None:
+    """Stop before the work of an export if it would replace a file of this bundle that was edited."""
+    refuse_foreign(folder, _bundle_files())
 
 
 def place_export(files: Sequence[Path], target: Path, kind: OutputKind, overwrite: bool, bundle: bool) -> None:

@@ -44,6 +44,7 @@ _SIGNS = (
 _CHECKPOINT_SIGN = b"steps an epoch"
 # Models, checkpoints and logs are known by their names alone: they are large, or grow.
 _DOCUMENT_SUFFIXES = (".csv", ".md", ".tex", ".txt", "metrics.json", "run.json", "assessment.json")
+_BUNDLED_CODE = "rcd_runtime/"
 
 
 class _Hold(NamedTuple):
@@ -86,7 +87,9 @@ def locked(folder: str | Path, overwrite: bool | None = None) -> Iterator[None]:
         try:
             remove_partials(resolved / RECORD_NAME)
             yield
-            documents = [name for name in hold.claimed if name.endswith(_DOCUMENT_SUFFIXES)]
+            documents = [
+                name for name in hold.claimed if name.endswith(_DOCUMENT_SUFFIXES) or name.startswith(_BUNDLED_CODE)
+            ]
             if digests := {name: file_digest(resolved / name) for name in documents if (resolved / name).is_file()}:
                 _write_record(resolved, _read_record(resolved) | digests)
         except BaseException:

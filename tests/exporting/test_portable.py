@@ -106,7 +106,10 @@ def test_large_weights_go_beside_the_graph_and_a_new_bundle_keeps_the_users_file
     folder = shutil.copytree(bundle, tmp_path / "bundle")
     (folder / "notes.txt").write_text("mine")
     monkeypatch.setattr(graphs, "LARGEST_SINGLE_FILE", 1000)
-    said = rcd("export", capped, folder, "--bundle").said
+    (edited := folder / "rcd_runtime" / "scan.py").write_text("mine")
+    assert "scan.py', which was changed" in refusal("export", capped, folder, "--bundle")
+    assert edited.read_text() == "mine"
+    said = rcd("export", capped, folder, "--bundle", "--overwrite").said
     (weights,) = folder.glob("model.onnx.*.data")
     assert f"Keep {weights.name} beside" in said
     assert (folder / "model.onnx").stat().st_size < weights.stat().st_size
