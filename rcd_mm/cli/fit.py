@@ -7,6 +7,7 @@ from rcd_mm.apis.fit import fit
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_METHOD, RESIZES, SECOND_BACKBONE
 from rcd_mm.cli import common
 from rcd_mm.fitting.assessment import NOT_MEASURED, POOR
+from rcd_mm.fitting.photos import not_trained_on
 from rcd_mm.fitting.saving import assessment_text
 from rcd_mm.osr.decision import tensors_of
 from rcd_runtime.cli.common import DATA_HELP, shell_word, with_resume_flag
@@ -67,6 +68,9 @@ def run(args: argparse.Namespace) -> int:
     trained_on = len(tensors_of(model.classifier.provenance).get("training_images", ()))
     classes = counted(len(model.classes), "class", "classes")
     print(f"The model is in {args.out}: {classes}, trained on {trained_on:,} images.")
+    if others := not_trained_on(model.classifier, catalogue):
+        causes = ", ".join(f"{images:,} {cause}" for cause, images in others.items())
+        print(f"The rest of the data's {len(catalogue.entries):,} images: {causes}.")
     score = model.classifier.decision.score
     with_score = "its own score" if score.needs_head_score else f"the score {score.name}"
     print(f"{record['method']['title']} on {record['backbone']}, with {with_score}.")

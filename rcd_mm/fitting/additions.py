@@ -1,6 +1,5 @@
 """Merging a user's labelled photos into those that a model holds. A photo is known by its digest, and counts once."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,14 +20,13 @@ from rcd_runtime.data.names import group_by_loose_key, loose_key, quoted
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.data.splits import read_split
-from rcd_runtime.utils.constants import CANDIDATE_PREFIX, UNKNOWN, UNKNOWN_NAME
+from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
 from rcd_runtime.utils.progress import log
 
 _NOTABLE_SHARE = 0.1
 
 AnySample = TypeVar("AnySample", bound=Sample)
-_CANDIDATE = re.compile(rf"{CANDIDATE_PREFIX}\d+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -101,8 +99,7 @@ def given_photos(
     selection, parts = Selection(catalogue, classes=()), defaultdict(list)
     for entry in entries:
         if spelling[entry.label] not in removed:
-            group = "" if _CANDIDATE.fullmatch(entry.group) else entry.group
-            parts[entry.part].append(replace(selection.sample(entry), label_name=spelling[entry.label], group=group))
+            parts[entry.part].append(replace(selection.sample(entry), label_name=spelling[entry.label]))
     return parts[TRAIN], parts[VAL]
 
 

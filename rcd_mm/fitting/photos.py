@@ -1,6 +1,7 @@
 """Sorting a user's photos for a model that is already trained, by what it has seen."""
 
 import os
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from rcd_mm.features.cache import cached_digests
 from rcd_mm.features.predictor import keys_of
 from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
-from rcd_runtime.data.catalogue import TRAIN, VAL, Catalogue, Entry
+from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
 from rcd_runtime.data.check import blank_warning, check_images
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
@@ -22,7 +23,7 @@ from rcd_runtime.data.reading import Data, read_data
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.data.selection import Selection, unknown_samples
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
-from rcd_runtime.utils.errors import RCDError
+from rcd_runtime.utils.errors import RCDError, attempt
 from rcd_runtime.utils.levels import images_needed
 from rcd_runtime.utils.progress import log
 
@@ -85,6 +86,30 @@ def among(keys: Tensor | None, samples: Sequence[Sample]) -> list[Sample]:
 
 def _key_set(keys: Tensor | None) -> set[int]:
     return set() if keys is None else set(keys.tolist())
+
+
+def not_trained_on(model: OpenSetClassifier, catalogue: Catalogue) -> Counter[str]:
+    """By its cause, each image of a fit's data that is not among the model's training images."""
+    selection, provenance = Selection(catalogue, classes=model.classes), model.provenance
+    records = {
+        "held out": model.decision.calibration.held_out_images,
+        "left out as outliers": provenance.stray_images,
+        "trained on": provenance.training_images,
+    }
+    roles = {key: role for role, keys in records.items() for key in _key_set(keys)}
+    causes: Counter[str] = Counter()
+    for entry in catalogue.entries:
+        if entry.part == TEST:
+            causes["in the test part"] += 1
+        elif selection.label(entry) == UNKNOWN:
+            causes["of no known class"] += 1
+        else:
+            key = attempt(selection.sample(entry).key)
+            # A role is given once, so a further copy has none.
+            role = None if isinstance(key, RCDError) else roles.pop(key, None)
+            causes[role or ("unused in the val part" if entry.part == VAL else "unreadable or copies")] += 1
+    del causes["trained on"]
+    return causes
 
 
 class KnownPhotos:

@@ -1,6 +1,7 @@
 """`rcd fit` with no method: the kernel head on the whole picture, with evidence from every photo."""
 
 import json
+import re
 import shutil
 from unittest import mock
 
@@ -197,6 +198,9 @@ def test_an_outlier_is_named_and_left_out_and_a_wrong_label_is_ranked(colours, t
     assert rows[str(data / "red" / "stray.png")] == ("red", "stray", "unknown")
     assert rows[str(data / "green" / "wrong.png")] == ("green", "wrong_label", "blue")
     assert "trained on 121 images" in said
+    total, rest = re.search(r"The rest of the data's (\d+) images: ([^.]*)", said).groups()
+    assert "1 left out as outliers" in rest
+    assert 121 + sum(map(int, re.findall(r"\d+", rest))) == int(total)
     assert "trained on 122 images" in fit(data, tmp_path / "all", "--keep-all").said
 
     # Whoever reads the warning may delete the photo while a network still trains.
