@@ -172,11 +172,13 @@ def _with_numbers(rows: list[_Row], columns: Iterable[str]) -> list[_Row]:
 
 
 def _without_half_a_row(file: Path, model_id: str) -> bytes:
-    """A redirected run that was killed may have left half a line. A whole one has the model's id, and no half key."""
+    """A redirected run that was killed may have left half a line. A whole one has the model's id and last cell."""
     content = read_limited(file)
     end = max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
     last = content[end:]
-    if not end or not last.strip() or (model_id.encode() in last and not _HALF_A_KEY.search(last)):
+    has_probabilities = PROBABILITIES.encode() in content.partition(b"\n")[0]
+    ends_whole = last.endswith((b"}", b'}"')) if has_probabilities else not _HALF_A_KEY.search(last)
+    if not end or not last.strip() or (model_id.encode() in last and ends_whole):
         return content
     log.warning(f"The last line of {file} is cut short, and is left out.")
     return content[:end]

@@ -29,6 +29,9 @@ def test_python_files_the_export_and_the_server_agree(old_model, colours, tmp_pa
     for again in ((), (), ("--resume",)):
         rcd("predict", old_model, photo, "--probabilities", "--out", out, *again)
         assert json.loads(csv_rows(out)[0]["probabilities"]) == expected
+    out.write_bytes(out.read_bytes()[:-9])
+    assert "cut short" in rcd("predict", old_model, photo, "--probabilities", "--out", out, "--resume").err
+    assert json.loads(csv_rows(out)[0]["probabilities"]) == expected
     assert "begun with --probabilities" in refusal("predict", old_model, photo, "--out", out, "--resume")
     with running(old_model) as client:
         asked, plain = (
