@@ -9,8 +9,8 @@ from rcd_runtime.cli.common import DATA_HELP, add_columns, add_split, results_co
 from rcd_runtime.data.catalogue import PARTS
 from rcd_runtime.data.check import CheckReport, check_data
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN_NAME
-from rcd_runtime.utils.files import encodable
 from rcd_runtime.utils.levels import highest_level
+from rcd_runtime.utils.progress import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     report = check_data(args.data, args.split, columns=args.columns)
     for line in (*report.understood, *report.remarks):
-        print(encodable(line))
+        print(printable(line))
     if report.counts:
         results_console().print(_table(report))
     lines = [f"Warning: {warning}" for warning in report.warnings]
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     lines = lines or ["No problems found."]
     if report.training:
         lines.append(_what_fit_does(report))
-    print(encodable("\n".join(lines)))
+    print("\n".join(map(printable, lines)))
     return 1 if report.errors or report.unreadable else 0
 
 
@@ -63,5 +63,5 @@ def _table(report: CheckReport) -> Table:
     for name, counts in report.counts.items():
         tier = report.tiers.get(name, "")
         tier = UNKNOWN_NAME if tier == ALL_TIERS else tier
-        table.add_row(Text(name), Text(tier), *(str(counts.get(part, 0)) for part in parts))
+        table.add_row(Text(printable(name)), Text(printable(tier)), *(str(counts.get(part, 0)) for part in parts))
     return table

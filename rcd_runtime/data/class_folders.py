@@ -134,11 +134,13 @@ def _without_a_class(placed: list[tuple[str, str]]) -> dict[str, str]:
         parent, slash, name = folder.rpartition("/")
         siblings[parent + slash][name].append(image[len(folder) + 1 :])
     causes: dict[str, str] = {}
+    in_every_part = set.intersection(*map(set, siblings.values())) if len(siblings) > 1 else set()
     for parent, images in siblings.items():
         no_class = dict.fromkeys(filter(means_not_labelled, images), "images in folders that are not labelled")
         named = {name: paths for name, paths in images.items() if name not in no_class}
         # Images of no known class may be sorted into folders of any name.
-        no_class |= {name: cause for name, cause in helper_folders(named).items() if class_name(name) != UNKNOWN_NAME}
+        helpers = helper_folders(named, in_every_part)
+        no_class |= {name: cause for name, cause in helpers.items() if class_name(name) != UNKNOWN_NAME}
         for name, paths in images.items():
             cause = no_class.get(name, "masks and small copies of the images beside them")
             left_out = paths if name in no_class else derived_images(paths)

@@ -3,21 +3,23 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from rcd_runtime.data.meanings import is_never_a_class, may_hold_derived_images, only_holds_files
 from rcd_runtime.data.names import loose_key
 
 _DERIVED_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|label|thumb|thumbnail|preview|small)$")
+_PLAIN_WORDS = ("images", "thumbnails")
 
 ByFolder = Mapping[str, Sequence[str]]
 """For each of the folders that lie side by side, the paths of its images within it."""
 
 
-def helper_folders(images: ByFolder) -> dict[str, str]:
+def helper_folders(images: ByFolder, in_every_part: Container[str] = ()) -> dict[str, str]:
     """Those of these folders that are no class, each with what its images are, in words that follow "Left out".
 
     A name such as `masks` can be a class's, so it takes a second sign: what lies beside the folder, or in it.
+    `images` and `thumbnails` are classes only if they are among those `in_every_part`, beside two other classes.
 
     >>> list(helper_folders({"cat": ["a.jpg"], "dog": ["b.jpg"], "masks": ["a.png", "b.png"], "JPEGImages": ["c.jpg"]}))
     ['JPEGImages', 'masks']
@@ -27,6 +29,8 @@ def helper_folders(images: ByFolder) -> dict[str, str]:
     derived = list(filter(may_hold_derived_images, images))
     others = {name: paths for name, paths in images.items() if name not in derived}
     found = [name for name in images if is_never_a_class(name)]
+    if sum(name not in found and not only_holds_files(name) for name in others) > 1:
+        found = [name for name in found if not (name in in_every_part and name.casefold() in _PLAIN_WORDS)]
     if derived and others and all(map(only_holds_files, others)):
         found = list(images)
     elif any(map(only_holds_files, found)):

@@ -148,10 +148,11 @@ def _is_on_its_side(path: str, box: Box, stored: Stored) -> bool:
 def _upright(labels: Labels, entries: list[Entry], stored: Stored) -> list[Entry]:
     """Tools that give the size before turning differ in the image that they show. The boxes tell, if only one fits."""
     boxes = {entry: entry.box for entry in entries if entry.box and _is_on_its_side(entry.path, entry.box, stored)}
-    fit_stored = not any(_leaves(box, box.frame) for box in boxes.values())
-    fit_upright = not any(_leaves(box, box.frame[::-1]) for box in boxes.values())
-    if fit_stored == fit_upright:
+    leave_stored = sum(_leaves(box, box.frame) for box in boxes.values())
+    leave_upright = sum(_leaves(box, box.frame[::-1]) for box in boxes.values())
+    if min(leave_stored, leave_upright) >= _SHARE_OF_SLIPS * max(leave_stored, leave_upright):
         return entries
+    fit_upright = leave_upright < leave_stored
     labels.taken.append(f"the boxes of turned photos as drawn {'after' if fit_upright else 'before'} turning")
     for entry, box in boxes.items():
         height, width = box.frame

@@ -202,6 +202,8 @@ class Labels:
     """The keys of `--columns` that had their effect. Any other is an error."""
     assumed_sizes: str = ""
     """The field of boxes, if only the format says that it holds a corner and a size."""
+    possible_heading: str = ""
+    """Words on a list of class names whose first line may be a heading, since only its last name is not used."""
     images: list[str] = field(default_factory=list)
     """The images, if the file lists them apart from their annotations."""
     files: list[Path] = field(default_factory=list)

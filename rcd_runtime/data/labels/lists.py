@@ -57,16 +57,17 @@ class ClassNames:
         return tuple(UNKNOWN_NAME if number == UNKNOWN else names.get(number, str(number)) for number in numbers)
 
     def describe_in(self, labels: Labels) -> None:
-        """Say where the names came from, and warn if a heading in other words may have shifted them."""
+        """Say where the names came from, and whether a heading in other words may have shifted them."""
         if not (self.path and self.by_number):
             return
         (number, first), *_ = self.by_number.items()
         labels.files.append(self.path)
         labels.taken.append(f"class names from {self.path.name!r}, where {number} is {first!r}")
         if self.is_by_place and self.by_number.keys() - self.asked == {last := len(self.by_number) - 1}:
-            labels.notes.append(
+            labels.possible_heading = (
                 f"Of the names in {self.path}, only the last has no image: {self.by_number[last]!r}. If {first!r} is "
-                "a heading, every label is shifted by one; delete that line."
+                "a heading, every label is shifted by one, so delete that line. If it is a class, write each name "
+                f"after its number, as in '0 {first}'."
             )
 
 

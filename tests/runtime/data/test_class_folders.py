@@ -147,3 +147,26 @@ def test_a_band_that_saturates_is_one_but_real_transparency_is_not():
     thin_stroke[16, :, 3], grey_ink[8:24, 8:24, 3] = 255, 200
     for image in (thin_stroke, grey_ink):
         assert choose_rule([image]).arguments == {}
+
+
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_fourth_band_that_is_marked_as_premultiplied_leaves_the_colours_alone(tmp_path, compression):
+    bands, file = four_bands(np.random.default_rng(0)), tmp_path / "a.tif"
+    bands.save(file, compression=compression)
+    extra_sample = b"\x52\x01\x03\0\x01\0\0\0"  # Tag 338, as one short.
+    assert file.read_bytes().count(extra_sample + b"\x02") == 1
+    file.write_bytes(file.read_bytes().replace(extra_sample + b"\x02", extra_sample + b"\x01"))
+    assert np.array_equal(load_image(file, **choose_rule([file]).arguments), np.asarray(bands)[..., :3])
+
+
+def test_a_folder_of_such_a_name_that_every_part_has_among_its_classes_is_one(tmp_path):
+    patterns = [f"{part}/{folder}" for part in ("train", "test") for folder in ("{c}/{n}.jpg", "images/s{n}.jpg")]
+    assert read(tmp_path, images(*patterns)).class_names() == ["cat", "dog", "images"]
+
+
+def test_check_prints_no_escape_character_of_a_name(tmp_path):
+    write_folders(tmp_path, {"cat\x1b[2J": 2, "dog": 2})
+    (tmp_path / "dog" / "\x1b[2J.png").write_bytes(b"damaged")
+    out = rcd("check", tmp_path, status=1).out
+    assert "\x1b" not in out
+    assert "\\x1b[2J.png" in out

@@ -153,6 +153,15 @@ def test_the_bursts_of_a_camera_trap_are_groups(tmp_path):
     assert [entry.group for entry in read_data(table).entries] == ["a", "a"]
 
 
+def test_one_slip_does_not_hide_on_which_image_the_boxes_were_drawn(tmp_path):
+    places = [[10, 150, 40, 20]] * 11 + [[150, 10, 40, 20]]
+    file, exif = coco(tmp_path, *({"bbox": place} for place in places)), Image.Exif()
+    exif[274] = 6
+    for photo in tmp_path.glob("*.jpg"):
+        Image.new("RGB", (WIDTH, HEIGHT)).save(photo, exif=exif)
+    assert {entry.box.frame for entry in read_data(file).entries} == {(HEIGHT, WIDTH)}
+
+
 def numbered_list(folder, heading):
     write_folders(folder, {"images": 6})
     write_lines(folder / "classes.txt", [*heading, "disc", "box", "wedge"])
@@ -166,8 +175,17 @@ def test_a_heading_above_the_names_is_no_class(tmp_path, heading):
     assert catalogue.notes == []
 
 
-def test_a_heading_in_other_words_gets_a_warning(tmp_path):
-    assert "If 'Formen' is a heading" in read_data(numbered_list(tmp_path, ["Formen"])).notes[0]
+def test_a_heading_in_other_words_stops_until_something_settles_it(tmp_path):
+    file = numbered_list(tmp_path, ["Formen"])
+    for data in (file, tmp_path):
+        with pytest.raises(RCDError, match="If 'Formen' is a heading"):
+            read_data(data)
+    test_list = write_lines(tmp_path / "test.txt", [f"images/{number}.png {number}" for number in range(3)])
+    assert "If 'Formen' is a heading" in read_data(test_list).notes[0]
+    write_lines(test_list, ["images/0.png 3"])
+    assert read_data(tmp_path).class_names() == ["Formen", "box", "disc", "wedge"]
+    write_lines(tmp_path / "classes.txt", ["0 Formen", "1 disc", "2 box", "3 wedge"])
+    assert read_data(file).class_names() == ["Formen", "box", "disc"]
 
 
 @pytest.mark.parametrize("columns", ["xyxy=corners", "label=kind", "path=url", "part=none", "group=site", "box=none"])
