@@ -91,7 +91,8 @@ def file_digest(path: str | Path) -> str:
 
 
 def read_file(path: str | Path) -> bytes:
-    with reading(path), open_file(limits.IMAGE_FILE.check(path)) as file:
+    with reading(path), open_file(path) as file:
+        limits.IMAGE_FILE.check(path)  # Whatever its extension, since all of it goes into memory.
         return file.read()
 
 
