@@ -22,7 +22,14 @@ from rcd_mm.apis.runs import train
 from rcd_mm.engine.batch_size import plan_batch
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.fitting.origin import image_size
-from tests.datasets.classic_files import write_cifar, write_mnist, write_openood, write_svhn, write_tiny_imagenet
+from tests.datasets.classic_files import (
+    write_cifar,
+    write_mnist,
+    write_openood,
+    write_svhn,
+    write_tiny_imagenet,
+    write_waterbirds,
+)
 from tests.models.parts import copy_of_state, differences
 from tests.runtime.data.layouts import write_aircraft, write_cars, write_cub
 from tests.tiny import SHRUNK_PARTS, SIDE, trained_methods
@@ -65,6 +72,7 @@ def workplace(tmp_path_factory, photos):
     write_svhn(data / "svhn")
     write_cifar(data / "cifar")
     write_tiny_imagenet(data / "tiny-imagenet-200")
+    write_waterbirds(data)
     for benchmark in ("cifar10", "cifar100", "imagenet200"):
         write_openood(data / "openood", benchmark)
     (data / "photos").symlink_to(photos)

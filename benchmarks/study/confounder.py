@@ -1,15 +1,16 @@
 """The paper's central claim, tested directly: does RCD lean less on a cue that is not the object?
 
 A tinted border follows the class in 95% of the training images. At test it is random, or again the class's own.
+The borders and the recipe are those of the shipped plan `planted_border`. Here the photos are written out, since
+each is asked about under two borders.
 """
 
-import colorsys
 import random
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import mean
 
-from PIL import ImageDraw, ImageOps
+from PIL import ImageOps
 
 import rcd_mm
 from benchmarks.study import trials
@@ -26,18 +27,20 @@ from benchmarks.study.protocol import (
     store,
     stored,
 )
-from rcd_mm.apis.configs import set_image_size
+from rcd_mm.apis.configs import load_config, set_image_size
 from rcd_mm.apis.runs import train
+from rcd_mm.datasets.borders import border_class, with_border
+from rcd_mm.fitting.origin import image_size
 from rcd_runtime.images.decoding import load_image
 from rcd_runtime.utils.progress import show
 from rcd_runtime.utils.tabular import write_csv
 
-DATA, CLASSES, FOLLOWS = "birds", 10, 0.95
+DATA, CLASSES = "birds", 10
 COLUMNS = ("trial", "seed", "own_border", "random_border", "follows_border", "clean")
 CONTROL = Trial("Plain, trained with random borders", "plain")
 _PLAIN, _RCD = Trial("Plain", "plain"), Trial("RCD", "rcd", PER_IMAGE_RCD)
-_TRAINING_SIDE = 96
-_SIDE, _BORDER = 224, 40  # The border is wide enough to survive the crops.
+_RECIPE = "plain/resnet18_planted_border"
+_SIDE = 224
 
 Photos = Mapping[str, Sequence[Path]]
 
@@ -45,9 +48,7 @@ Photos = Mapping[str, Sequence[Path]]
 def _framed(source: Path, colour: int, folder: Path) -> Path:
     path = folder / f"{source.parent.name}_{source.stem}_{colour}.png"
     image = ImageOps.fit(load_image(source), (_SIDE, _SIDE))
-    tint = tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(colour / CLASSES, 1, 1))
-    ImageDraw.Draw(image, "RGBA").rectangle((0, 0, _SIDE - 1, _SIDE - 1), outline=(*tint, 160), width=_BORDER)
-    image.save(path, compress_level=1)
+    with_border(image, colour / CLASSES).save(path, compress_level=1)
     return path
 
 
@@ -63,18 +64,18 @@ class Planted:
     def __init__(self, folders: StudyFolders, training: Photos, tested: Photos, rng: random.Random) -> None:
         self.folders, self.names, folder = folders, list(training), folders.work / "confounder"
         folder.mkdir(exist_ok=True)
+        self.recipe = load_config(_RECIPE)
 
-        def mostly_own(photo: Path, own: int) -> Path:
-            return _framed(photo, own if rng.random() < FOLLOWS else rng.randrange(CLASSES), folder)
+        def framed(share: float) -> Callable[[Path, int], Path]:
+            return lambda photo, own: _framed(photo, border_class(own, CLASSES, share, rng), folder)
 
-        self.planted = _labels_file(folder / "planted.csv", training, mostly_own)
-        self.harmless = _labels_file(
-            folder / "harmless.csv", training, lambda photo, _: _framed(photo, rng.randrange(CLASSES), folder)
-        )
+        follows = self.recipe.train_dataloader.dataset.planted_border
+        self.planted = _labels_file(folder / "planted.csv", training, framed(follows))
+        self.harmless = _labels_file(folder / "harmless.csv", training, framed(0))
         self.clean = _labels_file(folder / "clean.csv", training, lambda photo, _: photo)
         self.photos = [photo for name in self.names for photo in tested[name]]
         self.labels = [own for own, name in enumerate(self.names) for _ in tested[name]]
-        self.colours = [rng.randrange(CLASSES) for _ in self.photos]
+        self.colours = [border_class(own, CLASSES, 0, rng) for own in self.labels]
         self.with_own, self.with_random = (
             [_framed(photo, colour, folder) for photo, colour in zip(self.photos, colours, strict=True)]
             for colours in (self.labels, self.colours)
@@ -82,8 +83,10 @@ class Planted:
 
     def _answers(self, trial: Trial, seed: int, labels: Path, *sets: list[Path]) -> list[list[int]]:
         cfg = build(self.folders, FINETUNED, trial, DATA, seed, labels)
-        set_image_size(cfg, _TRAINING_SIDE)
-        cfg.train_dataloader.batch_size, cfg.train_dataloader.dataset.holdout = 16, 0
+        set_image_size(cfg, image_size(self.recipe.test_pipeline))
+        cfg.train_cfg.epochs = self.recipe.train_cfg.epochs
+        cfg.train_dataloader.batch_size = self.recipe.train_dataloader.batch_size
+        cfg.train_dataloader.dataset.holdout = 0
         cfg.test_cfg = cfg.test_dataloader = cfg.test_evaluator = None
         train(cfg, quiet=True)
         model = rcd_mm.load(cfg.work_dir)

@@ -6,6 +6,11 @@ Collections:
     Fidelity: from the paper
   README: configs/plain/README.md
 Models:
+- Name: plain_resnet18_waterbirds
+  In Collection: Backbone
+  Metadata:
+    Training Data: waterbirds
+  Config: configs/plain/resnet18_waterbirds.py
 - Name: plain_resnet50_aircraft
   In Collection: Backbone
   Metadata:

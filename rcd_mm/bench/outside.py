@@ -224,9 +224,10 @@ def _joined(runs: Sequence[Run], others: Sequence[Run]) -> list[Run]:
     if faults[match]:
         log.warning(f"{runs[0].folder} gets a table apart from {match.folder}. {faults[match]}")
         return list(runs)
-    labels = match.predictions.sorted_by_id().labels
+    truth = match.predictions.sorted_by_id()
+    columns: dict[str, Any] = {"labels": truth.labels} | ({"attributes": truth.attributes} if truth.attributes else {})
     facts = {key: match.record[key] for key in _DATA_FACTS if key in match.record}
     return [
-        replace(run, predictions=replace(run.predictions.sorted_by_id(), labels=labels), record=run.record | facts)
+        replace(run, predictions=replace(run.predictions.sorted_by_id(), **columns), record=run.record | facts)
         for run in runs
     ]

@@ -41,7 +41,7 @@ from rcd_runtime.utils.constants import ALL_TIERS
 from rcd_runtime.utils.errors import RCDError, suggest
 
 ScoreSpec = str | Mapping[str, Any]
-_KNOWN_ONLY = ("acc", "accept_rate")
+_KNOWN_ONLY = ("acc", "worst_group_acc", "accept_rate")
 _TABLE_METRICS = [name for name in TITLES if not name.startswith("ccr")]
 PLANS = configs.CONFIGS / "plans"
 _LONGEST_NAME = 120

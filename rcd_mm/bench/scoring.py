@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -118,6 +119,8 @@ class _FinishedRun:
         tested = [Sample(path, name, label_name=label, tier=tier) for path, name, label, tier in rows]
         if sorted(each.id for each in tested) != sorted(self.run.predictions.ids):
             raise RCDError(f"The test images have changed since {self.folder} was tested. Delete that folder.")
+        attributes = dict(zip(self.run.predictions.ids, self.run.predictions.attributes or (), strict=False))
+        tested = [replace(each, attribute=attributes.get(each.id, "")) for each in tested]
         return Scorer(self.tensors, self.run.classes, tested, self.run.record.get("seed") or 0, network=self)
 
     def write(self, score: Score, out: Path, warnings: list[str]) -> None:

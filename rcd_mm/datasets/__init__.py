@@ -7,6 +7,7 @@ from rcd_mm.datasets.folders import OpenSetDigits, OpenSetFolders
 from rcd_mm.datasets.openood import OpenOODBenchmark
 from rcd_mm.datasets.sampler import EvenClassSampler, PairedBackgroundSampler, seed_worker
 from rcd_mm.datasets.transforms import AddThenSolarize, LoadPhoto, PackOpenSetInputs, VazeRandAugment
+from rcd_mm.datasets.waterbirds import OpenSetWaterbirds
 from rcd_runtime.images.decoding import load_image
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "OpenSetMNIST",
     "OpenSetSVHN",
     "OpenSetTinyImageNet",
+    "OpenSetWaterbirds",
     "PackOpenSetInputs",
     "PairedBackgroundSampler",
     "VazeRandAugment",

@@ -11,6 +11,7 @@ from mmengine.dataset import BaseDataset
 from mmengine.dataset.base_dataset import force_full_init
 from mmpretrain.registry import DATASETS, TRANSFORMS
 
+from rcd_mm.datasets.borders import planted
 from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue, Entry
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
@@ -52,6 +53,7 @@ class OpenSetDataset(BaseDataset):
         groups: Iterable[Iterable[str]] = (),
         columns: Columns = None,
         fold: Mapping[str, int] | None = None,
+        planted_border: float | None = None,
         **base_options: Any,
     ) -> None:
         """Every open-set data set takes these arguments.
@@ -74,6 +76,8 @@ class OpenSetDataset(BaseDataset):
             groups: Lists of the ids of images that are held out together. They take the place of a CSV's groups.
             columns: How to read a label file, as `--columns` says it.
             fold: The arguments of `validation_fold`. The parts are then made of the known training images alone.
+            planted_border: Gives every image a tinted border. This share of them gets the colour of its class, and the
+                others a random class's. In the test part all are random, and the attribute says whose colour it is.
             **base_options: Arguments of MMEngine's `BaseDataset`, such as `indices`.
         """
         if part not in DATASET_PARTS:
@@ -81,6 +85,8 @@ class OpenSetDataset(BaseDataset):
             raise RCDError(f"part must be one of {', '.join(DATASET_PARTS)}; got {part!r}.{hint}")
         if not isinstance(holdout, int | float) or not 0 <= holdout < 1:
             raise RCDError(f"holdout must be a share of at least 0 and below 1; got {holdout!r}.")
+        if planted_border is not None and not (isinstance(planted_border, int | float) and 0 <= planted_border <= 1):
+            raise RCDError(f"planted_border must be a share from 0 to 1; got {planted_border!r}.")
         self.part, self.holdout, self.columns = part, holdout, columns
         excluded = set(exclude)
 
@@ -123,6 +129,11 @@ class OpenSetDataset(BaseDataset):
             raise RCDError(f"{data_root} has boxes, which LoadImageFromFile would not cut out. Use LoadPhoto.")
         self._samples = [self.sample(entry, selection) for entry in entries]
         self._samples += [sample for sample in added if sample["sample_id"] not in excluded]
+        if planted_border is not None:
+            if loads_files:
+                raise RCDError("LoadImageFromFile would not draw the planted border. Use LoadPhoto.")
+            share = 0 if part == "test" else planted_border
+            self._samples = [planted(sample, len(self.classes), share) for sample in self._samples]
         super().__init__(
             data_root=os.fspath(data_root),
             metainfo={**(base_options.pop("metainfo", None) or {}), "classes": self.classes},

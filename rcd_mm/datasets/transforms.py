@@ -12,6 +12,7 @@ from mmpretrain.datasets.transforms import PackInputs, SolarizeAdd
 from mmpretrain.registry import TRANSFORMS
 from PIL import Image, ImageEnhance, ImageOps
 
+from rcd_mm.datasets.borders import with_border
 from rcd_runtime.images.decoding import PhotoRule, decode_image
 from rcd_runtime.utils.errors import RCDError
 
@@ -25,7 +26,7 @@ _CUT_OUT_COLOUR = (125, 123, 114)
 class LoadPhoto(BaseTransform):
     """Loads `img` (a PIL image or an RGB array) or else `img_path`, and gives BGR as MMPretrain's loaders do.
 
-    A data set may ask for the bottom `banner_rows` of an image to be cut off first.
+    A data set may ask for the bottom `banner_rows` of an image to be cut off first, or for a border of `border_hue`.
 
     Args:
         short_side: Resize (bicubic) to this shorter side. By default the image keeps its size.
@@ -43,6 +44,8 @@ class LoadPhoto(BaseTransform):
         source = next(results[key] for key in ("img", "img_bytes", "img_path") if results.get(key) is not None)
         name = results.get("img_path") or results.get("sample_id")
         image, results["ori_shape"] = decode_image(source, self.rule, results.get("banner_rows", 0), name)
+        if "border_hue" in results:
+            image = with_border(image, results["border_hue"])
         bgr = np.frombuffer(image.tobytes("raw", "BGR"), np.uint8)
         results["img"] = bgr.reshape(image.height, image.width, 3).copy()
         results["img_shape"] = (image.height, image.width)
@@ -54,7 +57,7 @@ class LoadPhoto(BaseTransform):
 
 @TRANSFORMS.register_module()
 class PackOpenSetInputs(PackInputs):
-    """`PackInputs` that also carries an image's id, tier and class name.
+    """`PackInputs` that also carries an image's id, tier, class name and attribute.
 
     Args:
         **options: The arguments of `PackInputs`: `input_key`, `algorithm_keys` and `meta_keys`.
@@ -63,7 +66,7 @@ class PackOpenSetInputs(PackInputs):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.meta_keys: tuple[str, ...] = tuple(
-            dict.fromkeys((*self.meta_keys, "sample_id", "tier", "label_name", "img_path", "sample_idx"))
+            dict.fromkeys((*self.meta_keys, "sample_id", "tier", "label_name", "attribute", "img_path", "sample_idx"))
         )
 
 

@@ -32,7 +32,10 @@ class CachedFeatures(torch.utils.data.Dataset):
         self.columns: Columns = {}
         # Making these anew at each read would take a sixth of a training step.
         self._data_samples = [
-            DataSample(metainfo={"sample_idx": at, "tier": sample.tier}, gt_label=torch.tensor([sample.label]))
+            DataSample(
+                metainfo={"sample_idx": at, "tier": sample.tier, "attribute": sample.attribute},
+                gt_label=torch.tensor([sample.label]),
+            )
             for at, sample in enumerate(self.samples)
         ]
 

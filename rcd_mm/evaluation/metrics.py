@@ -40,12 +40,13 @@ class SummaryMetric(BaseMetric):
             score = float(sample["pred_score"].max() if score is None else score)
             answer = str(int(sample.get("closest_label", sample["pred_label"]))), score, sample.get("verdict")
             # One entry a sample lets MMEngine drop the samples with which it pads the ranks.
-            self.results.append((tier, str(label), *answer, len(sample["pred_score"])))
+            self.results.append((tier, str(label), *answer, sample.get("attribute", ""), len(sample["pred_score"])))
 
     def compute_metrics(self, results: list[tuple]) -> dict[str, float]:
-        tiers, labels, closest, scores, verdicts, widths = map(list, zip(*results, strict=True))
+        tiers, labels, closest, scores, verdicts, attributes, widths = map(list, zip(*results, strict=True))
         ids = list(map(str, range(len(results))))
-        predictions = Predictions(ids, tiers, labels, closest, np.array(scores), verdicts if all(verdicts) else None)
+        given = verdicts if all(verdicts) else None
+        predictions = Predictions(ids, tiers, labels, closest, np.array(scores), given, attributes)
         if self.threshold is not None:
             predictions = predictions.at_threshold(self.threshold)
         metrics = summarise(predictions, list(map(str, range(widths[0]))), self.fpr95)
@@ -87,3 +88,13 @@ class OpenSetMacroF1(SummaryMetric):
     def __init__(self, threshold: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.threshold = threshold
+
+
+@METRICS.register_module()
+class WorstGroupAccuracy(SummaryMetric):
+    """The lowest accuracy among the groups of known images that share a class and an `attribute` (Sagawa et al., 2020).
+
+    It logs nothing if the data has no attributes.
+    """
+
+    figures = ("worst_group_acc",)

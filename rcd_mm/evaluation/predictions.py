@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -33,6 +34,7 @@ class Predictions:
         closest: The best known classes, before any rejection.
         scores: Higher for known images.
         verdicts: "known", "unsure" or "unknown", as the model gave them. None without a threshold.
+        attributes: Such as each image's background, for the worst-group accuracy. None if the data has none.
     """
 
     ids: list[str]
@@ -41,9 +43,11 @@ class Predictions:
     closest: list[str]
     scores: np.ndarray
     verdicts: list[str] | None = None
+    attributes: list[str] | None = None
 
     def __post_init__(self) -> None:
         self.scores = np.asarray(self.scores, dtype=np.float64)
+        self.attributes = self.attributes if any(self.attributes or ()) else None
         lengths = {name: len(column) for name, column in vars(self).items() if column is not None}
         if len(set(lengths.values())) > 1:
             raise RCDError(f"The columns must be equally long; got {lengths}.")
@@ -62,6 +66,14 @@ class Predictions:
     def correct(self) -> np.ndarray:
         """Whether the closest class is right, for each of `known_rows`."""
         return np.array([self.labels[row] == self.closest[row] for row in self.known_rows().tolist()], dtype=bool)
+
+    def group_accuracies(self) -> dict[tuple[str, str], float]:
+        """The accuracy on the known images of each class and attribute. An image without an attribute is in none."""
+        hits = defaultdict(list)
+        for row, is_right in zip(self.known_rows().tolist(), self.correct(), strict=True):
+            if self.attributes and (attribute := " ".join(self.attributes[row].casefold().split())):
+                hits[self.labels[row], attribute].append(is_right)
+        return {group: float(np.mean(each)) for group, each in sorted(hits.items())}
 
     def mistakes(self) -> dict[str, np.ndarray]:
         """The rows of each kind of mistake, the worst first, under the keys of the examples in `run.json`.
@@ -135,16 +147,17 @@ class Predictions:
 
 
 def write_predictions(path: str | Path, predictions: Predictions) -> None:
-    """Write the file. Without verdicts it has no such column."""
-    ids, tiers, labels, closest, scores, verdicts = vars(predictions).values()
+    """Write the file. Without verdicts or attributes it has no such column."""
+    ids, tiers, labels, closest, scores, verdicts, attributes = vars(predictions).values()
     columns = dict(zip(COLUMNS, (ids, tiers, labels, closest, scores.tolist()), strict=True))
     columns |= {"verdict": verdicts} if verdicts else {}
+    columns |= {"attribute": attributes} if attributes else {}
     write_csv(path, list(columns), zip(*columns.values(), strict=True))
 
 
 def read_predictions(path: str | Path) -> Predictions:
-    """Read a predictions file from any program. Its column `verdict` is optional."""
-    rows = read_table(path, COLUMNS, ["verdict"])
+    """Read a predictions file from any program. Its columns `verdict` and `attribute` are optional."""
+    rows = read_table(path, COLUMNS, ["verdict", "attribute"])
     if not rows:
         raise RCDError(f"{path} has a header and no predictions.")
     ids, labels, closest = ([clean_name(row[column]) for row in rows] for column in ("id", "label", "closest"))
@@ -162,7 +175,8 @@ def read_predictions(path: str | Path) -> Predictions:
                 "Give each image one row and an id of its own."
             )
     scores = read_numbers(((f"{path}, line {row.line}", row["score"]) for row in rows), "score")
-    return Predictions(ids, tiers, labels, closest, np.array(scores), _verdicts(path, rows))
+    attributes = [row["attribute"] for row in rows]
+    return Predictions(ids, tiers, labels, closest, np.array(scores), _verdicts(path, rows), attributes)
 
 
 def read_with_notices(path: str | Path) -> Predictions:

@@ -20,6 +20,7 @@ from rcd_runtime.utils.progress import track
 
 TITLES = {
     "acc": "ACC",
+    "worst_group_acc": "Worst-group ACC",
     "accept_rate": "Accepted",
     "auroc": "AUROC",
     "oscr": "OSCR",
@@ -72,6 +73,8 @@ def summarise(predictions: Predictions, classes: Sequence[str] = (), fpr95: str 
     if not predictions.have_verdict("unsure").any():
         shares = {key: hits for key, hits in shares.items() if not key.startswith("unsure_rate")}
     metrics = {key: float(hits.mean()) for key, hits in shares.items() if "/" not in key}
+    if groups := predictions.group_accuracies():
+        metrics["worst_group_acc"] = min(groups.values())
     for tier, rows in predictions.unknown_rows().items():
         if len(known):
             curves = Curves.from_scores(scores[known], correct, scores[rows])

@@ -44,8 +44,10 @@ class Row:
     @classmethod
     def from_runs(cls, runs: Sequence[Run]) -> "Row":
         runs = sorted(runs, key=lambda run: run.record.get("seed") or 0)
-        # Only `unsure_rate` can be absent from some seeds: those in which no image is unsure.
+        # `unsure_rate` is absent from the seeds in which no image is unsure.
         figures = {key: spread([each.metrics.get(key, 0) for each in runs]) for run in runs for key in run.metrics}
+        if not all(run.predictions.attributes for run in runs):
+            figures.pop("worst_group_acc", None)
         if speeds := [run.record[SPEED] for run in runs if run.record.get(SPEED)]:
             figures[SPEED] = spread(speeds)
         mean = Contributions.mean([Contributions.from_predictions(run.predictions, run.classes) for run in runs])

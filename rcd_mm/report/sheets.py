@@ -176,7 +176,8 @@ def _main_sheet(ranking: Ranking) -> Sheet:
         "Score": lambda row: Cell(row.wording.score(row.record["score"])),
         "Seeds": lambda row: Cell(str(len(row.runs))),
     }
-    keys = {"acc": TITLES["acc"]} | {f"{name}/{ALL_TIERS}": TITLES[name] for name in ("auroc", "oscr", "macro_f1")}
+    keys = {name: TITLES[name] for name in ("acc", "worst_group_acc")}
+    keys |= {f"{name}/{ALL_TIERS}": TITLES[name] for name in ("auroc", "oscr", "macro_f1")}
     columns |= {heading: _figure(key) for key, heading in _present(ranking, keys | {SPEED: "Images/s"}).items()}
     if any(row.test for row in ranking.all_rows):
         tested = [rows[0] for rows in (ranking.rows, ranking.extra_data_rows) if len(rows) > 1]

@@ -163,6 +163,7 @@ def predictions_of(
         closest=[classes[index] for index in closest],
         scores=scores,
         verdicts=verdicts,
+        attributes=[sample.attribute for sample in samples],
     )
 
 

@@ -25,10 +25,10 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--columns",
         metavar="KEY=NAME,...",
-        help="how to read a label file, as in path=file,label=species. The keys path, label, part and group each name "
-        "a column; xyxy, xywh and cxcywh name a box's one column, or its four with colons between them; images names "
-        "the folder of the images. part=none, group=none and box=none ignore those columns, and `none` alone reads "
-        "the class folders and no label file (default: the columns are found by their names)",
+        help="how to read a label file, as in path=file,label=species. The keys path, label, part, group and "
+        "attribute each name a column; xyxy, xywh and cxcywh name a box's one column, or its four with colons between "
+        "them; images names the folder of the images. part=none, group=none and box=none ignore those columns, and "
+        "`none` alone reads the class folders and no label file (default: columns are found by their names)",
     )
 
 

@@ -35,6 +35,8 @@ class Entry(NamedTuple):
     part: str
     group: str = ""
     box: Box | None = None
+    attribute: str = ""
+    """What may go with the class without being its cause, such as the background."""
 
 
 @dataclass

@@ -20,7 +20,8 @@ from rcd_runtime.images.decoding import (
 from rcd_runtime.images.files import file_digest, read_file
 from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN, UNKNOWN_NAME
 
-_FIELD_BY_KEY = {"sample_id": "id", "gt_label": "label", "label_name": "label_name", "tier": "tier", "group": "group"}
+_FIELD_BY_KEY = {"sample_id": "id", "gt_label": "label"}
+_FIELD_BY_KEY |= {name: name for name in ("label_name", "tier", "group", "attribute")}
 KEY_DIGITS = 15
 
 
@@ -38,6 +39,7 @@ class Sample:
     """Anything more that its data set hands to the pipeline, such as `banner_rows`."""
     contents: bytes | None = None
     """The file's bytes, in a `snapshot`."""
+    attribute: str = ""
 
     @classmethod
     def from_info(cls, info: Mapping[str, Any]) -> "Sample":

@@ -77,7 +77,8 @@ class Selection:
     def sample(self, entry: Entry) -> Sample:
         label = self.label(entry)
         name = entry.label if label == UNKNOWN else self.classes[label]
-        return Sample(self.catalogue.image(entry), entry.id, label, name, self.tier(entry), entry.group)
+        image, tier = self.catalogue.image(entry), self.tier(entry)
+        return Sample(image, entry.id, label, name, tier, entry.group, attribute=entry.attribute)
 
     def known(self, part: str) -> list[Entry]:
         return [entry for entry in self._kept(part) if entry.label in self._labels]

@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import struct
+from itertools import product
 
 import numpy as np
 from PIL import Image
@@ -92,4 +93,16 @@ def write_openood(root, benchmark):
         for number, label in enumerate(labels):
             save(root / images / name / f"a {number}.png", label + 1)
         (lists / f"{name}.txt").write_text("".join(f"{name}/a {at}.png {label}\n" for at, label in enumerate(labels)))
+    return root
+
+
+def write_waterbirds(data):
+    """Waterbirds, whose images show their class and their background in their brightness, and `placesbg`."""
+    root, lines = data / "waterbird_complete95_forest2water2", ["img_id,img_filename,y,split,place,place_filename"]
+    for number, (y, split, place) in enumerate(product((0, 1), (2, 0, 1), (0, 1)), 1):
+        save(root / f"00{y + 1}.Bird" / f"{number}.png", 10 * y + place)
+        lines.append(f"{number},00{y + 1}.Bird/{number}.png,{y},{split},{place},/o/ocean/{number}.jpg")
+    (root / "metadata.csv").write_text("\n".join(lines) + "\n")
+    for place in ("land", "water"):
+        save(data / "placesbg" / place / "0.png", 99)
     return root

@@ -79,7 +79,7 @@ def locate(file: LabelFile, labels: Labels, locator: Locator) -> Located:
     for row, path in zip(rows, locator.paths(file, labels, rows), strict=True):
         whole = os.path.abspath(path)
         relative = (whole[len(root) :] if whole.startswith(root) else os.path.relpath(whole, root)).replace(os.sep, "/")
-        entry = Entry(relative, path, classes(row.names)[0], row.part, _group(row.group), row.box)
+        entry = Entry(relative, path, classes(row.names)[0], row.part, _group(row.group), row.box, row.attribute)
         first_row, first = entries.setdefault(key := (row.part, relative, row.box), (row, entry))
         if first.label != entry.label and (labels.holds_votes or row.box):
             disputed.add(key)
@@ -161,10 +161,7 @@ def assemble(source: Path, files: Sequence[Located], training: Sequence[Entry] =
     if any(entry.box for entry in entries):
         ids, entries = _with_boxes(ids, entries)
         understood.append("Each box is cut out as an image of its own, and the boxes of one image form a group.")
-    entries = [
-        Entry(i, e.path, e.label, e.part or TRAIN, e.group, e.box)
-        for i, e in zip(portable_ids(ids), entries, strict=True)
-    ]
+    entries = [e._replace(id=i, part=e.part or TRAIN) for i, e in zip(portable_ids(ids), entries, strict=True)]
     found = [part for part in PARTS if any(entry.part == part for entry in entries)]
     understood.append(f"Its parts are {', '.join(found)}." if has_parts else "It has no parts.")
     catalogue = Catalogue(

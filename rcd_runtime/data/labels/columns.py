@@ -10,7 +10,7 @@ Columns = str | Mapping[str, str] | None
 
 NONE = "none"
 BOX_LAYOUTS = ("xyxy", "xywh", "cxcywh")
-KEYS = ("path", "label", "part", "group", "box", *BOX_LAYOUTS, "images")
+KEYS = ("path", "label", "part", "group", "attribute", "box", *BOX_LAYOUTS, "images")
 _EXAMPLE = "path=filename,label=species"
 
 

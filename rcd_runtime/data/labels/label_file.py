@@ -161,6 +161,7 @@ class Row(NamedTuple):
     box: Box | None = None
     cause: Cause | None = None
     """Why the reader cannot use it."""
+    attribute: str = ""
 
 
 class Trust(IntEnum):

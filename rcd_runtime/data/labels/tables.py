@@ -76,7 +76,10 @@ def read_sheet(
     boxes = None if one_hot else find_box_columns(sheet, chosen)
     part, part_of = part_column(file, sheet)
     group = _group_column(sheet, chosen)
-    used = {path, part, group, *one_hot, *(boxes.columns + boxes.frame if boxes else ())}
+    attribute = sheet.named(chosen["attribute"]) if "attribute" in chosen else None
+    # Benchmarks of spurious cues often call this column "group", though its photos are independent.
+    group = None if group == attribute and "group" not in chosen else group
+    used = {path, part, group, attribute, *one_hot, *(boxes.columns + boxes.frame if boxes else ())}
     label = None
     if not one_hot:
         label, is_guess = _label_column(file, sheet, used | set(bookkeeping), bool(bookkeeping))
@@ -96,14 +99,15 @@ def read_sheet(
         except ValueError as error:
             raise RCDError(f"{sheet.path}, {sheet.unit} {line}: {str(error).removesuffix('.')}.") from error
         cause = _NO_BOX if boxes and names and not box else None
-        rows.append(Row(line, cells[path], names, row_part, "" if group is None else cells[group], box, cause))
+        row_group, row_attribute = ("" if at is None else cells[at] for at in (group, attribute))
+        rows.append(Row(line, cells[path], names, row_part, row_group, box, cause, row_attribute))
     names_in.cache_clear()
 
     labels = Labels(title, rows, found, trust=trust, unit=sheet.unit)
-    named = {"path": path, "label": label, "part": part, "group": group, boxes.layout if boxes else "": boxes}
-    labels.obeyed = {key for key, at in named.items() if at is not None}
+    named = {"path": path, "label": label, "part": part, "group": group, "attribute": attribute}
+    labels.obeyed = {key for key, at in named.items() if at is not None} | ({boxes.layout} if boxes else set())
     labels.obeyed |= {key for key, name in chosen.items() if not name and _has_columns_for(key, file, sheet)}
-    columns = {"images": path, "labels": label, "parts": part, "groups": group}
+    columns = {"images": path, "labels": label, "parts": part, "groups": group, "attributes": attribute}
     labels.taken = [f"{what} from {sheet.names[at]!r}" for what, at in columns.items() if at is not None]
     if one_hot:
         labels.taken.insert(1, f"labels from the 0 or 1 under {quoted(sheet.names[at] for at in one_hot)}")
