@@ -57,7 +57,8 @@ def test_the_other_commands_take_it(red, colours, tmp_path):
     assert "ACC is always 1" in rcd("evaluate", red, colours / "old", "--out", tmp_path / "results").said
     rcd("report", tmp_path / "results", "--out", tmp_path / "report.html")
     assert "ACC is always 1" in (tmp_path / "report.html").read_text()
-    said = rcd("explain", red, colours / "old/red/0.png", "--train", colours / "old/red").said
+    options = "--train", colours / "old/red", "--out", tmp_path / "why.png"
+    said = rcd("explain", red, colours / "old/red/0.png", *options).said
     assert "The answer is 'red'" in said
     assert "chance" not in said
     rcd("export", red, tmp_path / "model.onnx")
