@@ -154,7 +154,8 @@ def test_photos_of_no_class_alone_compare_the_heads_of_one_class():
 
 def test_near_duplicates_that_only_one_member_sees_are_grouped():
     rng, backbone = np.random.default_rng(0), JoinedBackbone.__new__(JoinedBackbone)
-    vars(backbone)["columns"], labels = [slice(0, 16), slice(16, 32)], np.zeros(20, int)
+    vars(backbone).update(members=[], columns=[slice(0, 16), slice(16, 32)])
+    labels = np.zeros(20, int)
     vectors = np.hstack([rng.normal(size=(10, 16)).repeat(2, axis=0), 2 * rng.normal(size=(20, 16))])
     predictor, samples = predictor_of(backbone, ["a"]), samples_of(vectors, labels)
     for table in (FittedHead(predictor, samples).table, FeatureTable.of(predictor, samples)):
