@@ -106,6 +106,7 @@ def cases(root: Path) -> Iterator[Case]:
     yield past("A class name of 100,000 characters", limits.NAME_LENGTH, *fit, labels)
     split = written(root / "long.json", json.dumps({"known": ["a", name]}))
     yield past("Such a name in a split", limits.NAME_LENGTH, *fit, photos, "--split", split)
+    yield past("Such a description", limits.DESCRIPTION_LENGTH, *fit, photos, "--describe", "a", name)
     split = written(root / "many.json", json.dumps({"known": list(range(10**6))}))
     yield past("A million classes", limits.CLASSES, *fit, photos, "--split", split)
     yield past("A plan of a million seeds", limits.RUNS, *plan("seeds", "seeds = list(range(10**6))"))
