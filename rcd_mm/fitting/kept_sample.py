@@ -63,7 +63,9 @@ def list_for_calibration(data: Data, columns: Columns, model: Path, model_id: st
 
 def _untaught(folder: Path, learnt: set[int], model_id: str) -> list[KeptFile]:
     """The sample, without any earlier model's part from which photos were picked to teach this one."""
-    if not (sample := [file for file in kept_files(folder, SAMPLE) if file.key is not None]):
+    # A photo that a power cut has damaged can get no decision.
+    sample = [file for file in kept_files(folder, SAMPLE) if file.key is not None and file.key == file_key(file.path)]
+    if not sample:
         raise RCDError(
             f"{folder} holds no sample yet, and its rejected photos alone would set the threshold too low. "
             "Wait for more photos, or serve with a larger --keep-sample."

@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rcd_runtime.data.catalogue import TRAIN, class_name
+from rcd_runtime.data.kept import mark_decided
 from rcd_runtime.data.keys import KEY_COLUMN, file_key, key_in, key_text
 from rcd_runtime.data.labels.following import required_key
 from rcd_runtime.data.labels.tables import names_in
@@ -20,6 +21,7 @@ from rcd_runtime.data.meanings import means_not_labelled
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import remove_partials, write_bytes
+from rcd_runtime.utils.progress import log
 from rcd_runtime.utils.tabular import csv_text, read_limited, read_table
 
 COLUMNS = ("path", "label")
@@ -87,6 +89,14 @@ def labelled_photos(folders: Iterable[Path]) -> Iterator[tuple[int, str]]:
                         yield key, _path_in(file, row.cells)
 
 
+def _spare_kept_photos(changes: Changes) -> None:
+    try:
+        for label, place in changes.values():
+            mark_decided(Path(place), label is not None)
+    except OSError as error:
+        log.warning(f"The decisions are saved, but the server's cap may delete their photos: {error}")
+
+
 class DecisionsFile:
     """Rows of `path,label,key`, one a photo. Other columns, and rows on other photos, are kept.
 
@@ -130,6 +140,7 @@ class DecisionsFile:
             yield self.labels(), changes
             if changes:
                 self._write(changes)
+                _spare_kept_photos(changes)
 
     def follow(self, places_of: Callable[[Identity], Sequence[str]]) -> None:
         """Save the keys that rows have gained, and the new path of each photo that has been seen at another place."""

@@ -3,6 +3,8 @@
 answers/TIME.csv               the log of every answer, in parts
 sample/TIME_MODEL_KEY.jpeg     a share of all photos, drawn without regard to their verdicts
 rejected/TIME_MODEL_KEY.jpeg   the other photos whose verdict was "unknown" or "unsure"
+decided/TIME_MODEL_KEY.jpeg    photos of either kind that the cap would have deleted, but that have a decision
+decided/.TIME_MODEL_KEY.jpeg   an empty file, by which a review asks for that
 """
 
 import re
@@ -13,6 +15,10 @@ from typing import NamedTuple
 from rcd_runtime.data.samples import KEY_DIGITS
 
 ANSWERS, SAMPLE, REJECTED = SUBFOLDERS = ("answers", "sample", "rejected")
+"""The cap applies to these."""
+DECIDED = "decided"
+PRIVATE = 0o700
+"""The mode of each folder, since the photos are other people's."""
 
 _NAME = re.compile(
     r"(?P<time>\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{6}Z)"
@@ -54,7 +60,7 @@ def _time_text(time: datetime) -> str:
 
 def kept_file(path: Path) -> KeptFile | None:
     """What the path says of a file, or None if the server did not name it."""
-    if path.parent.name not in SUBFOLDERS or not (parts := _NAME.fullmatch(path.name)):
+    if path.parent.name not in (*SUBFOLDERS, DECIDED) or not (parts := _NAME.fullmatch(path.name)):
         return None
     return KeptFile(path, parts["time"], parts["model"], int(parts["key"], 16) if parts["key"] else None)
 
@@ -71,6 +77,22 @@ def kept_folder_at(path: Path) -> Path | None:
         if any(kept_file(file) for name in SUBFOLDERS for file in (folder / name).glob("*")):
             return folder
     return None
+
+
+def decision_mark(photo: Path) -> Path:
+    return photo.parents[1] / DECIDED / f".{photo.name}"
+
+
+def mark_decided(photo: Path, is_decided: bool) -> None:
+    """Tell the server whether to spare a photo that it kept. Any other file is left alone."""
+    if not kept_file(photo):
+        return
+    mark = decision_mark(photo)
+    if not is_decided:
+        mark.unlink(missing_ok=True)
+    elif photo.parent.name != DECIDED and photo.exists():
+        mark.parent.mkdir(PRIVATE, exist_ok=True)
+        mark.touch()
 
 
 def default_decisions_file(model: Path) -> Path:

@@ -6,9 +6,11 @@ latest part is small, and is written again as it grows.
 
 import io
 import os
+import re
 import threading
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -16,7 +18,19 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from rcd_runtime.data.kept import ANSWERS, REJECTED, SAMPLE, SUBFOLDERS, kept_file, kept_files, log_name, photo_name
+from rcd_runtime.data.kept import (
+    ANSWERS,
+    DECIDED,
+    PRIVATE,
+    REJECTED,
+    SAMPLE,
+    SUBFOLDERS,
+    decision_mark,
+    kept_file,
+    kept_files,
+    log_name,
+    photo_name,
+)
 from rcd_runtime.data.keys import key_text
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.samples import KEY_DIGITS, Sample
@@ -37,6 +51,8 @@ WAITING_ANSWERS = 100_000
 _BLOCK_BYTES = 4096
 _LONGEST_TEXT = 500
 _SUFFIX_BY_FORMAT = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
+# A spreadsheet that parts its cells at semicolons begins a new one there, also inside quotes.
+_SEMICOLON_BEFORE_FORMULA = re.compile(r';(?=[ "]*[=+\-@])')
 
 
 @dataclass(frozen=True)
@@ -69,7 +85,7 @@ class _Answer(NamedTuple):
 
 
 class CappedFolder:
-    """Holds the folder, and makes room for each file by deleting the oldest ones that a server wrote."""
+    """Holds the folder, and makes room for each file by dropping the oldest ones that a server wrote."""
 
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path, self.max_bytes = Path(os.path.abspath(path)), max_bytes
@@ -84,11 +100,12 @@ class CappedFolder:
         except OSError as error:
             raise RCDError(f"Cannot keep photos in {path}: {error.strerror}. Choose another folder.") from error
 
-    def _make_folder(self) -> None:
-        self.path.mkdir(0o700, parents=True, exist_ok=True)  # The photos are other people's.
+    def _make_folders(self, *subfolders: str) -> None:
+        for folder in (self.path, *(self.path / name for name in subfolders)):
+            folder.mkdir(PRIVATE, parents=True, exist_ok=True)
 
     def _open(self) -> None:
-        self._make_folder()
+        self._make_folders()
         if not (files := kept_files(self.path)):
             listing = list_folder(self.path)
             if others := listing.images + listing.other_files:
@@ -96,12 +113,16 @@ class CappedFolder:
                     f"{self.path} holds other files: {quoted(others, 3)}. Give --keep a new or empty folder."
                 )
         self._lock.acquire()
+        self._make_folders(DECIDED)  # A review might make it as another user.
         for name in SUBFOLDERS:
             for partial in (self.path / name).glob(f".*{PARTIAL_SUFFIX}"):
                 partial.unlink()
         statuses = {file.path: file.path.stat() for file in files}
         for path in sorted(statuses, key=lambda path: (statuses[path].st_mtime_ns, path.name)):
-            self._add(path, statuses[path].st_size)
+            if size := statuses[path].st_size:
+                self._add(path, size)
+            else:  # A power cut left it, and it would keep that photo from being kept again.
+                path.unlink()
         self._make_room(0)
 
     def close(self) -> None:
@@ -119,8 +140,7 @@ class CappedFolder:
             raise RCDError(f"A file of {len(contents) / 10**6:.1f} MB is larger than --keep-mb.")
         self._make_room(_on_disk(len(contents)))
         if not path.parent.is_dir():
-            self._make_folder()
-            path.parent.mkdir()
+            self._make_folders(path.parent.name)
         writer(path, contents)
         if path in self._sizes:
             self._forget(path)
@@ -129,7 +149,12 @@ class CappedFolder:
     def _make_room(self, size: int) -> None:
         while self.bytes + size > self.max_bytes:
             oldest = next(iter(self._sizes))
-            oldest.unlink(missing_ok=True)
+            if os.path.exists(mark := decision_mark(oldest)):
+                with suppress(FileNotFoundError):
+                    oldest.replace(mark.with_name(oldest.name))
+                mark.unlink(missing_ok=True)
+            else:
+                oldest.unlink(missing_ok=True)
             self._forget(oldest)
 
     def _add(self, path: Path, size: int) -> None:
@@ -274,4 +299,4 @@ def _cause(fault: Exception) -> str:
 
 def _clean(text: str) -> str:
     """A client's text, as a cell that any reader of CSV takes."""
-    return printable(text[:_LONGEST_TEXT])
+    return _SEMICOLON_BEFORE_FORMULA.sub(";'", printable(text[:_LONGEST_TEXT]))

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import rcd_mm
 from rcd_runtime.server.describing import next_steps
 from tests.apis.commands import rcd, refusal
-from tests.reviewing.scene import ARABIC, KNOWN, NEW, until
+from tests.reviewing.scene import ARABIC, KNOWN, NEW, decide, photo_numbers, until
 from tests.runtime.server.serving import files, running
 from tests.tiny import photo, without_near_duplicates
 
@@ -60,6 +60,30 @@ def test_a_new_class_goes_from_drift_through_a_review_into_service(live, start, 
         assert service.locator("article h2").all_inner_texts().count("amber") >= 6
 
 
+def test_the_cap_spares_decided_photos_for_an_update_but_not_for_a_calibration(live, start, tmp_path):
+    rng, kept, options = np.random.default_rng(3), tmp_path / "kept", {"keep_mb": 1, "keep_sample": 0}
+    kept.mkdir(0o755)
+    amber = drawn(NEW["amber"], 8, rng)
+    with running(live, keep=kept, **options) as client:
+        client.post("/predict", files=[("files", ("a;=1+1", each)) for each in amber])
+    assert {folder.stat().st_mode & 0o077 for folder in kept.iterdir() if folder.is_dir()} == {0}
+    assert next(kept.glob("answers/*")).read_text().count(",a;'=1+1\n") == 8
+    review, page = start(photos=kept, train=None)
+    numbers = sorted(photo_numbers(page).values())
+    decide(page, dict.fromkeys(numbers[:7], "amber"))
+    decide(page, {numbers[6]: None})
+    review.close()
+
+    (after_a_power_cut := max(kept.glob("rejected/*"))).write_bytes(b"")
+    with running(live, keep=kept, **options) as client:
+        assert not after_a_power_cut.exists()
+        client.post("/predict", files=files(*(each + bytes(400_000) for each in drawn(NEW["cyan"], 3, rng))))
+    assert [path.read_bytes() for path in sorted(kept.glob("decided/*"))] == amber[:6]
+    assert len(list(kept.glob("rejected/*"))) == 2
+    assert rcd_mm.update(live, review.decisions_file, out=tmp_path / "next", keep_all=True).added == 6
+    assert "holds no sample" in refusal("calibrate", live, review.decisions_file)
+
+
 def serve_and_label(model, kept, rng):
     """Serves known photos in dimmer light among new ones. Returns the true label of each kept file."""
     colours = {name: np.multiply(colour, 0.8) for name, colour in KNOWN.items()} | {"amber": NEW["amber"]}
@@ -88,7 +112,10 @@ def test_only_a_whole_reviewed_sample_sets_the_threshold(live, model, tmp_path):
     save_decisions(decisions, rejected)
     assert "photos with no decision" in refusal(*calibrate)
 
-    # The last two came after the review.
+    # A power cut emptied one, and the last two came after the review.
+    (emptied := sample.pop(3)).write_bytes(b"")
+    del labels[emptied]
+    rejected.pop(emptied, None)
     save_decisions(decisions, {path: labels[path] for path in labels if path not in sample[-2:]})
     scores = sorted(each.score for each in model.predict([path for path in sample[:-2] if labels[path] != "amber"]))
     conformal = scores[math.floor(0.1 * (len(scores) + 1)) - 1]

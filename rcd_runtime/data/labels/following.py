@@ -85,7 +85,7 @@ def _surroundings(lost: Iterable[str], home: Path) -> list[str]:
     folders = {Path(path).parent for path in lost}
     with suppress(ValueError):  # There are none, or they lie on several drives.
         if (common := Path(os.path.commonpath(list(folders)))) != home:
-            folders.add(common.parent)
+            folders |= {common, common.parent}
     left = {next(filter(os.path.isdir, (folder, *folder.parents)), home) for folder in folders}
     # The paths of another machine lead up to its root, or to the folder of all users.
     own = {folder for folder in left if folder != folder.parent and folder not in Path.home().parents}
