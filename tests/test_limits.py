@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 from benchmarks.limits import cases, run
 from rcd_mm.bench.plan import read_plan
@@ -35,6 +36,18 @@ def test_an_input_past_each_limit_is_refused_in_one_short_line(tmp_path):
         # One unreadable photo is one bad row.
         assert (status, case.cause in line) == (1 if case.title == "An image" else 2, True), (case.title, line)
         assert len(line) < 500
+
+
+@pytest.mark.parametrize("name", ["\u200b", "\u3164 \u200d"])
+def test_an_invisible_class_is_refused_as_a_folder_and_as_a_label(name, tmp_path):
+    (photo := tmp_path / "photos" / name / "0.png").parent.mkdir(parents=True)
+    Image.new("RGB", (8, 8)).save(photo)
+    (tmp_path / "labels.csv").write_text(f"path,label\n{photo},{name}\n", encoding="utf-8")
+    for data in ("photos", "labels.csv"):
+        with pytest.raises(RCDError, match="a name that can be seen"):
+            read_data(tmp_path / data)
+    vowel_sign, private_use = "\u0e31", "\uf8ff"
+    assert (class_name(vowel_sign), class_name(private_use)) == (vowel_sign, private_use)
 
 
 def test_what_is_at_a_limit_is_taken(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from rcd_mm.store.description import Origin
 from rcd_mm.store.model_files import writing_model
 from rcd_mm.store.model_folder import save_model
 from rcd_runtime.data.labels.columns import Columns
-from rcd_runtime.data.names import portable
+from rcd_runtime.data.names import check_class_name, portable
 from rcd_runtime.data.reading import Data, data_name, read_data
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN_NAME
@@ -96,7 +96,8 @@ def _names(source: Any, logits: int) -> list[str]:
         except (OSError, UnicodeError) as error:
             raise RCDError(f"Cannot read the class names in {source} ({type(error).__name__}). {advice}") from error
     names = [portable(str(name)) for name in source]
-    limits.check_class_name(max(names, key=len, default=""))
+    for name in names:
+        check_class_name(name)
     if len(names) != logits:
         raise RCDError(f"The model has {logits} logits, but {len(names)} classes are named. {advice}")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

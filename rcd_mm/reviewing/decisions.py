@@ -3,7 +3,6 @@
 import os
 import re
 import threading
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ from rcd_runtime.data.keys import KEY_COLUMN, file_key, key_in, key_text
 from rcd_runtime.data.labels.following import required_key
 from rcd_runtime.data.labels.tables import names_in
 from rcd_runtime.data.meanings import means_not_labelled
+from rcd_runtime.data.names import without_blanks
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import remove_partials, write_bytes
@@ -29,8 +29,6 @@ LONGEST_LABEL = limits.NAME_LENGTH.most
 _SECONDS_TO_WAIT = 10
 _MOST_BYTES_OF_LABELS = 32 * 10**6
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-# Pasted text brings these along unseen. The joiners U+200C and U+200D stay, since they shape words and emoji.
-_BLANK_CHARACTER = re.compile(r"[\xad\u115f\u1160\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\u2800\u3164\ufeff\uffa0]")
 
 Identity = int | str
 """A photo's key. A row that has none, and whose file is missing, is known by that file's `location`."""
@@ -57,9 +55,8 @@ def clean_label(text: str) -> str:
     >>> clean_label("  sea   gull "), clean_label("UNKNOWN")
     ('sea gull', 'unknown')
     """
-    label = " ".join(_BLANK_CHARACTER.sub("", text).split())
-    is_visible = any(unicodedata.category(character)[0] in "LNPS" for character in label)
-    if not is_visible or len(label) > LONGEST_LABEL or _CONTROL_CHARACTER.search(label):
+    label = without_blanks(text)
+    if not 0 < len(label) <= LONGEST_LABEL or _CONTROL_CHARACTER.search(label):
         raise RCDError(f"A class needs a name of 1 to {LONGEST_LABEL} visible characters; got {text[:40]!r}.")
     if means_not_labelled(label):
         raise RCDError(f"A label file reads {label!r} as no label. Choose another name, or withdraw the decision.")

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from rcd_runtime.data.names import match_names, portable
+from rcd_runtime.data.names import check_class_name, match_names, portable
 from rcd_runtime.data.tally import Tally
 from rcd_runtime.images.decoding import Box, Crop, ImageSource
-from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError
 
@@ -171,7 +170,7 @@ class Catalogue:
 
 def class_name(text: str) -> str:
     """The label that a folder's name or a CSV cell stands for."""
-    limits.check_class_name(text)
+    check_class_name(text)
     return UNKNOWN_NAME if text.strip().casefold() == UNKNOWN_NAME else portable(text)
 
 

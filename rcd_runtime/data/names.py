@@ -5,11 +5,31 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.files import encodable
 
 _NUMBERED_PREFIX = re.compile(r"^\d{3}\.(?=[^\W\d])")
 _SEPARATORS_NOT_BETWEEN_DIGITS = re.compile(r"(?<!\d) | (?!\d)")
+# Pasted text brings these along unseen.
+_BLANKS = r"\xad\u115f\u1160\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\u2800\u3164\ufeff\uffa0"
+# These are unseen too, but shape the words and emoji around them.
+_JOINERS_AND_SELECTORS = r"\u034f\u061c\u180b-\u180f\u200c\u200d\ufe00-\ufe0f\U000e0000-\U000e01ef"
+_BLANK = re.compile(f"[{_BLANKS}]")
+_INVISIBLE = re.compile(rf"[\s\x00-\x1f\x7f-\x9f{_BLANKS}{_JOINERS_AND_SELECTORS}]+")
+
+
+def check_class_name(name: str) -> None:
+    """Refuse a name that is too long, or of which nothing can be seen. An empty one means no label, and passes."""
+    if len(name) > limits.NAME_LENGTH.most:
+        limits.NAME_LENGTH.check(len(name), f"the name that begins {name[:40]!r}")
+    if _INVISIBLE.fullmatch(name):
+        raise RCDError(f"A class needs a name that can be seen; got {name[:40]!a}. Type it again, or delete it.")
+
+
+def without_blanks(text: str) -> str:
+    """Typed text with single spaces, and without the characters that neither show nor shape anything."""
+    return " ".join(_BLANK.sub("", text).split())
 
 
 def portable(name: str) -> str:

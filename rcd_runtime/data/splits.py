@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rcd_runtime.data.names import portable
+from rcd_runtime.data.names import check_class_name, portable
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import ALL_TIERS, KNOWN_TIER, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
@@ -107,5 +107,5 @@ def _class_list(file: Path, key: str, names: Any) -> list[str]:
         raise RCDError(f"{file} lists {UNKNOWN_NAME!r}, which is never a class: its images are unknown. Remove it.")
     limits.CLASSES.check(len(names), file)
     for name in names:
-        limits.check_class_name(name)
+        check_class_name(name)
     return [portable(name.strip()) for name in names]

@@ -76,8 +76,3 @@ RUNS = NumberLimit("number of a plan's runs or of a grid's points", 0, 10_000)
 RESAMPLES = NumberLimit("number of resamples", 0, 100_000)
 NEIGHBOURS = NumberLimit("number of neighbours", 0, 50)
 SERVER_CAP = NumberLimit("cap on a server's queue, requests or images", 0, 10**6)
-
-
-def check_class_name(name: str) -> None:
-    if len(name) > NAME_LENGTH.most:
-        NAME_LENGTH.check(len(name), f"the name that begins {name[:40]!r}")
