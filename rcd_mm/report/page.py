@@ -18,7 +18,8 @@ from rcd_mm.report.mistakes import KINDS, confusion_matrix, worst_classes
 from rcd_mm.report.ranking import RANKED_BY, Row, find_grids, protocol, rank_runs
 from rcd_mm.store.results import Example, Run
 from rcd_runtime.data.names import counted, portable
-from rcd_runtime.images.decoding import load_image
+from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.decoding import Crop, load_image
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.outputs import OutputKind, writing_output
 from rcd_runtime.utils.progress import log, track
@@ -30,6 +31,9 @@ DETAILED_IMAGES = 200_000
 """Over those rows, since each lists all its mistakes."""
 THUMBNAIL_SIDE = 128
 
+Thumbnails = dict[str | Crop, str | None]
+"""By a file or a box in it, the address that holds its picture, or None if it cannot be read."""
+
 # Version 0.1.0 kept no record of its reports.
 REPORT = OutputKind("rcd report", lambda file: b"reported by rcd_mm 0.1.0" in file.read_bytes())
 
@@ -38,7 +42,7 @@ def write_report(
     runs: Sequence[Run], path: str | Path, overwrite: bool = False, left_out: Mapping[str, str] | None = None
 ) -> None:
     rankings, most_images = rank_runs(runs), max(len(run.predictions.ids) for run in runs)
-    thumbnails: dict[str, str | None] = {}  # Methods tend to fail on the same images, so each is decoded once.
+    thumbnails: Thumbnails = {}  # Methods tend to fail on the same images, so each is decoded once.
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("rcd_mm.report"),
         autoescape=True,
@@ -60,7 +64,7 @@ def write_report(
             ranked_by=RANKED_BY,
             detailed_rows=max(min(DETAILED_ROWS, DETAILED_IMAGES // most_images) // len(rankings), 1),
         )
-    if unreadable := [name for name, uri in thumbnails.items() if not uri]:
+    if unreadable := [str(Sample(source).path) for source, uri in thumbnails.items() if not uri]:
         log.warning(f"Left out {counted(len(unreadable), 'image')} that could not be read, such as {min(unreadable)}.")
     with writing_output(Path(path), REPORT, overwrite) as partial:
         partial.write_bytes(page.encode())
@@ -73,20 +77,20 @@ def rows_to_detail(rows: Sequence[Row], limit: int) -> list[Row]:
     return [row for row in rows if row in chosen]
 
 
-def pictures_of(examples: Sequence[Example], thumbnails: dict[str, str | None]) -> list[tuple[Example, str]]:
+def pictures_of(examples: Sequence[Example], thumbnails: Thumbnails) -> list[tuple[Example, str]]:
     """Those examples whose image can be read, each with its picture. New pictures are added to `thumbnails`."""
-    thumbnails |= {each.path: _thumbnail(each.path) for each in examples if each.path not in thumbnails}
-    return [(each, uri) for each in examples if (uri := thumbnails[each.path])]
+    thumbnails |= {each.source: _thumbnail(each.source) for each in examples if each.source not in thumbnails}
+    return [(each, uri) for each in examples if (uri := thumbnails[each.source])]
 
 
-def class_pictures(run: Run, result: ClassResult, thumbnails: dict[str, str | None]) -> list[tuple[Example, str]]:
+def class_pictures(run: Run, result: ClassResult, thumbnails: Thumbnails) -> list[tuple[Example, str]]:
     own = [each for each in run.class_examples if (each.tier, clean_name(each.label)) == (result.tier, result.name)]
     return pictures_of(own, thumbnails)
 
 
-def _thumbnail(path: str) -> str | None:
+def _thumbnail(source: str | Crop) -> str | None:
     try:
-        image = load_image(path, THUMBNAIL_SIDE)
+        image = load_image(source, THUMBNAIL_SIDE)
     except RCDError:
         return None
     image.thumbnail((THUMBNAIL_SIDE * 3 // 2,) * 2)

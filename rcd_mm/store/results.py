@@ -25,6 +25,7 @@ from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
 from rcd_mm.store.ownership import claim
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.images.decoding import Box, Crop
 from rcd_runtime.prediction import verdict_names
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import KNOWN_TIER
@@ -61,6 +62,15 @@ class Example:
     closest: str
     score: float
     verdict: str | None = None
+    box: Sequence[Any] | None = None
+    """The fields of a `Box`, if that is what was tested."""
+
+    @property
+    def source(self) -> str | Crop:
+        if self.box is None:
+            return self.path
+        left, top, right, bottom, frame = self.box
+        return Crop(self.path, Box(left, top, right, bottom, tuple(frame)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -323,7 +333,8 @@ def _examples(predictions: Predictions, samples: Sequence[Sample], rows: Iterabl
         if path := samples[row].path:  # An image in memory cannot be shown later.
             names = predictions.tiers[row], predictions.labels[row], predictions.closest[row]
             verdict = predictions.verdicts[row] if predictions.verdicts else None
-            yield asdict(Example(os.path.abspath(path), *names, float(predictions.scores[row]), verdict))
+            box = source.box if isinstance(source := samples[row].source, Crop) else None
+            yield asdict(Example(os.path.abspath(path), *names, float(predictions.scores[row]), verdict, box))
 
 
 def _finite_entries(epoch: dict) -> dict:

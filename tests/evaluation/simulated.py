@@ -10,6 +10,7 @@ from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.osr.decision import Decision
 from rcd_mm.osr.thresholds import fit_threshold
 from rcd_mm.store.results import plotted_rows, read_run, write_test
+from rcd_runtime.data.samples import Sample
 
 CLASSES = ("gull", "tern", "wren")
 TIER_MEANS = {"easy": -1.0, "medium": -0.3, "hard": 0.4}
@@ -82,7 +83,7 @@ def make_run(folder, predictions, *, classes=CLASSES, rule="conformal", image_pa
         predictions = predictions.at_threshold(threshold.value)
     score = SimpleNamespace(name=record.get("score", "max_logit"), spec=dict)
     decision, losses = Decision(score, threshold, error_cap=record.pop("error_cap", None)), record.pop("losses", ())
-    samples = [SimpleNamespace(path=path) for path in image_paths or predictions.ids]
+    samples = list(map(Sample, image_paths or predictions.ids))
     features = torch.zeros(len(plotted_rows(len(samples))), 1, 2) if features is None else torch.tensor(features)
     write_test(folder, classes, decision, samples, predictions, features, make_record(**record), losses)
     return read_run(folder)

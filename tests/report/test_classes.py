@@ -1,12 +1,14 @@
 """Which class is worst, and which photos."""
 
 import html
+import io
 import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from benchmarks.review_browser import CHROMIUM, chromium
 from rcd_mm.evaluation.classes import class_results
@@ -14,6 +16,7 @@ from rcd_mm.evaluation.predictions import Predictions
 from rcd_mm.osr.thresholds import Threshold
 from rcd_mm.report import mistakes, plots
 from rcd_mm.report.page import write_report
+from rcd_runtime.images.decoding import Box, Crop
 from tests.evaluation.simulated import make_run, simulate
 from tests.report.test_report import Page
 
@@ -74,6 +77,19 @@ def test_the_lists_hold_every_file_that_fails_and_no_other(answers, tmp_path):
     accepted, wrong, rejected, unsure = (list(map(int, re.findall(r"(\d+)\.png", each))) for each in lists)
     assert accepted == [*range(212, 119, -1), *range(58, 19, -1)]
     assert (wrong, rejected, unsure) == ([16, 15, 14, 9], [17, 18], [19])
+
+
+def test_the_picture_of_a_box_shows_that_box(tmp_path):
+    pixels = np.zeros((40, 80, 3), np.uint8)
+    pixels[:, :40, 0] = pixels[:, 40:, 2] = 255
+    Image.fromarray(pixels).save(photo := tmp_path / "both.png")
+    boxes = [Crop(photo, Box(0, 0, 40, 40)), Crop(photo, Box(20, 0, 40, 20, (40, 20)))]
+    swapped = Predictions(["0", "1"], ["known"] * 2, ["gull", "tern"], ["tern", "gull"], np.array([1, 2]))
+    write_report([make_run(tmp_path / "run", swapped, image_paths=boxes)], tmp_path / "report.html")
+    pictures = dict(Page(tmp_path / "report.html").pictures("image/jpeg"))
+    colours = {label: np.mean(Image.open(io.BytesIO(jpeg)), axis=(0, 1)) for label, jpeg in pictures.items()}
+    assert colours["gull"] == pytest.approx([255, 0, 0], abs=10)
+    assert colours["tern"] == pytest.approx([0, 0, 255], abs=10)
 
 
 def test_without_a_threshold_the_scores_order_the_unknown_classes(answers, tmp_path):
