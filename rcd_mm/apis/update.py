@@ -169,8 +169,8 @@ def update(
         head.warn_of_findings(only=given)
         if mixed := head.mixed_classes(set(merged.classes) - set(stored.classes)):
             log.warning(
-                f"New classes that may hold two kinds of photo: {quoted(mixed)}. The figures take your labels as true "
-                "and cannot show that, so look at those photos."
+                f"New classes that may hold two kinds of photo: {quoted(mixed)}. That is only a hint, since two views "
+                "of one kind can lie as far apart. The figures take your labels as true, so look at those photos."
             )
         origin = updated_origin(description, head.partition)
         origin = replace(origin, record=texts.recorded_in(origin.record))

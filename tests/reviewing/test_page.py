@@ -212,6 +212,7 @@ def test_a_restart_shows_the_last_update_and_the_page_can_go_back(start, visit, 
     expect(page.locator("#panel .figure", has_text="Level")).to_contain_text("90% → 80%")
     page.click("[data-do=back]")
     expect(page.locator("#panel")).to_contain_text("Back at")
+    expect(page.locator("#panel")).to_contain_text("A server that reads that folder still answers with the update.")
     expect_model("model", 90)
     assert (len(review.decisions), contents(tmp_path / "new")) == (2, taught)
     assert review.updated_model is start(train=None)[0].updated_model is None

@@ -5,9 +5,9 @@ import { $, counted, el, groupedBy, showPanel, toast } from "./dom.js";
 import { reveal, rowsInWindow } from "./grid.js";
 import { toggleRegions } from "./inspector.js";
 import { pickLabel } from "./picker.js";
-import { goTo, indexOf, move, select, selectSection, selectedPhotos } from "./selection.js";
+import { goTo, indexOf, move, select, selectSection, selectedPhotos, setEnlarged } from "./selection.js";
 import { joinGroup, splitGroup } from "./server.js";
-import { NEGATIVE, changed, isDone, state } from "./state.js";
+import { NEGATIVE, isDone, state } from "./state.js";
 import { goBack, showLastUpdate, updateModel } from "./update.js";
 
 const TABS = ["photos", "groups", "suspects", "overview"];
@@ -52,14 +52,6 @@ export function sectionActions({ photos, offers, group, parent }) {
     offers === "name" && open.length > 0 && button(isUntouched ? "Name this group" : "Name the rest", () => askForLabel(open, true)),
     offers === "name" && !open.length && button("Rename", () => askForLabel(photos, true)),
   ];
-}
-
-function setEnlarged(isEnlarged) {
-  if (isEnlarged && state.cursor === null) move({});
-  state.isEnlarged = isEnlarged && state.cursor !== null;
-  // What is decided while one photo fills the window must be that photo alone.
-  if (state.isEnlarged) goTo(indexOf(state.cursor));
-  else changed("selection");
 }
 
 function switchTheme() {

@@ -18,7 +18,6 @@ export function toggleRegions() {
 
 function draw() {
   const photo = state.shown.find(({ id }) => id === state.cursor);
-  if (!photo) state.isEnlarged = false;
   document.body.classList.toggle("enlarged", state.isEnlarged);
   const key = photo ? JSON.stringify([photo.id, state.model.model, showsRegions, state.isEnlarged, !state.training]) : state.shown.length > 0;
   if (photo) drawSummary(photo);

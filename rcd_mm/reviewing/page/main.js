@@ -6,7 +6,7 @@ import { startFrame } from "./frame.js";
 import { draw, showSections, startGrid } from "./grid.js";
 import { startInspector } from "./inspector.js";
 import { startOverview } from "./overview.js";
-import { startSelection } from "./selection.js";
+import { deselectHidden, forgetSelection, startSelection } from "./selection.js";
 import { follow, takeWaiting } from "./server.js";
 import { changed, isDone, on, state } from "./state.js";
 import { startUpdate } from "./update.js";
@@ -15,7 +15,8 @@ import { currentView } from "./views.js";
 function readAddress() {
   const [tab, part = ""] = location.hash.slice(1).split("/");
   const isTab = /^(photos|groups|suspects|overview|matrix-\d+)$/.test(tab);
-  Object.assign(state, { route: { tab: isTab ? tab : "photos", part }, selection: new Set(), cursor: null });
+  state.route = { tab: isTab ? tab : "photos", part };
+  forgetSelection();
   document.body.classList.remove("with-sidebar");
   $("#browse").hidden = state.route.tab === "overview";
   $("#overview").hidden = !$("#browse").hidden;
@@ -31,10 +32,7 @@ function showView() {
   const isShown = (photo) => !(hidesDone && isDone(photo)) && (!state.search || holdsText(photo.name, state.search));
   const sections = view.sections.map((each) => ({ ...each, photos: each.photos.filter(isShown) })).filter((each) => each.photos.length);
   state.shown = sections.flatMap((section) => section.photos);
-  // Nothing that is out of the view stays selected, or it would be decided unseen.
-  const ids = new Set(state.shown.map((photo) => photo.id));
-  state.selection = new Set([...state.selection].filter((id) => ids.has(id)));
-  if (!ids.has(state.cursor)) state.cursor = null;
+  deselectHidden();
   showSections(sections);
   $("#empty").hidden = sections.length > 0;
   if (!sections.length) fill($("#empty"), emptyState(whyEmpty(view)));

@@ -31,7 +31,7 @@ function drawVerdict() {
     parts.verdict,
     el("h1", named(name), el("span.chip", { "data-verdict": verdict }, verdict), update && el("button", { "data-do": "lastUpdate" }, "Before and after")),
     el("p.note", `${counted(classes.length, "class", "classes")}. `, photos ? `Its figures come from ${counted(photos, "photo")} of those classes, each answered as if the model had not seen it.` : headline),
-    mixed.length > 0 && el("p.remark", icon("warning"), el("span", `May hold two kinds: ${mixed.map(isolated).join(", ")}. The figures cannot show that. `, el("a", { href: "#groups" }, "See the photos in Groups"), ".")),
+    mixed.length > 0 && el("p.remark", icon("warning"), el("span", `May hold two kinds: ${mixed.map(isolated).join(", ")}. That is only a hint, since two views of one kind can lie as far apart, and the figures cannot tell. `, el("a", { href: "#groups" }, "See the photos in Groups"), ".")),
     el(".figures",
       figure(percent(accuracy), "Right class", accuracy !== null && `95% interval ${percent(low)} to ${percent(high)}`),
       figure(percent(level.answered ?? level.accepted), level.answered == null ? "Known photos accepted" : "Known photos answered"),

@@ -1,4 +1,5 @@
 // Selecting photos by click, by drag and by keys. The cursor is the one photo that the inspector shows.
+// Only this file changes the selection, the cursor and whether its photo is enlarged.
 
 import { $, clamp } from "./dom.js";
 import { blockOf, indicesIn, reveal, verticalNeighbour } from "./grid.js";
@@ -14,10 +15,28 @@ let anchor = null;
 export const indexOf = (id) => state.shown.findIndex((photo) => photo.id === id);
 export const selectedPhotos = () => state.shown.filter((photo) => state.selection.has(photo.id));
 
-export function select(photos, cursor = photos[0]?.id ?? null) {
+function store(photos, cursor) {
   state.selection = new Set(photos.map((photo) => photo.id));
   state.cursor = cursor;
+  state.isEnlarged &&= cursor !== null;
+}
+
+export function select(photos, cursor = photos[0]?.id ?? null) {
+  store(photos, cursor);
   changed("selection");
+}
+
+export const forgetSelection = () => store([], null);
+
+/** Nothing that is out of the view stays selected, or it would be decided unseen. */
+export const deselectHidden = () => store(selectedPhotos(), indexOf(state.cursor) < 0 ? null : state.cursor);
+
+export function setEnlarged(isEnlarged) {
+  if (isEnlarged && state.cursor === null) move({});
+  state.isEnlarged = isEnlarged && state.cursor !== null;
+  // What is decided while one photo fills the window must be that photo alone.
+  if (state.isEnlarged) goTo(indexOf(state.cursor));
+  else changed("selection");
 }
 
 /** Put the cursor on a photo. "only" selects it alone, "range" all from the anchor, "toggle" it too, "keep" nothing. */

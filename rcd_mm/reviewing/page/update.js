@@ -57,8 +57,8 @@ function change(before, after, text, moreIsBetter = null) {
 export function showLastUpdate() {
   const { update, folder, first_name: firstName } = state.model;
   if (!update) {
-    const text = "The page shows its answers, at its own level. Your decisions stay, and so does the updated model's folder until the next update replaces it.";
-    return showState({ sign: "check", title: `Back at ${isolated(firstName)}`, text });
+    const text = "The page shows its answers, at its own level. Your decisions stay, and so does the updated model's folder until the next update replaces it. A server that reads that folder still answers with the update. To take it out of service, copy this folder over it:";
+    return showState({ sign: "check", title: `Back at ${isolated(firstName)}`, text, code: folder });
   }
   const { before, after, classes, added, relabelled, unchanged, left_out: leftOut, negatives_before: negativesBefore, negatives_after: negativesAfter, notes, level, level_before } = update;
   const compared = (name, key, moreIsBetter) => figure(change(before[key], after[key], percent, moreIsBetter), name);
