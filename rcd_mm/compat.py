@@ -60,7 +60,13 @@ def _sync_batch_norms(module: torch.nn.Module, implementation: str = "torch") ->
     return module
 
 
-mmengine.runner.runner.convert_sync_batchnorm = _sync_batch_norms
+def _sync_any_model(model: torch.nn.Module, implementation: str = "torch") -> torch.nn.Module:
+    """Stock runners train our models too. A model without any part of ours keeps MMEngine's converter."""
+    is_ours = any(type(part).__module__.startswith("rcd_mm.") for part in model.modules())
+    return (_sync_batch_norms if is_ours else convert_sync_batchnorm)(model, implementation)
+
+
+mmengine.runner.runner.convert_sync_batchnorm = _sync_any_model
 
 
 def ignore_noisy_warnings() -> None:
@@ -164,8 +170,10 @@ def part_that_failed(error: BaseException) -> str | None:
 
 def simulated_config() -> Config | None:
     """The config whose training MMPretrain's `vis_scheduler.py` is simulating, if any. Its runner is given none."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "simulate_train")
-    return next((frame.f_locals.get("cfg") for frame in frames), None)
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "simulate_train" and frame.f_code.co_filename.endswith("vis_scheduler.py"):
+            return frame.f_locals["cfg"]
+    return None
 
 
 def unbuilt_loader_configs(runner: Any) -> dict[str, dict[str, Any]]:

@@ -49,7 +49,7 @@ def add_to_model_hub(configs: Path) -> None:
 
 
 def _is_rejected(sample: Any) -> bool:
-    return isinstance(sample, dict) and sample.get("verdict", "known") != "known"
+    return isinstance(sample, dict) and "known_score" in sample and sample.get("verdict", "known") != "known"
 
 
 @_patches(DumpResults, "process")
@@ -83,8 +83,8 @@ def _count_unknown_images(stock: Callable, metric: ConfusionMatrix, results: lis
 
 @_patches(ConfusionMatrix, "plot", staticmethod)
 def _name_the_last_row(stock: Callable, confusion_matrix: torch.Tensor, *args: Any, **options: Any) -> Any:
-    if len(options.get("classes") or ()) == len(confusion_matrix) - 1:
-        options["classes"] = [*options["classes"], UNKNOWN_NAME]
+    if (names := options.get("classes")) is not None and len(names) == len(confusion_matrix) - 1:
+        options["classes"] = [*names, UNKNOWN_NAME]
     return stock(confusion_matrix, *args, **options)
 
 
@@ -95,7 +95,7 @@ def _draw_unknown_images(
     """The label -1 would be drawn with the last class's name and probability. A data set's `img` may be a box."""
     truth, answer = (data_sample.get(key, ()) for key in ("gt_label", "pred_label"))
     names = (visualizer.dataset_meta or {}).get("classes")
-    if names and not args and not options.get("classes") and (UNKNOWN in truth or UNKNOWN in answer):
+    if names is not None and not args and options.get("classes") is None and (UNKNOWN in truth or UNKNOWN in answer):
         options["classes"] = [*names, UNKNOWN_NAME]
         options["draw_score"] = options.get("draw_score", True) and UNKNOWN not in answer
     pixels = image if isinstance(image, np.ndarray) else np.array(load_image(image))
@@ -110,14 +110,13 @@ def _find_our_loader(stock: Callable, pipeline: list, target: str) -> int:
 
 
 def accept_old_tsne_argument() -> None:
-    """`vis_tsne.py` passes `n_iter`, which scikit-learn 1.7 dropped. That script has imported t-SNE before us."""
-    if manifold := sys.modules.get("sklearn.manifold"):
+    """`vis_tsne.py` passes `n_iter`, which scikit-learn 1.7 dropped. Only that script's own name for t-SNE changes."""
+    script: Any = sys.modules["__main__"]
+    if Path(getattr(script, "__file__", "")).name == "vis_tsne.py" and hasattr(script, "TSNE"):
 
-        @_patches(manifold.TSNE, "__init__")
-        def _renamed(stock: Callable, *args: Any, **options: Any) -> None:
-            if isinstance(options.get("n_iter"), int):
-                options["max_iter"] = options.pop("n_iter")
-            stock(*args, **options)
+        @_patches(script, "TSNE")
+        def _renamed(stock: Callable, **options: Any) -> Any:
+            return stock(**{"max_iter" if key == "n_iter" else key: value for key, value in options.items()})
 
 
 accept_old_tsne_argument()

@@ -6,13 +6,13 @@ from unittest import mock
 
 import mmengine.runner.runner
 import pytest
-import timm
 import torch
 
 from rcd_mm.apis import runs
 from rcd_mm.cli import main
 from rcd_mm.engine.hooks.visualization import OpenSetVisualizationHook
 from rcd_mm.models.backbones.pooling import encode
+from rcd_mm.models.backbones.timm_encoder import TimmEncoder
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.precision import true_float32
 from rcd_runtime.utils.errors import RCDError
@@ -23,12 +23,12 @@ FULL = RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB.\nSee the do
 
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_resnet"])
 def test_sync_bn_changes_no_answer_and_no_mode_however_often_it_is_applied(name):
-    network, images = timm.create_model(name).eval(), torch.randn(2, 3, 32, 32)
+    network, images = TimmEncoder(name, pretrained=False).eval(), torch.randn(2, 3, 32, 32)
     synced = deepcopy(network)
     for _ in range(2):
         synced = mmengine.runner.runner.convert_sync_batchnorm(synced, "torch")
         assert not any(isinstance(module, torch.nn.BatchNorm2d) or module.training for module in synced.modules())
-        assert torch.equal(synced(images), network(images))
+        assert torch.equal(encode(synced, images, False)[0], encode(network, images, False)[0])
         assert synced.state_dict().keys() == network.state_dict().keys()
 
 

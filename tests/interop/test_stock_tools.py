@@ -10,12 +10,15 @@ from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import mmengine.registry
+import mmengine.runner.runner
 import mmpretrain
 import numpy as np
 import pytest
 import torch
 from mmengine.config import Config
+from mmengine.evaluator import DumpResults
 from mmengine.fileio import load
+from mmengine.model import convert_sync_batchnorm
 from mmengine.registry import DefaultScope, Registry
 from mmpretrain.apis import ImageClassificationInferencer
 from mmpretrain.evaluation import ConfusionMatrix
@@ -25,7 +28,7 @@ from sklearn.metrics import confusion_matrix, f1_score, roc_auc_score
 import rcd_mm
 from rcd_mm.apis import runs
 from rcd_mm.apis.configs import CONFIGS, load_config, set_method
-from rcd_mm.compat import keeping_current_instances
+from rcd_mm.compat import keeping_current_instances, simulated_config
 from rcd_mm.interop.stock_tools import accept_old_tsne_argument
 from rcd_mm.store.checkpoints import TRUST_VARIABLE
 from tests.interop.stock import BACKBONES, PIPELINE, assert_model_repeats_its_test, shipped_weights
@@ -209,6 +212,18 @@ def test_a_confusion_matrix_without_unknown_photos_stays_the_stock_one(run):
     assert metric.evaluate(len(known))["confusion_matrix/result"].tolist() == expected.tolist()
 
 
+def test_other_programs_meet_no_patch(tmp_path):
+    def simulate_train(cfg):
+        return simulated_config()
+
+    assert simulate_train(Config({"epochs": 1})) is None
+    assert ConfusionMatrix.plot(torch.ones(1, 1), show=False).axes[0].get_yticklabels()[0].get_text() == "0"
+    theirs = torch.nn.BatchNorm2d(2).eval()
+    assert mmengine.runner.runner.convert_sync_batchnorm(theirs).training == convert_sync_batchnorm(theirs).training
+    (dump := DumpResults(str(tmp_path / "dump.pkl"))).process(None, [{"pred_label": 1, "verdict": "false"}])
+    assert dump.results == [{"pred_label": 1, "verdict": "false"}]
+
+
 def test_eval_metric_gives_the_runs_figures_from_the_dump(run, monkeypatch):
     shown = {}
     monkeypatch.setattr("rich.print", shown.update)
@@ -257,14 +272,20 @@ def test_vis_scheduler_needs_no_data_for_a_config_of_the_paper(tmp_path):
 
 @pytest.mark.parametrize("stage", [(), ("--vis-stage", "backbone")], ids=["features", "backbone"])
 def test_vis_tsne_embeds_the_known_test_photos(run, stage, tmp_path, monkeypatch):
-    monkeypatch.setattr(TSNE, "__init__", TSNE.__init__)
-    accept_old_tsne_argument()  # As importing the package does, in the script's own process.
+    read, untouched = Config.fromfile, TSNE.__init__
+
+    def read_and_import(*args, **options):
+        accept_old_tsne_argument()  # As the config's import of the package does, in the script's own process.
+        return read(*args, **options)
+
+    monkeypatch.setattr(Config, "fromfile", read_and_import)
     options = "--checkpoint", run.checkpoint, "--work-dir", tmp_path, "--perplexity", 5, "--n-iter", 250
     stock_tool("visualization/vis_tsne.py", run.config, *options, *stage)
     known = [sample for sample in load(run.dumped) if sample["gt_label"] >= 0]
     expected = [each["features"] + (each["counterfactuals"].sum(0) if stage else 0) for each in known]
     np.testing.assert_allclose(np.load(next(tmp_path.glob("*/*.npy"))), torch.stack(expected), atol=1e-4)
     assert plt.gca().collections[0].get_array().tolist() == [int(each["gt_label"]) for each in known]
+    assert TSNE.__init__ is untouched
 
 
 def test_verify_dataset_lists_the_broken_photo_of_a_shipped_config(photos, tmp_path):
