@@ -6,7 +6,7 @@
 import subprocess
 import sys
 
-from setuptools import find_namespace_packages, find_packages, setup
+from setuptools import find_namespace_packages, setup
 
 REQUIRED = [
     "filelock",
@@ -28,6 +28,7 @@ REQUIRED = [
     "setuptools",  # MMEngine imports distutils, which Python 3.12 dropped and setuptools supplies
     "timm>=1.0.15",
     "torch>=2.1",
+    "torchvision",
     "transformers>=5.27; python_version >= '3.11'",  # It runs the second backbone, and has no build for 3.10
 ]
 # Each of these would overwrite the files of the distributions beside it, in which pip sees no conflict.
@@ -46,11 +47,12 @@ def installed_distributions() -> set[str]:
 
 
 installed = installed_distributions()
+own_folders = find_namespace_packages(include=["rcd_mm*", "rcd_runtime*"], exclude=["*__pycache__"])
 config_folders = [f"rcd_mm.configs.{name}" for name in find_namespace_packages("configs", exclude=["*__pycache__"])]
 
 setup(
     install_requires=[*REQUIRED, *(name for name, others in REQUIRED_WITHOUT.items() if not others & installed)],
-    packages=[*find_packages(include=["rcd_mm*", "rcd_runtime*"]), "rcd_mm.configs", *config_folders],
+    packages=[*own_folders, "rcd_mm.configs", *config_folders],
     py_modules=["rcd_mm_commands"],
     package_dir={"rcd_mm": "rcd_mm", "rcd_runtime": "rcd_runtime", "rcd_mm.configs": "configs"},
     package_data={

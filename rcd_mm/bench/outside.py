@@ -15,7 +15,7 @@ from rcd_mm.evaluation.predictions import Predictions, read_with_notices
 from rcd_mm.fitting.rescoring import ALL_SCORES
 from rcd_mm.fitting.scorer import HELD_OUT, TEST, Need, Scorer
 from rcd_mm.interop.arrays import holds_arrays, read_arrays, scorer_of
-from rcd_mm.interop.torch_module import Loader, ModuleOutputs
+from rcd_mm.interop.torch_module import Loader, ModuleOutputs, require_one_numbering
 from rcd_mm.osr.decision import CalibrationTargets, Decision
 from rcd_mm.osr.metrics import as_scores
 from rcd_mm.osr.scores import SCORES, Score, build_score
@@ -92,6 +92,7 @@ def evaluate_scores(
     loaders, network = {"train": train, "val": val, "test": test}, None
     with collecting_warnings() as warnings:
         if isinstance(source, nn.Module):
+            require_one_numbering(loaders, classes)
             network = ModuleOutputs(source, loaders, unknown, layer, std)
             arrays, origin = network.arrays(), type(network.module).__name__
         elif any(each is not None for each in (*loaders.values(), unknown, layer, std)):
@@ -198,7 +199,10 @@ def runs_of_files(
     seeds: Counter[str] = Counter()
     for name, path in files:
         if holds_arrays(path):
-            table = evaluate_scores(path, scores=scores, name=name, data=data, seed=seeds[name])
+            try:
+                table = evaluate_scores(path, scores=scores, name=name, data=data, seed=seeds[name])
+            except RCDError as error:
+                raise RCDError(f"{path}: {str(error).removeprefix(f'{path} ')}") from error
             for sentence in left_out_text(table.left_out):
                 log.info(f"{path}: {sentence}")
             found = list(table.runs.values())

@@ -26,7 +26,7 @@ PARTS = {"train": TRAINING, "val": HELD_OUT, "test": TEST}
 _COLUMNS = {"features": "features", "logits": "logits", "scores": "head_score"}
 KEYS = (
     *(f"{part}_{column}" for part in PARTS for column in (*_COLUMNS, "labels")),
-    *("test_tiers", "test_ids", "weight", "bias", "classes"),
+    *("test_tiers", "test_ids", "test_attributes", "weight", "bias", "classes"),
 )
 _SUSPICIOUS_OVERLAP = 0.1
 """Fewer images than this share may have equal outputs by rounding."""
@@ -165,6 +165,8 @@ def _classes(arrays: Mapping[str, Any], count: int) -> list[str]:
     limits.CLASSES.check(count, "the width of test_logits")
     names = _texts(_column(arrays, "classes", count, "logit") if "classes" in arrays else np.arange(count))
     _refuse_repeats("classes", names)
+    if UNKNOWN_NAME in map(str.casefold, names):
+        raise RCDError(f"classes holds {UNKNOWN_NAME!r}, which here means no class. Rename it, or leave its logit out.")
     return names
 
 
@@ -209,11 +211,13 @@ def _tested(arrays: Mapping[str, Any], classes: Sequence[str], images: int, data
     else:
         numbers = {tier: iter(range(images)) for tier in set(tiers)}
         ids = [clean_name(f"{data or 'test'}/{tier}/{next(numbers[tier])}") for tier in tiers]
+    attributes = _texts(_column(arrays, "test_attributes", images)) if "test_attributes" in arrays else [""] * images
     samples = []
-    for image, name, tier in zip(ids, names, tiers, strict=True):
+    for image, name, tier, attribute in zip(ids, names, tiers, attributes, strict=True):
         if tier == KNOWN_TIER and name not in places:
             raise RCDError(f"The test image {image!r} has the tier 'known' and the label {name!r}, which is no class.")
-        samples.append(Sample("", image, places[name] if tier == KNOWN_TIER else UNKNOWN, name, tier))
+        label = places[name] if tier == KNOWN_TIER else UNKNOWN
+        samples.append(Sample("", image, label, name, tier, attribute=attribute))
     return samples
 
 

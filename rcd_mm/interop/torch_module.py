@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
+from torchvision.datasets import ImageFolder
 
 from rcd_mm.fitting.scorer import TRAINING
 from rcd_mm.interop.arrays import PARTS
@@ -164,7 +166,29 @@ class ModuleOutputs:
             return Outputs(logits[:, :0], logits)
         else:
             raise RCDError(f"The model did not run its {type(self.last).__name__} on features. Name another layer.")
-        return Outputs(features.mean((2, 3)) if features.ndim == 4 else features.reshape(len(logits), -1), logits)
+        return Outputs(_vectors(features).reshape(len(logits), -1), logits)
+
+
+def require_one_numbering(loaders: Mapping[str, Loader | None], classes: Sequence[str] | None) -> None:
+    """Each `ImageFolder` numbers the folders that it finds, so one folder more or less shifts the labels after it."""
+    numberings = {} if classes is None else {"classes": {name: place for place, name in enumerate(classes)}}
+    for part, loader in loaders.items():
+        data = loader.dataset if isinstance(loader, DataLoader) else loader
+        if isinstance(data, ImageFolder) and data.target_transform is None:
+            numberings[part] = data.class_to_idx
+    for (one, ours), (other, theirs) in combinations(numberings.items(), 2):
+        if name := next((name for name in ours if theirs.get(name, ours[name]) != ours[name]), None):
+            raise RCDError(
+                f"The class {name!r} is number {ours[name]} in {one} and {theirs[name]} in {other}. Give each part "
+                "the same class folders, or a target_transform to the logits' numbers, with -1 for unknown classes."
+            )
+
+
+def _vectors(features: Tensor) -> Tensor:
+    """A map's mean over its places. Its channels come last in networks such as Swin."""
+    if features.ndim != 4:
+        return features
+    return features.mean((1, 2) if features.shape[1] == features.shape[2] != features.shape[3] else (2, 3))
 
 
 def _are_logits_of(own: Any, output: Tensor) -> bool:
@@ -188,4 +212,7 @@ def _in_order(loader: Any) -> Iterable[Any]:
     if type(loader) is not DataLoader or loader.batch_size is None or isinstance(loader.dataset, IterableDataset):
         return loader
     kept = ("batch_size", "num_workers", "collate_fn", "pin_memory", "worker_init_fn", "multiprocessing_context")
-    return DataLoader(loader.dataset, sampler=sorted(loader.sampler), **{name: getattr(loader, name) for name in kept})
+    sampler = loader.sampler
+    # A weighted draw would repeat some images and miss others.
+    rows = sampler.weights.nonzero()[:, 0].tolist() if isinstance(sampler, WeightedRandomSampler) else sorted(sampler)
+    return DataLoader(loader.dataset, sampler=rows, **{name: getattr(loader, name) for name in kept})

@@ -14,7 +14,7 @@ from pytorch_ood import detector
 from pytorch_ood.metrics import OODMetrics, oscr_score
 from sklearn.metrics import roc_auc_score
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import rcd_mm
 from rcd_mm import RCDError
@@ -227,6 +227,35 @@ def test_a_module_its_arrays_and_their_file_give_the_same(net, loaders, arrays, 
         assert_same_scores(rcd_mm.evaluate_scores(module, **careless, scores=QUICK), expected)
 
 
+def test_a_loader_that_balances_its_classes_gives_each_image_once(net, loaders):
+    expected = rcd_mm.evaluate_scores(net, **loaders, scores="knn")
+    loaders["train"] = DataLoader(loaders["train"].dataset, 64, sampler=WeightedRandomSampler([1, 2, 3, 4] * 60, 240))
+    assert_same_scores(rcd_mm.evaluate_scores(net, **loaders, scores="knn"), expected)
+
+
+def test_folders_that_number_their_classes_differently_are_refused(net, photos, tmp_path):
+    first, *others = sorted(KNOWN)
+    for name in others:
+        (tmp_path / name).symlink_to(photos / "test" / name)
+    with pytest.raises(RCDError, match=f"{others[0]!r} is number 1 in classes and 0 in test"):
+        rcd_mm.evaluate_scores(net, test=torchvision.datasets.ImageFolder(tmp_path), classes=[first, *others])
+
+
+def test_a_map_whose_channels_come_last_is_averaged_over_its_places(net, loaders):
+    expected = rcd_mm.evaluate_scores(net, **loaders, scores="knn")
+    head = nn.Sequential(torchvision.ops.Permute([0, 3, 1, 2]), nn.Flatten(), net.fc)
+    like_swin = nn.Sequential(net.body, torchvision.ops.Permute([0, 2, 3, 1]), head)
+    assert_same_scores(rcd_mm.evaluate_scores(like_swin, **loaders, scores="knn", layer="2"), expected)
+
+
+def test_arrays_with_attributes_have_a_worst_group(arrays):
+    places, labels = np.arange(150) // 75, arrays["test_labels"]
+    right = arrays["test_logits"].argmax(1) == labels
+    worst = min(right[(labels == label) & (places == place)].mean() for label in range(4) for place in range(2))
+    run = rcd_mm.evaluate_scores(arrays | {"test_attributes": places}, scores="msp").runs["msp"]
+    assert run.metrics["worst_group_acc"] == pytest.approx(worst)
+
+
 def test_no_test_image_changes_another_ones_score(arrays):
     whole = rcd_mm.evaluate_scores(arrays)
     part = rcd_mm.evaluate_scores({key: each[:30] if "test" in key else each for key, each in arrays.items()})
@@ -288,6 +317,7 @@ def test_images_that_cannot_be_read_twice_leave_out_the_scores_that_perturb_them
         ("test_logits", lambda each: torch.tensor(each).log_softmax(1), "before the softmax"),
         ("test_logits", lambda each: [each[:64], each[64:]], "Join its batches"),
         ("weight", lambda each: each.T, "a row for each of the 4 biases"),
+        ("classes", lambda _: [*"abc", "unknown"], "means no class"),
         ("test_ids", lambda _: ["a.png"] * 150, "a name of its own"),
         ("test_tiers", lambda _: ["known"] * 149 + ["far"], "the tier 'known' and the label 'unknown'"),
     ],
@@ -314,6 +344,8 @@ def test_the_commands_take_a_file_of_arrays(arrays, tmp_path):
     assert "--score NAME" in rcd("metrics", path, "--against", path, status=2).err
     rcd("report", path, "--scores", "max_logit", "--out", tmp_path / "report.html")
     assert f"{expected:.3f}" in (tmp_path / "report.html").read_text()
+    np.savez(path, test_logits=arrays["test_logits"])
+    assert "mine.npz: There is no test_labels" in rcd("report", path, "--tables", tmp_path / "tables", status=2).err
     np.savez(path, test_logits=np.array([{}]))
     assert "numpy.savez" in rcd("metrics", path, status=2).err
     path.write_text("no archive")
