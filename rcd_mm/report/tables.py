@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -31,9 +32,14 @@ TABLE_FILES = ("table.md", "table.tex", "table.csv", "table_for_paper.md", "tabl
 _PREAMBLE = r"% Written by rcd bench. Needs \usepackage{booktabs,graphicx}."
 # Only what could act as markup is escaped, since the Markdown is also read in a terminal.
 MARKDOWN_SPECIAL = re.compile(r"[\\`*|~$#]|(?<=\])[(:]|(?<![^\W_])_|_(?![^\W_])")
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 LATEX_ESCAPES = str.maketrans(
     {character: "\\" + character for character in "#$%&_{}"}
     | {character: "{" + character + "}" for character in "[]*"}  # After \\, LaTeX reads these as arguments.
+    | {  # pdfLaTeX stops at these letters, which names of methods often have. Unicode spells "lamda".
+        unicodedata.lookup(f"greek small letter {name.replace('lambda', 'lamda')}"): f"$\\{name}$"
+        for name in _GREEK.split()
+    }
     | {
         "\\": r"\textbackslash{}",
         "^": r"\textasciicircum{}",
@@ -126,12 +132,14 @@ def _latex_table(sheet: Sheet, caption: str, remarks: Sequence[str] = ()) -> str
             r"\begin{table*}",
             rf"\caption{{{escape_latex(caption)}}}",
             r"\centering\small",
+            # A float cannot break, so rows past the foot of the page would be lost.
+            r"\resizebox*{!}{\ifdim\totalheight>.75\textheight.75\textheight\else\totalheight\fi}{%",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{('c' if sheet.groups else 'l') * (columns - 1)}}}",
             r"\toprule",
             *body,
             r"\bottomrule",
-            r"\end{tabular}}",
+            r"\end{tabular}}}",
             *([rf"\par\smallskip\parbox{{\linewidth}}{{\scriptsize {footer}}}"] if footer else []),
             r"\end{table*}",
         ]
@@ -207,7 +215,7 @@ def escape_markdown(text: str) -> str:
 def escape_latex(text: str) -> str:
     r"""Put the text on one line, and escape whatever LaTeX would read as markup.
 
-    >>> print(escape_latex("max_logit at 95%"))
-    max\_logit at 95\%
+    >>> print(escape_latex("max_logit at 95%, with β-VAE and λ"))
+    max\_logit at 95\%, with $\beta$-VAE and $\lambda$
     """
     return re.sub(r'"([^"]*)"', r"``\1''", " ".join(text.split()).translate(LATEX_ESCAPES))
