@@ -48,6 +48,11 @@ photos of those and 72 of six unknown species, all from CUB's training part, so 
 | 12 epochs at a rate of 0.03, as in the recipe | 0.43 | 0.44 | 0.49 | 0.64 |
 | 60 epochs at 0.1 | 0.56 | 0.56 | 0.62 | 0.66 |
 
+`rcd bench` trained both networks, with the seed 0, on 22 photos a species that were resized to 73 px and cropped. The
+size is the mean absolute value of the last feature map. The sum of three is our own version of the authors' code: it
+adds our score, that map's match to the predicted class's mean activations, and its match to that class's mean Gram
+matrix of order 8, each standardised on the unaugmented training photos. No script in `benchmarks/` repeats this table.
+
 After a short training, compare CSSR under `msp` as well as under its own score.
 
 ## Scores
