@@ -15,7 +15,7 @@ METALS = [(205, 210, 218), (222, 180, 92), (205, 128, 88), (150, 158, 172)]
 PAINTS = [(222, 66, 62), (52, 118, 222), (246, 190, 48), (58, 170, 112), (150, 92, 206), (244, 132, 52)]
 BENCHES = [(232, 228, 220), (56, 68, 86), (208, 222, 228), (44, 88, 78), (214, 190, 158), (72, 72, 78)]
 KNOWN, NEW = ("button", "gear", "hex nut", "screw", "washer"), ("key", "spring", "star")
-TRAINING_PHOTOS, NEW_PHOTOS = 24, 14
+TRAINING_PHOTOS, NEW_PHOTOS = 8, 7
 
 
 def depths(x: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
