@@ -68,7 +68,7 @@ class Encoder:
         return graph_key(self.recipe(), list(size), before_member)
 
     def session(self, size: Sequence[int], may_trace: bool) -> Any:
-        """Its graph, which takes one RGB image of this height and width. `NoGraphError` says why there is none."""
+        """Its graph, which takes RGB images of this height and width. `NoGraphError` says why there is none."""
         check_traceable(self._model, self._model.data_preprocessor, *self._network.modules())
         key, threads = self.graph_key(size), torch.get_num_threads()
         if not (session := open_graph(key, threads)) and may_trace:

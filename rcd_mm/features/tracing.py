@@ -1,7 +1,7 @@
 """Tracing a part of a model into the cache of graphs, once onnxruntime has run it and agreed with torch.
 
 It uses torch's tracer, which takes a fifth of the time of the exporter behind `rcd export`, and a twentieth for a
-head. These graphs take one image at a time, and need suit no other runtime.
+head. These graphs need suit no other runtime.
 """
 
 import io
@@ -19,8 +19,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from rcd_runtime.predict.graph_cache import graph_folder, graph_key, keep_graph
-from rcd_runtime.predict.onnx_model import INPUT, open_session, run_each
-from rcd_runtime.utils.errors import RCDError, cause_of
+from rcd_runtime.predict.onnx_model import INPUT, is_small, open_session, run_each
+from rcd_runtime.utils.errors import RCDError, cause_of, is_out_of_main_memory
 from rcd_runtime.utils.files import write_text
 
 OPSET = 20
@@ -68,7 +68,7 @@ def trace_into_cache(
     Args:
         key: What the graph is kept under.
         build: Gives the module, which takes one tensor and returns a tuple.
-        probes: A few inputs. The first is traced, and all must give what they give in torch.
+        probes: Three inputs, which must give what they give in torch.
         outputs: The names of the module's outputs.
         describe: Gives the graph's metadata, from the outputs for the probes.
     """
@@ -80,10 +80,10 @@ def trace_into_cache(
         TemporaryFile(dir=graph_folder()).close()  # Nothing is spent on a graph that cannot be kept.
         try:
             contents = _verified_graph(build(), probes, outputs, describe)
-        except (OSError, MemoryError):
-            raise
         except Exception as error:  # A network can fail to trace in any way.
-            write_text(failure, cause := f"it could not be traced ({cause_of(error)})")
+            cause = f"it could not be traced ({cause_of(error)})"
+            if not is_out_of_main_memory(error):
+                write_text(failure, cause)
             raise NoGraphError(cause) from error
         keep_graph(key, contents)
     except OSError as error:
@@ -99,18 +99,20 @@ def _verified_graph(
 
     file: Any = io.BytesIO()
     expected = module.eval()(probes)
+    # A graph of one large image starts sooner and runs faster than one of any number.
+    rows, free_axes = (2, {INPUT: {0: "batch"}}) if is_small(probes.shape) else (1, None)
+    interface: dict[str, Any] = {"input_names": [INPUT], "output_names": list(outputs), "dynamic_axes": free_axes}
     # Torch turns its log on as it begins, and would print the whole graph of a failure among a command's results.
     module.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
     with _one_at_a_time, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(
-            module, (probes[:1],), file, input_names=[INPUT], output_names=outputs, opset_version=OPSET, dynamo=False
-        )
+        torch.onnx.export(module, (probes[:rows],), file, opset_version=OPSET, dynamo=False, **interface)
     # Protocol buffers merge when they are joined, which spares parsing the weights.
     metadata = [{"key": name, "value": json.dumps(value)} for name, value in describe(expected).items()]
     file.write(onnx.ModelProto(metadata_props=metadata).SerializeToString())
     contents = file.getvalue()
-    found = run_each(open_session(contents, torch.get_num_threads()), list(probes.numpy()))
+    session, inputs = open_session(contents, torch.get_num_threads()), list(probes.numpy())
+    found = map(np.concatenate, zip(run_each(session, inputs[:1]), run_each(session, inputs[1:]), strict=True))
     for name, theirs, ours in zip(outputs, found, map(Tensor.numpy, expected), strict=True):
         if theirs.shape != ours.shape or not np.abs(theirs - ours).max() <= _TOLERANCE * np.abs(ours).max(initial=1):
             raise ValueError(f"onnxruntime gives another {name}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,7 +19,7 @@ from rcd_runtime.prediction import BatchPrediction, verdicts_at
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.constants import UNKNOWN
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.threads import network_threads
+from rcd_runtime.utils.threads import batched, network_threads
 
 FORMAT_VERSION = 1
 INPUT = "images"
@@ -27,6 +28,8 @@ PORTABLE_OUTPUTS = (*PLAIN_OUTPUTS, "confidence", "verdict")
 
 _ID_DIGITS = 12
 _FATAL_ONLY = 4
+_SMALL_VALUES, _SMALL_AT_ONCE = 160 * 160 * 3, 8
+"""For a small image or a vector, much of a run goes on reading the weights."""
 
 
 def open_session(graph: str | Path | bytes, threads: int | None = None) -> Any:
@@ -43,11 +46,17 @@ def open_session(graph: str | Path | bytes, threads: int | None = None) -> Any:
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
+def is_small(shape: Sequence[Any]) -> bool:
+    """Whether inputs of this shape, less its first axis, are of one size and gain from sharing a run."""
+    return all(isinstance(length, int) for length in shape[1:]) and math.prod(shape[1:]) <= _SMALL_VALUES
+
+
 def run_each(session: Any, images: Sequence[np.ndarray], outputs: Sequence[str] | None = None) -> list[np.ndarray]:
-    """The outputs for all images. They run one by one and side by side, so that each stays in its core's cache."""
-    name = session.get_inputs()[0].name
-    with ThreadPoolExecutor(session.get_session_options().intra_op_num_threads) as pool:
-        rows = list(pool.map(lambda image: session.run(outputs, {name: image[None]}), images))
+    """The outputs for all images. They run side by side, and large ones singly, to stay in their core's cache."""
+    given, threads = session.get_inputs()[0], session.get_session_options().intra_op_num_threads
+    at_once = min(_SMALL_AT_ONCE, math.ceil(len(images) / threads)) if is_small(given.shape) else 1
+    with ThreadPoolExecutor(threads) as pool:
+        rows = list(pool.map(lambda some: session.run(outputs, {given.name: np.stack(some)}), batched(images, at_once)))
     return [np.concatenate(column) for column in zip(*rows, strict=True)]
 
 

@@ -111,7 +111,8 @@ def test_other_weights_or_names_get_graphs_of_their_own(model, photos, tmp_path,
     description = model / "model.json"
     description.write_text(description.read_text().replace('"red"', '"rust"', 1))
     assert "rust" in {each.closest for each in answers_as_in_torch(model, photos / "test")}
-    rcd_mm.fit(photos, model, seed=1, overwrite=True, device="cpu", **TINY | {"image_size": 24})
+    # Images of this size run singly, and smaller ones several at once.
+    rcd_mm.fit(photos, model, seed=1, overwrite=True, device="cpu", **TINY | {"image_size": 168})
     answers_as_in_torch(model, photos / "test")
     assert traces == ["prediction", "vector", "prediction"]
 
@@ -145,7 +146,7 @@ def test_a_folder_from_elsewhere_is_traced_once_and_left_as_it_is(stored, photos
 
 def test_a_joined_backbone_has_a_graph_for_each_member(photos, tmp_path, traces):
     publish("siglip", tmp_path / "tower")
-    pair = TINY | {"backbone": [str(tmp_path / "tower"), "test_vit"]}
+    pair = TINY | {"backbone": f"{tmp_path}/tower+test_vit"}
     rcd_mm.fit(photos, tmp_path / "joined", split=photos / "split.json", device="cpu", **pair)
     answers_as_in_torch(tmp_path / "joined", photos / "test")
     assert traces == ["vector", "vector", "prediction"]
@@ -203,7 +204,7 @@ def test_a_score_without_a_graph_or_a_cache_that_cannot_be_written_runs_in_torch
 
 class Branching(nn.Module):
     def forward(self, inputs):
-        return (inputs + 1 if inputs[0, 0] > 0 else inputs * 0,) if len(inputs) == 1 else (inputs.clamp(0) * 2,)
+        return (inputs + 1 if inputs.min() > 0 else inputs - 1,)
 
 
 class Unsupported(nn.Module):
@@ -215,7 +216,7 @@ class Unsupported(nn.Module):
 def test_a_trace_that_fails_or_disagrees_is_silent_and_not_repeated(part, cause, traces, capfd):
     for _ in range(2):
         with pytest.raises(NoGraphError, match=cause):
-            trace_into_cache("key", part, torch.tensor([[1.0], [-1.5]]), ["y"], lambda outputs: {})
+            trace_into_cache("key", part, torch.tensor([[1.0], [2.0], [-1.5]]), ["y"], lambda outputs: {})
     assert (traces, graph_cache.find_graph("key"), capfd.readouterr().out) == (["y"], None, "")
 
 
