@@ -73,7 +73,7 @@ _NETWORKS = [
 ]
 _NARROW = {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)}
 _TINY = Network("a narrow ResNet", "resnet50_aircraft", _RESNET, _NARROW, {"base_channels": 8})
-FULL = Size((1200, 840), 448, 32, 20, 60, _NETWORKS, configs.method_names())
+FULL = Size((1200, 840), 448, 32, 20, 60, _NETWORKS, [name for name in configs.method_names() if name != "mcm"])
 SMALL = Size((60, 42), 32, 8, 1, 3, [_TINY], ["rcd", "kernel"])
 
 

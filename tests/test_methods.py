@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rcd_mm
-from rcd_mm.apis.configs import load_method, method_names
+from rcd_mm.apis.configs import load_method
 from rcd_mm.features.batches import Preprocessing, stack_pixels
 from rcd_mm.osr.scores import SCORES
 from rcd_mm.osr.scores.trained import TrainedScore
@@ -59,9 +59,7 @@ def assert_same_answers(predictions, answers):
     assert tuple(each.threshold for each in predictions) == thresholds
 
 
-@pytest.mark.parametrize(
-    ("method", "finetune"), [*product(method_names(), [False]), *product(trained_methods(), [True])]
-)
+@pytest.mark.parametrize(("method", "finetune"), [*product(trained_methods(), [False, True]), ("kernel", False)])
 def test_a_method_learns_the_classes_and_loads_with_the_same_scores(
     method, finetune, photos, images, tmp_path, monkeypatch
 ):

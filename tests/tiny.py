@@ -46,8 +46,8 @@ def write_photos(root, training_images=40, test_images=7, seed=0):
 
 
 def trained_methods():
-    """The methods that train by steps, which is all but the kernel head."""
-    return [name for name in method_names() if name != "kernel"]
+    """The methods that train by steps, which is all but the kernel head and MCM."""
+    return [name for name in method_names() if name not in ("kernel", "mcm")]
 
 
 def tiny_config(data, work_dir, method="rcd", frozen=False, options=None):

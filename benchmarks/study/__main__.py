@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("steps", nargs="+", choices=STEPS)
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds birds/ and grocery/")
     parser.add_argument("--work-dir", type=Path, default=Path("work_dirs/study"))
-    trained = [name for name in method_names() if name not in ("kernel", "backmix")]
+    trained = [name for name in method_names() if name not in ("kernel", "mcm", "backmix")]
     parser.add_argument("--methods", nargs="+", default=[*trained, BEYOND], help="for tuning and test-frozen")
     args = parser.parse_args()
     args.work_dir.mkdir(parents=True, exist_ok=True)

@@ -14,13 +14,16 @@ from rcd_mm.apis.configs import load_method
 from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, JOINED_BACKBONES, SECOND_BACKBONE, FitOptions
 from rcd_mm.apis.kernel_fit import kernel_model
 from rcd_mm.apis.network_fit import NetworkFit
+from rcd_mm.apis.zero_shot_fit import ZeroShotFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.features.loading import usable_device
 from rcd_mm.features.predictor import labels_of
+from rcd_mm.fitting.calibration import fit_scores
 from rcd_mm.fitting.comparison import Figure, Fold, open_set_folds, resampled_figures_of, with_interval
 from rcd_mm.fitting.head import FittedHead, kernel_estimator, kernel_head_of, text_vectors_of
 from rcd_mm.fitting.training_data import TrainingData
 from rcd_mm.models.backbones.choice import member_names
+from rcd_mm.osr.outputs import Outputs
 from rcd_runtime.data.catalogue import IN_MEMORY, TRAIN, Catalogue, Entry
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.reading import Data, read_data
@@ -111,6 +114,7 @@ def compare(
                 kept = [replace(training[row], group=f"group {group}") for row, group in rows]
                 folds = open_set_folds(table, len(audited.classes))
                 ask = _network_answers if options.trains_network else _kernel_answers
+                ask = _zero_shot_answers if options.is_zero_shot else ask
                 answers = list(ask(options, photos, kept, folds, target))
             except RCDError as error:
                 log.warning(f"Left out {method} on {backbone}: {error}")
@@ -131,6 +135,17 @@ def _kernel_answers(
     for fold in folds:
         estimator.fit(vectors[fold.training], labels_of(samples)[fold.training], text_vectors=texts)
         yield estimator.score_samples(vectors[fold.asked]), estimator.predict(vectors[fold.asked])
+
+
+def _zero_shot_answers(
+    options: FitOptions, data: TrainingData, samples: list[Sample], folds: list[Fold], device: torch.device
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each fold reads only the names of the classes that stay known."""
+    predictor = ZeroShotFit(options, data, device).predictor
+    (score,), outputs = fit_scores(predictor, [predictor.model.decision.score], []), predictor.outputs(samples)
+    for fold in folds:
+        logits = outputs.logits[fold.asked][:, fold.classes]
+        yield score(Outputs(outputs.features[fold.asked], logits)).numpy(), fold.classes[logits.argmax(1)].numpy()
 
 
 def _network_answers(

@@ -108,6 +108,11 @@ def load_method(method: str | Path) -> Config:
     return read_config(path)
 
 
+def head_of(method: str | Path) -> str:
+    """The name of a method's head, without any scope."""
+    return str(load_method(method).get("model", {}).get("head", {}).get("type")).rpartition(".")[2]
+
+
 def set_method(cfg: Config, method: str | Path, for_fit: bool = False) -> None:
     """Put another method on this recipe: its data, backbone, budget, optimiser and label smoothing stay.
 

@@ -11,6 +11,7 @@ from rcd_mm.apis.fit_options import DEFAULT_BACKBONE, DEFAULT_METHOD, FINETUNED_
 from rcd_mm.apis.kernel_fit import KernelFit
 from rcd_mm.apis.model import Model
 from rcd_mm.apis.network_fit import NetworkFit
+from rcd_mm.apis.zero_shot_fit import ZeroShotFit
 from rcd_mm.engine.runner import naming_config_mistakes, preserve_global_state
 from rcd_mm.exporting.folder_graphs import trace_saved
 from rcd_mm.features.loading import usable_device
@@ -62,7 +63,8 @@ def fit(
         split: A split file or a published split's name, which says which classes are known.
         method: A method's name or file. By default it is "kernel", or "plain" with `finetune`.
         backbone: A model of timm or transformers, or "A+B" for two that the kernel method joins. By default it is
-            DINOv2-S, and the kernel method adds SigLIP 2 where the training photos show that it helps.
+            DINOv2-S, and the kernel method adds SigLIP 2 where the training photos show that it helps. MCM takes
+            SigLIP 2 alone.
         weights: A file with the backbone's weights, or "none" for random ones. By default they are downloaded.
         finetune: Whether to train the backbone too. Without a `method`, the default model is saved instead unless the
             network is clearly better on the held-out photos.
@@ -124,9 +126,11 @@ def fit(
         )
         photos = TrainingData.checked(catalogue if is_format_1 else catalogue.with_copies_grouped(), split, background)
 
-        job: Fit
-        choice: ComparedFit | BackboneSearch
-        if options.trains_network:
+        job: Fit | ZeroShotFit
+        choice: ComparedFit | BackboneSearch | ZeroShotFit
+        if options.is_zero_shot:
+            job = choice = ZeroShotFit(options, photos, target)
+        elif options.trains_network:
             job = NetworkFit(options, photos, target, is_format_1, resumed=unfinished if resume else None)
             choice = ComparedFit(job, options, photos, target)
         else:

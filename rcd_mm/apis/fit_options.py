@@ -14,6 +14,7 @@ from mmpretrain.registry import MODELS
 from rcd_mm.apis import configs
 from rcd_mm.models.backbones.choice import BackboneChoice, choose_backbone, member_names
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.models.heads.zero_shot import ZeroShotHead
 from rcd_mm.osr.decision import CalibrationTargets
 from rcd_mm.osr.scores import build_score
 from rcd_mm.store.plain_config import check_storable
@@ -27,6 +28,7 @@ DEFAULT_BACKBONE = "facebook/dinov2-small"
 SECOND_BACKBONE = "google/siglip2-base-patch16-224"
 JOINED_BACKBONES = f"{DEFAULT_BACKBONE}+{SECOND_BACKBONE}"
 BACKBONE_KEYS = ("model.backbone.", "model.data_preprocessor.")
+_TRAINING_KEYS = ("model.train_cfg", "model.head.loss")
 RESIZES = ("whole", "crop")
 
 
@@ -62,7 +64,9 @@ class FitOptions:
         limits.IMAGE_SIZE.check(self.image_size)
         limits.SEED.check(self.seed)
         if self.descriptions and self.trains_network:
-            raise RCDError("Only the kernel method reads descriptions. Drop --describe, or --method and --finetune.")
+            raise RCDError(
+                "Only the kernel method and MCM read descriptions. Drop --describe, or --method and --finetune."
+            )
 
     @property
     def targets(self) -> CalibrationTargets:
@@ -80,16 +84,26 @@ class FitOptions:
 
     @cached_property
     def trains_network(self) -> bool:
-        """False for the kernel head, which has a closed form."""
-        head = configs.load_method(self.method).get("model", {}).get("head", {})
-        return not str(head.get("type")).endswith("KernelHead")
+        """False for the kernel head, which has a closed form, and for a zero-shot head."""
+        return not (configs.head_of(self.method).endswith("KernelHead") or self.is_zero_shot)
+
+    @cached_property
+    def is_zero_shot(self) -> bool:
+        return configs.head_of(self.method) == ZeroShotHead.__name__
+
+    @property
+    def training_options(self) -> list[str]:
+        """Those that only a training would read, as a user gave them."""
+        keys = [key for key in self.cfg_options if not key.startswith("model.") or key.startswith(_TRAINING_KEYS)]
+        return keys + ["--epochs"] * (self.epochs is not None)
 
     @cached_property
     def chosen_backbone(self) -> BackboneChoice:
         """The backbone's config, with the images that it expects."""
         if self.trains_network and len(member_names(self.backbone)) > 1:
             raise RCDError("Only the kernel method joins several backbones. Name one, or drop --method and --finetune.")
-        return choose_backbone(self.backbone, self.weights, self.image_size)
+        name = SECOND_BACKBONE if self.is_zero_shot and not self.names_backbone else self.backbone
+        return choose_backbone(name, self.weights, self.image_size)
 
     def shape_model(self, cfg: Config) -> None:
         """Apply the score and `cfg_options`, which come after all else."""

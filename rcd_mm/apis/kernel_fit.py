@@ -21,21 +21,9 @@ from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import data_name
 from rcd_runtime.utils.errors import RCDError
 
-_TRAINING_KEYS = ("model.train_cfg", "model.head.loss")
 
-
-def kernel_model(options: FitOptions, data: TrainingData, device: torch.device) -> tuple[Predictor, dict[str, Any]]:
-    """The model before its head is fitted, and the method that it was built from."""
-    if options.finetune:
-        raise RCDError(
-            "The kernel method trains no backbone. Drop --finetune, or drop --method and add --score kernel."
-        )
-    idle = [key for key in options.cfg_options if not key.startswith("model.") or key.startswith(_TRAINING_KEYS)]
-    if idle := idle + ["--epochs"] * (options.epochs is not None):
-        raise RCDError(
-            f"The kernel head is solved in one step, with no training, so {quoted(idle)} cannot apply. Leave that "
-            "out, or train a network with --finetune or with a --method such as rcd."
-        )
+def frozen_model(options: FitOptions, data: TrainingData, device: torch.device) -> tuple[Predictor, dict[str, Any]]:
+    """A method that needs no training on its backbone, with its head still empty, and that method's config."""
     cfg, backbone = load_method(options.method), options.chosen_backbone
     cfg.model.backbone, cfg.model.data_preprocessor = backbone.config, backbone.preprocessor
     options.shape_model(cfg)
@@ -45,9 +33,23 @@ def kernel_model(options: FitOptions, data: TrainingData, device: torch.device) 
         {"type": "CenterCrop", "crop_size": backbone.image_size},
         {"type": "PackOpenSetInputs"},
     ]
-    classes = data.selection().classes
+    return Predictor(options.untrained_model(method["model"], pipeline, data.selection().classes).to(device)), method
+
+
+def kernel_model(options: FitOptions, data: TrainingData, device: torch.device) -> tuple[Predictor, dict[str, Any]]:
+    """The model before its head is fitted, and the method that it was built from."""
+    if options.finetune:
+        raise RCDError(
+            "The kernel method trains no backbone. Drop --finetune, or drop --method and add --score kernel."
+        )
+    if idle := options.training_options:
+        raise RCDError(
+            f"The kernel head is solved in one step, with no training, so {quoted(idle)} cannot apply. Leave that "
+            "out, or train a network with --finetune or with a --method such as rcd."
+        )
+    predictor, method = frozen_model(options, data, device)
+    classes = predictor.model.classes
     texts = _class_texts(options, method["model"], classes)
-    predictor = Predictor(options.untrained_model(method["model"], pipeline, classes).to(device))
     if isinstance(predictor.model.backbone, JoinedBackbone):
         predictor.model.backbone.balance(predictor.vectors(data.partition().training, cached=True))
     texts.give_to(predictor.model, classes)

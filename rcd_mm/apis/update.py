@@ -29,6 +29,7 @@ from rcd_mm.fitting.saving import save_fitted
 from rcd_mm.fitting.taught import TaughtPhotos
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
+from rcd_mm.models.heads.zero_shot import ZeroShotHead
 from rcd_mm.store.description import ModelDescription
 from rcd_mm.store.model_files import writing_model
 from rcd_mm.store.model_folder import FEATURES_FILE, FIT_FILES, read_features, require_model
@@ -213,8 +214,9 @@ def why_not_updatable(model: Model) -> str | None:
 
 def _obstacle(model: OpenSetClassifier, folder: Path, description: ModelDescription, has_features: bool) -> str | None:
     if not isinstance(model.head, KernelHead):
+        kind = "a zero-shot model" if isinstance(model.head, ZeroShotHead) else "a trained network"
         return (
-            f"The model in {folder} is a trained network, which cannot be updated. {_REFIT} With the default method, "
+            f"The model in {folder} is {kind}, which cannot be updated. {_REFIT} With the default method, "
             "the result can be."
         )
     if not has_features and description.features_crc32 is not None:

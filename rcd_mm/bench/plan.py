@@ -30,6 +30,7 @@ from rcd_mm.apis import configs
 from rcd_mm.compat import checking_config_variables
 from rcd_mm.evaluation.summary import TITLES
 from rcd_mm.fitting.origin import flat_settings
+from rcd_mm.models.heads.zero_shot import ZeroShotHead
 from rcd_mm.osr.scores import SCORES, build_score
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, PublishedRow
 from rcd_mm.report.ranking import RANKED_BY
@@ -390,7 +391,10 @@ def _run_count(group: Group, data: Mapping[str, str]) -> int:
 
 
 def _methods(group: Group) -> Sequence[str | None]:
-    return configs.method_names() if group.methods == ["all"] else group.methods
+    """Here "all" leaves out zero-shot methods, which few backbones can serve."""
+    if group.methods != ["all"]:
+        return group.methods
+    return [name for name in configs.method_names() if configs.head_of(name) != ZeroShotHead.__name__]
 
 
 def _expand(group: Group, data: Mapping[str, str], options: Mapping[str, Any], beside: Path) -> Iterator[PlannedRun]:

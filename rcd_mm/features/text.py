@@ -40,7 +40,8 @@ def text_vectors(backbone: nn.Module, name: str, texts: Sequence[str]) -> Tensor
             cache remembers the rest.
         texts: In lower case.
     """
-    digest = weights_digest(backbone.get_submodule("network.head"))
+    *_, last_part = backbone.get_submodule("network").children()
+    digest = weights_digest(last_part)
     table = CacheTable(cache_folder() / "texts" / f"{digest[:32]}.sqlite")
     if os.path.isabs(name):
         table.write({_FOLDER_KEY: os.fsencode(name)})

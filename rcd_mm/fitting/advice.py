@@ -26,6 +26,7 @@ from rcd_mm.fitting.assessment import (
 )
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.models.heads.kernel import KernelHead
+from rcd_mm.models.heads.zero_shot import ZeroShotHead
 from rcd_mm.osr.audit.findings import WRONG_LABEL
 from rcd_mm.osr.calibration import retarget
 from rcd_mm.osr.decision import Decision
@@ -87,6 +88,7 @@ class Adviser:
         can_update: Whether `rcd update` takes the model.
         has_negatives: Whether it has learnt from photos of no class.
         tried_backbones: Whether it has two backbones, or its fit tried a second.
+        is_zero_shot: Whether it learns from no photo, so that more of them would not help.
     """
 
     classes: Sequence[str]
@@ -97,6 +99,7 @@ class Adviser:
     can_update: bool = True
     has_negatives: bool = False
     tried_backbones: bool = False
+    is_zero_shot: bool = False
 
     def best_steps(self) -> list[Step]:
         """The steps that are worth taking, the most promising first."""
@@ -105,6 +108,10 @@ class Adviser:
 
     def all_steps(self) -> Iterator[Step]:
         """Each step that applies and has not been taken."""
+        if self.is_zero_shot and self.assessment.accuracy is not None:
+            text = "This model knows only the class names. Fit without --method, so that it learns from your photos."
+            yield from (Step("photos", 1 - self.assessment.accuracy, text), *self._reject(), *self._cap())
+            return
         if self.assessment.photos:
             yield from (*self._photos(), *self._negatives(), *self._reject())
         if self.assessment.accuracy is not None:
@@ -251,6 +258,7 @@ def advice_for(
         suspects,
         has_features and isinstance(model.head, KernelHead) and not model.score_needs_images(model.decision.score),
         has_negatives=model.provenance.negative_images is not None,
+        is_zero_shot=isinstance(model.head, ZeroShotHead),
         tried_backbones=bool(record.get("tried_second_backbone")) or " + " in str(record.get("backbone")),
     ).best_steps()
 

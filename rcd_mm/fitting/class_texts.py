@@ -1,4 +1,4 @@
-"""Giving a kernel head the text vectors of its classes, where its backbone has a text tower."""
+"""Giving a kernel head or a zero-shot head the text vectors of its classes, where its backbone has a text tower."""
 
 import os
 from collections import Counter
@@ -13,8 +13,9 @@ from rcd_mm.features.text import class_text, text_vectors
 from rcd_mm.fitting.additions import class_called
 from rcd_mm.fitting.head import kernel_head_of
 from rcd_mm.models.backbones.joined import JoinedBackbone, member_columns, member_configs, member_networks
-from rcd_mm.models.backbones.text_tower import TOKENIZER_FILE, has_text_tower
+from rcd_mm.models.backbones.text_tower import TOKENIZER_FILE, has_text_tower, image_projection, text_model_of
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.models.heads.zero_shot import ZeroShotHead
 from rcd_runtime.data.names import portable, quoted
 from rcd_runtime.utils.errors import RCDError, suggest
 from rcd_runtime.utils.limits import DESCRIPTION_LENGTH
@@ -32,10 +33,8 @@ class ClassTexts:
 
     @classmethod
     def of_backbone(cls, config: Mapping[str, Any]) -> "ClassTexts":
-        """Weights from a file, or random ones, may not suit the published text tower, and a folder may lack it."""
-        own = next(filter(has_text_tower, member_configs(config)), {})
-        name = own.get("hub_name") if own.get("pretrained") is True else None
-        return cls(None if name and os.path.isdir(name) and not os.path.isfile(f"{name}/{TOKENIZER_FILE}") else name)
+        """For a kernel head."""
+        return cls(text_model_of(next(filter(has_text_tower, member_configs(config)), {})))
 
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "ClassTexts":
@@ -77,14 +76,14 @@ class ClassTexts:
     def vectors_in(self, model: OpenSetClassifier) -> dict[str, Tensor]:
         """By their texts, the vectors that a model with these texts holds."""
         held = kernel_head_of(model).text_vectors
-        pairs = () if held is None else zip(self._texts(model.classes), held.cpu(), strict=True)
+        pairs = () if held is None else zip(self.sentences(model.classes), held.cpu(), strict=True)
         return {text: vector for text, vector in pairs if text and vector.any()}
 
     def give_to(
         self, model: OpenSetClassifier, classes: Sequence[str], held: Mapping[str, Tensor] | None = None
     ) -> None:
         """Set the head's text vectors for these classes. Only those that are not `held` need the text tower."""
-        head, texts, vectors = kernel_head_of(model), self._texts(classes), dict(held or {})
+        head, texts, vectors = kernel_head_of(model), self.sentences(classes), dict(held or {})
         missing = {name: text for name, text in zip(classes, texts, strict=True) if text and text not in vectors}
         if missing and self.text_model and head.options["name_weight"] != 0:
             try:
@@ -97,8 +96,29 @@ class ClassTexts:
         rows = [vectors.get(text or "", torch.zeros(head.in_channels)) for text in texts]
         head.text_vectors = torch.stack(rows) if vectors.keys() & texts else None
 
-    def _texts(self, classes: Sequence[str]) -> list[str | None]:
+    def sentences(self, classes: Sequence[str]) -> list[str | None]:
         return [class_text(name, self.descriptions.get(name, "")) for name in classes]
+
+
+def read_class_names(model: OpenSetClassifier, descriptions: Mapping[str, str] | None = None) -> ClassTexts:
+    """Fill a zero-shot head from the model's class names, or their descriptions. It has nothing else to go by."""
+    head, is_bare = model.head, all(isinstance(part, torch.nn.Identity) for part in (model.adapter, model.neck))
+    if not (isinstance(head, ZeroShotHead) and model.frozen_backbone and is_bare):
+        raise RCDError("Zero-shot classification needs a ZeroShotHead on a frozen backbone, with no adapter or neck.")
+    if not (name := text_model_of(model.backbone_config)):
+        raise RCDError(
+            f"MCM needs one CLIP or SigLIP of transformers, with its published weights and its {TOKENIZER_FILE}. Name "
+            "one, such as google/siglip2-base-patch16-224, with --backbone or a config's model.backbone.model_name."
+        )
+    described = ClassTexts(name).described(descriptions, model.classes)
+    texts = described.sentences(model.classes)
+    if unclear := [each for each, text in zip(model.classes, texts, strict=True) if not text or texts.count(text) > 1]:
+        raise RCDError(
+            f"MCM knows a class only by its words, and these have none of their own: {quoted(unclear)}. Rename them, "
+            "or give each some with --describe CLASS TEXT."
+        )
+    head.adopt(text_vectors(model.backbone, name, list(map(str, texts))), image_projection(model.backbone_config))
+    return described
 
 
 def _in_model_space(model: OpenSetClassifier, text_model: str, texts: Sequence[str]) -> dict[str, Tensor]:

@@ -14,7 +14,6 @@ from mmengine.dist import get_rank
 from mmengine.hooks import Hook
 from mmpretrain.registry import HOOKS
 
-from rcd_mm.apis.configs import method_names
 from rcd_mm.apis.runs import train
 from rcd_mm.engine import processes
 from rcd_mm.engine.run_state import bare_model
@@ -23,7 +22,7 @@ from rcd_mm.models.necks.pool import CounterfactualBranch
 from rcd_mm.osr.scores.trained import TrainedScore
 from rcd_runtime.utils.errors import RCDError
 from tests.engine import forked
-from tests.tiny import SIDE, tiny_config
+from tests.tiny import SIDE, tiny_config, trained_methods
 
 TOOLS = Path(__file__).parents[2] / "tools"
 AVERAGED = [dict(type="CalibrationHook"), dict(type="EMAHook", momentum=0.5, update_buffers=True)]
@@ -36,7 +35,7 @@ SIGLIP = dict(
     pretrained=False,
     img_size=SIDE,
 )
-CASES = {method: dict(method=method) for method in method_names()} | {
+CASES = {method: dict(method=method) for method in (*trained_methods(), "kernel")} | {
     "frozen": dict(frozen=True, options={"model.score": "mahalanobis"}),
     "plain stage": dict(options={"train_cfg.warmup_epochs": 1, "train_cfg.deconfound_epochs": 1}),
     # These backbones' last layers come after their maps, and so get no gradient.

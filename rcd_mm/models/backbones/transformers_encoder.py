@@ -8,7 +8,7 @@ import inspect
 import json
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -93,7 +93,8 @@ class TransformersEncoder(nn.Module):
                 source, fault = self.pretrained, _fill_network(self.network, read_weights(self.pretrained))
         elif self.hub_name:
             is_tower = self.network.config.model_type.endswith("_vision_model")
-            source, fault = self.hub_name, _fill_network(self.network, _published_weights(self.hub_name, is_tower))
+            wanted = (lambda key: not key.startswith("text_model.")) if is_tower else None
+            source, fault = self.hub_name, _fill_network(self.network, published_weights(self.hub_name, wanted))
         else:
             raise RCDError("The backbone names no weights. Set model.backbone.hub_name or model.backbone.pretrained.")
         if fault:
@@ -227,13 +228,13 @@ def _build_network(architecture: Mapping[str, Any]) -> Any:
         return model_class(config_class(**settings))
 
 
-def _published_weights(name: str, is_tower: bool) -> dict[str, Tensor]:
-    """A model's weights, under the names that its publisher gave them. A vision tower fetches no text tower."""
+def published_weights(name: str, wanted: Callable[[str], bool] | None = None) -> dict[str, Tensor]:
+    """A model's weights, under the names that its publisher gave them. If it can, it fetches only the `wanted` ones."""
     with fetching_weights(name):
-        if is_tower and not local_file(name, _WEIGHTS_FILES):
+        if wanted and not local_file(name, _WEIGHTS_FILES):
             with suppress(EntryNotFoundError):  # Its weights are in another form.
                 parts = PartialWeights(name)
-                return parts.tensors([key for key in parts.shapes if not key.startswith("text_model.")])
+                return parts.tensors(list(filter(wanted, parts.shapes)))
         path = model_file(name, _WEIGHTS_FILES)
         if path.suffix != ".json":
             return read_weights(path)
