@@ -39,6 +39,7 @@ PAPER_RECIPES = [f"{backbone}_{data}" for backbone in ("swinb", "resnet50") for 
 BASELINES = [method for method in trained_methods() if method not in ("plain", "rcd")]
 WRITER = SimpleNamespace(**runpy.run_path(str(CONFIGS.parent / "tools" / "write_method_folders.py")))
 HAND_WRITTEN = [name for name in config_names() if not WRITER.is_generated(CONFIGS / f"{name}.py")]
+TRAINED = [name for name in HAND_WRITTEN if not name.startswith("plain/resnet50_openood")]
 # Options that keep a network's kind and shrink it.
 NARROW = {
     "swin": {"embed_dim": 8, "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1)},
@@ -115,7 +116,7 @@ def assert_takes_a_step(cfg, workplace, tmp_path, monkeypatch):
         train(cfg, quiet=True)
 
 
-@pytest.mark.parametrize("name", [name for name in HAND_WRITTEN if not name.endswith("_authors") or "rcd/" in name])
+@pytest.mark.parametrize("name", [name for name in TRAINED if not name.endswith("_authors") or "rcd/" in name])
 def test_a_shipped_config_takes_a_training_step(name, workplace, tmp_path, monkeypatch):
     assert_takes_a_step(load_config(name), workplace, tmp_path, monkeypatch)
 

@@ -31,7 +31,7 @@ from rcd_mm.compat import checking_config_variables
 from rcd_mm.evaluation.summary import TITLES
 from rcd_mm.fitting.origin import flat_settings
 from rcd_mm.models.heads.zero_shot import ZeroShotHead
-from rcd_mm.osr.scores import SCORES, build_score
+from rcd_mm.osr.scores import SCORES, Score, build_score
 from rcd_mm.report.overview import USUAL_LAYOUT, Layout, PublishedRow
 from rcd_mm.report.ranking import RANKED_BY
 from rcd_mm.report.wording import option_name
@@ -118,6 +118,18 @@ def grid_points(grid: Grid) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
 
+def score_candidates(name: str, grid: Grid) -> list[Score]:
+    """The score with each combination of these values of its options."""
+    return [build_score({"type": name, **point}) for point in grid_points(grid)]
+
+
+def _tuned_scores(grids: dict[str, Grid]) -> dict[str, Grid]:
+    for name, grid in grids.items():
+        if len(score_candidates(name, grid)) < 2:
+            raise RCDError(f"{name} has nothing to choose from. List several values of one of its options.")
+    return grids
+
+
 class _Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
@@ -192,6 +204,7 @@ class Group(_Section):
     grid: Grid = {}
     splits: OneOrMore[Name | None] = [None]
     scores: Scores = []
+    tuned_scores: Annotated[dict[str, Grid], AfterValidator(_tuned_scores)] = {}
     tune: Tune | None = None
 
     @field_validator("seeds", mode="before")
@@ -260,6 +273,8 @@ class PlannedRun:
     scores: Sequence[ScoreSpec] = ()
     """More scores to try on the trained network."""
     tune: Tune | None = None
+    tuned_scores: Mapping[str, Grid] = field(default_factory=dict)
+    """By their names, more scores whose options are chosen on the validation outliers."""
     naming: dict[str, Any] = field(default_factory=dict)
     """The title and the place that the plan gives its data."""
 
@@ -418,7 +433,9 @@ def _expand(group: Group, data: Mapping[str, str], options: Mapping[str, Any], b
     )
     options = {**group.options, **options}
     for (name, source), config, method, point, split, seed in combinations:
-        yield PlannedRun(config, method, name, source, options, point, seed, split, group.scores, group.tune)
+        yield PlannedRun(
+            config, method, name, source, options, point, seed, split, group.scores, group.tune, group.tuned_scores
+        )
 
 
 def _load(config: str) -> Config:

@@ -12,7 +12,7 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from torch import Tensor
 
-from rcd_mm.bench.plan import ScoreSpec, file_name
+from rcd_mm.bench.plan import Grid, ScoreSpec, file_name
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.processes import is_first_process
 from rcd_mm.engine.run_state import RunData
@@ -53,7 +53,7 @@ def score_again(cfg: Config, folder: Path, scores: Sequence[ScoreSpec], launcher
 
     With `keep_outputs` the run has just been trained, and stores its outputs for later scores too.
     """
-    finished = _FinishedRun(cfg, folder, is_first_process(launcher))
+    finished = FinishedRun(cfg, folder, is_first_process(launcher))
     if keep_outputs and holds_model(folder) and (scores or sum(map(len, finished.parts.values())) <= MOST_IMAGES_KEPT):
         finished.compute_tensors()
     for spec in scores:
@@ -62,7 +62,7 @@ def score_again(cfg: Config, folder: Path, scores: Sequence[ScoreSpec], launcher
                 finished.write(build_score(spec), score_folder(folder, spec), warnings)
 
 
-class _FinishedRun:
+class FinishedRun:
     """Opens a run's images and its model only if the stored outputs are missing, or too little for a score."""
 
     def __init__(self, cfg: Config, folder: Path, writes: bool) -> None:
@@ -123,9 +123,10 @@ class _FinishedRun:
         tested = [replace(each, attribute=attributes.get(each.id, "")) for each in tested]
         return Scorer(self.tensors, self.run.classes, tested, self.run.record.get("seed") or 0, network=self)
 
-    def write(self, score: Score, out: Path, warnings: list[str]) -> None:
+    def write(self, score: Score, out: Path, warnings: list[str], grid: Grid | None = None) -> None:
+        """Fit and test the score. `grid` has the values of its options from which tuning chose, if it did."""
         run = self.run
-        if score.spec() == (run.record.get("score_options") or build_score(run.record["score"]).spec()):
+        if not grid and score.spec() == (run.record.get("score_options") or build_score(run.record["score"]).spec()):
             return
         scorer = self.scorer
         if scorer.lacks(score):
@@ -138,6 +139,7 @@ class _FinishedRun:
         if self.writes:
             record = {key: value for key, value in run.record.items() if key != SPEED}
             record["warnings"] = [*run.warnings, *warnings]
+            record |= {"score_grid": grid} if grid else {}
             features = scorer.plotted_features()
             write_test(out, run.classes, decision, scorer.tested, predictions, features, record, run.losses)
 

@@ -14,6 +14,7 @@ from mmpretrain.registry import DATASETS
 
 from rcd_mm.apis.runs import has_test_images, train
 from rcd_mm.bench.plan import PlannedRun, settings_of
+from rcd_mm.bench.score_tuning import tune_scores, tuned_folder, validation_images
 from rcd_mm.bench.scoring import score_again, score_folder
 from rcd_mm.bench.tuning import TUNING_FOLDER, tuned_config
 from rcd_mm.datasets.base import unknown_tier
@@ -47,7 +48,7 @@ def missing_data(runs: Iterable[PlannedRun]) -> dict[str, list[str]]:
     for run in runs:
         causes = []
         with suppress(Exception):  # A fault of the config is reported by its own run, with its traceback.
-            for key, check in _data_checks(run.build()):
+            for key, check in _data_checks(run):
                 if key not in faults:
                     faults[key] = str(outcome) if isinstance(outcome := attempt(check), RCDError) else None
                 causes.append(faults[key])
@@ -56,12 +57,15 @@ def missing_data(runs: Iterable[PlannedRun]) -> dict[str, list[str]]:
     return dict(stopped)
 
 
-def _data_checks(cfg: Config) -> Iterator[tuple[str, Callable[[], object]]]:
-    """A key and a check for each place that the config reads. They are apart, so that one fault hides no other."""
+def _data_checks(run: PlannedRun) -> Iterator[tuple[str, Callable[[], object]]]:
+    """A key and a check for each place that the run reads. They are apart, so that one fault hides no other."""
+    cfg = run.build()
     training = {**cfg.train_dataloader.dataset, **cfg.get("score_data", {}), "pipeline": ()}
     testing = {**(cfg.test_dataloader.dataset if cfg.get("test_dataloader") else {}), "pipeline": ()}
     yield repr({**training, "seed": None}), partial(DATASETS.build, training)
     yield repr([training.get("data_root"), testing]), partial(_require_test_images, cfg)
+    if run.tuned_scores:
+        yield repr(["tuning", {**training, "seed": None}]), partial(validation_images, cfg)
     sources = [*(testing.get("unknown") or {}).items(), ("background", training.get("background"))]
     for tier, source in sources:
         if isinstance(source, str | Path | dict):
@@ -122,6 +126,7 @@ def _complete(run: PlannedRun, folder: Path, launcher: str) -> str:
     if is_first_process(launcher):
         remove_checkpoints(folder)
     score_again(cfg, folder, run.scores, launcher, keep_outputs=not finished)
+    tune_scores(cfg, folder, run.tuned_scores, launcher)
     return outcome
 
 
@@ -129,6 +134,7 @@ def results_of(run: PlannedRun, out: Path) -> list[Run]:
     """A finished run's results with its own score and with the plan's others, under the plan's present titles."""
     own = out / run.name
     folders = [own, *(score_folder(own, score) for score in run.scores)]
+    folders += [tuned_folder(own, name, grid) for name, grid in run.tuned_scores.items()]
     results = (read_run(folder) for folder in folders if (folder / METRICS_FILE).is_file())
     return [replace(each, record={**each.record, **run.naming}) for each in results]
 

@@ -4,7 +4,7 @@ from rcd_mm.datasets.base import OpenSetDataset
 from rcd_mm.datasets.classic import OpenSetCIFAR10, OpenSetCIFARPlus, OpenSetMNIST, OpenSetSVHN, OpenSetTinyImageNet
 from rcd_mm.datasets.fine_grained import OpenSetAircraft, OpenSetCars, OpenSetCUB
 from rcd_mm.datasets.folders import OpenSetDigits, OpenSetFolders
-from rcd_mm.datasets.openood import OpenOODBenchmark
+from rcd_mm.datasets.openood import OpenOODBenchmark, ResizeEdgeUnlessCropped
 from rcd_mm.datasets.sampler import EvenClassSampler, PairedBackgroundSampler, seed_worker
 from rcd_mm.datasets.transforms import AddThenSolarize, LoadPhoto, PackOpenSetInputs, VazeRandAugment
 from rcd_mm.datasets.waterbirds import OpenSetWaterbirds
@@ -29,6 +29,7 @@ __all__ = [
     "OpenSetWaterbirds",
     "PackOpenSetInputs",
     "PairedBackgroundSampler",
+    "ResizeEdgeUnlessCropped",
     "VazeRandAugment",
     "load_image",
     "seed_worker",

@@ -12,7 +12,7 @@ from mmengine.dataset.base_dataset import force_full_init
 from mmpretrain.registry import DATASETS, TRANSFORMS
 
 from rcd_mm.datasets.borders import planted
-from rcd_runtime.data.catalogue import TEST, TRAIN, Catalogue, Entry
+from rcd_runtime.data.catalogue import TEST, TRAIN, VAL, Catalogue, Entry
 from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import read_data
@@ -22,7 +22,7 @@ from rcd_runtime.data.splits import Split, check_tier_name, read_split
 from rcd_runtime.utils.constants import UNKNOWN, UNKNOWN_NAME
 from rcd_runtime.utils.errors import RCDError, suggest
 
-DATASET_PARTS = ("train", "holdout", "test", "all")
+DATASET_PARTS = ("train", "holdout", "test", "all", "val_unknown")
 DataInfo = dict[str, Any]
 """A sample as MMEngine describes it; see `Sample.info`."""
 
@@ -60,8 +60,9 @@ class OpenSetDataset(BaseDataset):
 
         Args:
             data_root: Where the data lies, or a `Catalogue` of data that is listed already or lies in memory.
-            part: "train" (known images, less the held-out ones), "holdout" (those that set the threshold), "test", or
-                "all" (known images for a new threshold: `val/`, or everything if the data has no parts).
+            part: "train" (known images, less the held-out ones), "holdout" (those that set the threshold), "test",
+                "all" (known images for a new threshold: `val/`, or everything if the data has no parts), or
+                "val_unknown" (those in `val/unknown/`, on which a plan may tune its scores).
             pipeline: The transforms, from `LoadPhoto` to `PackOpenSetInputs`.
             split: A split file, or the name of a published split.
             holdout: The share of each class to hold out, unless `val/` covers every class. 0 holds out nothing.
@@ -110,6 +111,8 @@ class OpenSetDataset(BaseDataset):
             entries = [entry for entry in self.tested(selection) if own_unknowns or selection.label(entry) != UNKNOWN]
         elif part == "all":
             entries = selection.calibration()
+        elif part == "val_unknown":
+            entries = selection.background(VAL)
         else:
             train, held_out = selection.train_and_holdout(holdout, seed)
             entries = train if part == "train" else held_out

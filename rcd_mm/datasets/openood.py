@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mmpretrain.registry import DATASETS
+from mmpretrain.datasets.transforms import ResizeEdge
+from mmpretrain.registry import DATASETS, TRANSFORMS
 
 from rcd_mm.datasets.base import DataInfo, OpenSetDataset
-from rcd_runtime.data.catalogue import PARTS, TEST, Catalogue, Entry
+from rcd_runtime.data.catalogue import PARTS, TEST, VAL, Catalogue, Entry
 from rcd_runtime.data.published import PublishedData
 from rcd_runtime.data.selection import Selection
 from rcd_runtime.utils import limits
@@ -28,6 +29,14 @@ TIERS = {
     "imagenet200": _OF_IMAGENET,
     "imagenet": _OF_IMAGENET,
 }
+SHIFTED = {
+    "cifar10": ("cifar10c",),
+    "cifar100": ("cifar100c",),
+    "imagenet200": ("imagenet200_v2", "imagenet200_c", "imagenet200_r"),
+    "imagenet": ("imagenet_v2", "imagenet_c", "imagenet_r"),
+}
+"""The lists of known classes under a covariate shift."""
+_CROPPED = ("imagenet200_c/", "imagenet_c/")
 
 
 def _lines(file: Path) -> Iterator[tuple[str, str]]:
@@ -43,14 +52,15 @@ class OpenOODBenchmark(OpenSetDataset):
     Args:
         data_root: A folder with `benchmark_imglist/`, and `images_classic/` or `images_largescale/`, or its parent.
         benchmark: "cifar10", "cifar100", "imagenet200" or "imagenet".
+        full_spectrum: Whether the covariate-shifted lists, such as ImageNet-R's, join the known test images.
     """
 
-    def __init__(self, *args: Any, benchmark: str = "cifar10", **kwargs: Any) -> None:
+    def __init__(self, *args: Any, benchmark: str = "cifar10", full_spectrum: bool = False, **kwargs: Any) -> None:
         if benchmark not in TIERS:
             raise RCDError(
                 f"benchmark must be one of {', '.join(TIERS)}; got {benchmark!r}.{suggest(benchmark, TIERS)}"
             )
-        self.benchmark = benchmark
+        self.benchmark, self.full_spectrum = benchmark, full_spectrum
         super().__init__(*args, **kwargs)
 
     def read_catalogue(self, data_root: Path) -> Catalogue:
@@ -58,16 +68,21 @@ class OpenOODBenchmark(OpenSetDataset):
         benchmark = self.benchmark
         marker = f"benchmark_imglist/{benchmark}/test_{benchmark}.txt"
         folder = OPENOOD.locate(data_root, marker, ("data",))
-        lists = {(part, ""): f"{part}_{benchmark}" for part in PARTS}
-        lists |= {(TEST, tier): f"test_{tier.partition('_')[2]}" for tier in TIERS[benchmark]}
+        known = {part: (part, benchmark) for part in PARTS}
+        known |= {name: (TEST, name) for name in SHIFTED[benchmark] if self.full_spectrum}
+        unknown = {tier: (TEST, tier.partition("_")[2]) for tier in TIERS[benchmark]}
+        outliers = "tin" if benchmark.startswith("cifar") else "openimage_o"
+        if (folder / marker).with_name(f"{VAL}_{outliers}.txt").is_file():  # Only tuning needs them.
+            unknown[outliers] = VAL, outliers
         entries = []
-        for (part, tier), name in lists.items():
-            file = (folder / marker).with_name(f"{name}.txt")
-            is_classic = benchmark.startswith("cifar") or tier == "far_textures"
+        for prefix, (part, name) in (known | unknown).items():
+            file = (folder / marker).with_name(f"{part}_{name}.txt")
+            is_known = prefix in known
+            is_classic = benchmark.startswith("cifar") or name == "textures"
             images = os.path.join(folder, "images_classic" if is_classic else "images_largescale")
             with OPENOOD.reading(file):
                 listed = [
-                    Entry(f"{tier or part}/{path}", os.path.join(images, path), UNKNOWN_NAME if tier else label, part)
+                    Entry(f"{prefix}/{path}", os.path.join(images, path), label if is_known else UNKNOWN_NAME, part)
                     for path, label in _lines(file)
                 ]
             if not (listed and os.path.isfile(listed[0].path)):
@@ -77,4 +92,12 @@ class OpenOODBenchmark(OpenSetDataset):
 
     def sample(self, entry: Entry, selection: Selection) -> DataInfo:
         tier = {"tier": entry.id.partition("/")[0]} if entry.label == UNKNOWN_NAME else {}
-        return super().sample(entry, selection) | tier
+        return super().sample(entry, selection) | tier | ({"is_cropped": True} if entry.id.startswith(_CROPPED) else {})
+
+
+@TRANSFORMS.register_module()
+class ResizeEdgeUnlessCropped(ResizeEdge):
+    """MMPretrain's `ResizeEdge`, with its arguments. As OpenOOD does, it passes over ImageNet-C's finished crops."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        return results if results.get("is_cropped") else super().transform(results)

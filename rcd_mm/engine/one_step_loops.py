@@ -77,3 +77,12 @@ class ZeroShotLoop(OneStepLoop):
 
     def complete_model(self) -> None:
         read_class_names(bound_model(self.runner), self.descriptions)
+
+
+@LOOPS.register_module()
+class CheckpointLoop(OneStepLoop):
+    """Takes the whole network from `load_from` as it is, so that the run only calibrates, saves and tests it."""
+
+    def complete_model(self) -> None:
+        if not self.runner.cfg.get("load_from"):
+            raise RCDError("CheckpointLoop trains nothing, so it needs a trained network. Name one in load_from.")

@@ -218,6 +218,7 @@ def facts_of(row: Row) -> dict[str, str]:
     options = {key: value for key, value in row.options.items() if (key, value) != (SCORE_OPTION, score)}
     phrases = {key: row.wording.option(key, value) for key, value in options.items()}
     phrases["tuning"] = "tuned" if "tuning" in row.record else ""
+    phrases["score_grid"] = "tuned on validation outliers" if "score_grid" in row.record else ""
     names = {"score": row.wording.score(score), "data": row.wording.name(row.runs[0].data_title)}
     return names | protocol(row.runs[0], row.wording) | phrases
 

@@ -21,6 +21,7 @@ from rcd_runtime.utils.errors import RCDError
 TRUST_VARIABLE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 # A model computes these from its config, so a checkpoint may hold them or not.
 _DERIVED = re.compile(r"^data_preprocessor\.|(relative_position_index|relative_coords_table|num_batches_tracked)$")
+_BARE_RESNET = {"conv1.weight", "layer1.0.conv1.weight", "fc.weight"}
 
 
 def untrusted_checkpoint_error(checkpoint: str | Path) -> RCDError:
@@ -65,6 +66,17 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     # It says which version of each layer wrote the weights.
     weights._metadata = getattr(state, "_metadata", {})
     return weights, checkpoint.get("meta") or {}
+
+
+def under_our_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A ResNet of OpenOOD or torchvision as MMPretrain's ResNet under a linear head. Other weights stay as they are."""
+    bare = {key.removeprefix("module."): value for key, value in weights.items()}
+    if not bare.keys() >= _BARE_RESNET:
+        return weights
+    return {
+        f"{'head' if key.startswith('fc.') else 'backbone'}.{key.replace('.shortcut.', '.downsample.')}": value
+        for key, value in bare.items()
+    }
 
 
 def load_exactly(model: nn.Module, weights: dict[str, Tensor]) -> None:

@@ -111,7 +111,9 @@ class Run:
         if "settings" not in self.record:
             return None
         holdout = json.dumps(self.record.get("holdout", {}).get("holdout"))
-        score = {f"score.{key}": json.dumps(value) for key, value in self.record.get("score_options", {}).items()}
+        # A tuned score's seeds share the values that they chose from, and not their choices.
+        options = self.record.get("score_options", {}) | self.record.get("score_grid", {})
+        score = {f"score.{key}": json.dumps(value) for key, value in options.items()}
         return self.record["settings"] | score | {"holdout": holdout}
 
     @cached_property

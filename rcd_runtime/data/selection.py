@@ -105,8 +105,8 @@ class Selection:
         held = draw_holdout(train, share, seed)
         return [entry for entry in train if entry.id not in held], [entry for entry in train if entry.id in held]
 
-    def background(self) -> list[Entry]:
-        return [entry for entry in self._kept(TRAIN) if entry.label == UNKNOWN_NAME]
+    def background(self, part: str = TRAIN) -> list[Entry]:
+        return [entry for entry in self._kept(part) if entry.label == UNKNOWN_NAME]
 
     def test(self) -> list[Entry]:
         entries = self._kept(TEST if self.catalogue.has_parts else TRAIN)

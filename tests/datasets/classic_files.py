@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
-from rcd_mm.datasets.openood import TIERS
+from rcd_mm.datasets.openood import SHIFTED, TIERS
 from rcd_runtime.data.splits import read_split
 
 CIFAR10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -88,6 +88,8 @@ def write_openood(root, benchmark):
     (lists := root / "benchmark_imglist" / benchmark).mkdir(parents=True)
     files = {f"{part}_{benchmark}": [0, 1, 10, 2] * 2 for part in ("train", "val", "test")}
     files |= {f"test_{tier.partition('_')[2]}": [-1] * (2 + place) for place, tier in enumerate(TIERS[benchmark])}
+    files |= {f"test_{name}": [10, 2] for name in SHIFTED[benchmark]}
+    files["val_tin" if benchmark.startswith("cifar") else "val_openimage_o"] = [-1] * 3
     for name, labels in files.items():
         images = "images_classic" if benchmark.startswith("cifar") or name == "test_textures" else "images_largescale"
         for number, label in enumerate(labels):

@@ -15,13 +15,14 @@ from mmpretrain.registry import HOOKS
 
 from rcd_mm.compat import built_train_loop, is_resuming
 from rcd_mm.engine.batch_size import BatchPlan
+from rcd_mm.engine.one_step_loops import CheckpointLoop
 from rcd_mm.engine.run_state import bare_model, bound_model, state_of
 from rcd_mm.engine.settings import pretraining, training_settings
 from rcd_mm.engine.staged_loop import StagedTrainLoop
 from rcd_mm.features.cache import FeatureCache
 from rcd_mm.features.predictor import keys_of, over_ranks
 from rcd_mm.fitting.origin import first_change
-from rcd_mm.store.checkpoints import check_weights_fit, own_checkpoints
+from rcd_mm.store.checkpoints import check_weights_fit, own_checkpoints, under_our_names
 from rcd_mm.store.ownership import POINTER_FILE, claim, latest_checkpoint, refuse_foreign, remove
 from rcd_mm.store.results import METRICS_FILE
 from rcd_runtime.data.names import quoted
@@ -183,8 +184,10 @@ class SafeCheckpointHook(Hook):
             state.started_from = meta.get("started_from")
         if state.predictor:  # It may have hashed the weights that are about to be replaced.
             state.predictor.cache = FeatureCache(state.predictor.model)
-        # A new run may start from any checkpoint that has its backbone.
-        check_weights_fit(bare_model(runner), checkpoint.get("state_dict", checkpoint), only_backbone=starts_a_run)
+        checkpoint["state_dict"] = weights = under_our_names(checkpoint.get("state_dict", checkpoint.copy()))
+        # A new run may start from any checkpoint that has its backbone, unless it is to keep the head too.
+        only_backbone = starts_a_run and not isinstance(loop, CheckpointLoop)
+        check_weights_fit(bare_model(runner), weights, only_backbone)
 
     def _refuse_another_run(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         meta = checkpoint.get("meta", {})
