@@ -85,7 +85,6 @@ These detectors of OpenOOD and pytorch-ood need more than a trained classifier's
 | Monte Carlo dropout, ensembles, MCD | Several passes with dropout, or several networks |
 | CIDER, NPOS, G-ODIN, ConfBranch, MOS, RotPred, RTS, T2FNorm, ReweightOOD, weighted energy | Their own training |
 | CutPaste, DRAEM, Deep SVDD, PatchCore, RD4AD | A network that is trained to find defects, and no classifier |
-| MCM | A text encoder |
 | Temperature scaling | Held-out labels, which here set the threshold. `tune` can choose the `temperature` of `msp` |
 """
 

@@ -74,6 +74,10 @@ def test_a_published_checkpoint_is_tested_as_it_is_or_refused(tmp_path):
     with torch.no_grad():
         expected = network(torch.tensor(pixels).permute(0, 3, 1, 2).float()).amax(1)
     assert run("best.ckpt").scores.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+    workers = [f"{part}_dataloader.num_workers=0" for part in ("train", "val", "test")]
+    options = "--data-root", root, "--work-dir", tmp_path / "tested", "--cfg-options", *workers
+    rcd("test", "plain/resnet18_openood_cifar10", tmp_path / "best.ckpt", *options)
+    assert read_run(tmp_path / "tested").predictions.scores.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
     for checkpoint, cause in {"wider.ckpt": "does not fit.*head.fc.weight", None: "needs a trained network"}.items():
         with pytest.raises(RCDError, match=cause):
             run(checkpoint)

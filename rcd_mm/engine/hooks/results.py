@@ -11,6 +11,7 @@ from mmengine.runner import Runner
 from mmpretrain.registry import HOOKS
 from mmpretrain.structures import DataSample
 
+from rcd_mm.compat import built_train_loop
 from rcd_mm.datasets.base import samples_of
 from rcd_mm.engine.cached_dataset import CachedFeatures
 from rcd_mm.engine.run_state import bound_model, state_of
@@ -60,5 +61,6 @@ class ResultsHook(Hook):
         )
         # MMEngine prints a test's metrics, and hands only those of training and validation to TensorBoard or wandb.
         figures = {key: value for key, value in (metrics or {}).items() if isinstance(value, float)}
-        runner.visualizer.add_scalars(figures, step=runner.iter)
+        # `runner.iter` would build the training loop, and so fail on what only matters to training.
+        runner.visualizer.add_scalars(figures, step=runner.iter if built_train_loop(runner) else 0)
         runner.logger.info(f"Wrote metrics.json and predictions.csv in {runner.work_dir}")
