@@ -7,6 +7,7 @@ need no torch. Another package adds its own table through the entry point `rcd.c
 import argparse
 import ctypes
 import errno
+import gc
 import importlib
 import io
 import logging
@@ -120,7 +121,7 @@ def _run_command(name: str, command: Command, words: list[str], typed: list[str]
     module = args = None
     try:
         with _interrupted_by_signals(received), _plain_notices():
-            module = importlib.import_module(command.module)
+            module = sys.modules.get(command.module) or _import_uncollected(command.module)
             if received:  # Some libraries swallow every exception while they are imported.
                 raise KeyboardInterrupt
             args = command_parser(name, command).parse_args(words)
@@ -155,6 +156,16 @@ def _run_command(name: str, command: Command, words: list[str], typed: list[str]
             raise
         print(f"Error: {cause}", file=sys.stderr)
         return 2
+
+
+def _import_uncollected(name: str) -> ModuleType:
+    """Import a module out of the garbage collector's sight, which would search torch for seconds, now and at exit."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

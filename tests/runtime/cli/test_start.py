@@ -66,6 +66,17 @@ def test_control_c_during_the_imports_is_one_line(script):
     assert (outcome.returncode, outcome.stderr) == (128 + signal.SIGINT, "Stopped.\n")
 
 
+def test_the_collector_runs_in_a_command_but_leaves_its_imports_alone():
+    outcome = python(
+        "import gc",
+        "from rcd_runtime.cli import main",
+        "main(['monitor', 'absent', 'absent.csv'])",
+        "from rcd_runtime.cli.monitor import run",
+        "print(gc.isenabled(), any(each is run for each in gc.get_objects()))",
+    )
+    assert outcome.stdout == "True False\n"
+
+
 def test_a_class_name_that_the_terminal_cannot_encode_is_escaped(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     assert "caf\\xe9" in rcd("check", write_folders(tmp_path, {"café": 2, "tea": 2})).stdout
