@@ -4,8 +4,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, partial
-from importlib.metadata import version
+from functools import cache, cached_property, partial
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ PHOTOS_THAT_PAY = 64
 """From so many photos on, onnxruntime saves the time that tracing takes."""
 # The weights themselves are hashed, and a stored model has none of these keys.
 _SOURCES_OF_WEIGHTS = ("pretrained", "init_cfg", "hub_name")
+
+version = cache(metadata.version)  # Each call would parse the package's whole description.
 
 
 class Encoder:
