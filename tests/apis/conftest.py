@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+from rcd_mm.features.cache import cache_folder
 from tests.apis.commands import QUICK, TINY, rcd
 from tests.runtime.data.layouts import write_folders
 from tests.tiny import without_near_duplicates, write_class
@@ -16,6 +17,8 @@ PHOTOS_A_CLASS = 20
 def fitted(photos, tmp_path_factory):
     """Shared, so do not change it. It accepts only 70% of known photos, so both answers occur among them."""
     folder = tmp_path_factory.mktemp("fitted")
+    # Vectors that earlier tests cached in other batches are rounded differently, and would train another model.
+    shutil.rmtree(cache_folder(), ignore_errors=True)
     recipe = ("--method", "rcd", "--score", "max_logit", "--epochs", 10, "--accept", 0.7)
     with without_near_duplicates():
         rcd("fit", photos, "--split", photos / "split.json", "--out", folder, *TINY, *recipe)
