@@ -1,5 +1,6 @@
 """Real CPU processes that start in an instant: they are forks of a server that has already imported the package."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -25,7 +26,17 @@ def free_port():
         return str(server.getsockname()[1])
 
 
+def server_context():
+    """Starts this process's one fork server, unless it runs already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    with patch.dict(os.environ, ON_ONE_CPU):
+        forkserver.ensure_running()
+    return context
+
+
 def _enter(work, arguments, environment, log):
+    gc.freeze()  # A collection would touch, and so copy, all the memory that it shares with the server.
     os.setsid()  # So that it and its loader's workers can be signalled together, as a terminal does.
     os.environ.update(environment)
     with open(log, "ab") as file:
@@ -38,11 +49,7 @@ def _enter(work, arguments, environment, log):
 @contextmanager
 def started(log, work, *arguments, ranks=1):
     """Yields the processes, and kills what is left of them afterwards. Their output is appended to `log`."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    with patch.dict(os.environ, ON_ONE_CPU):
-        forkserver.ensure_running()
-    environments = [{}]
+    context, environments = server_context(), [{}]
     if ranks > 1:
         group = {**ON_LOOPBACK, "MASTER_PORT": free_port(), "WORLD_SIZE": str(ranks)}
         environments = [{**group, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]

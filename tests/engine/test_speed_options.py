@@ -15,6 +15,7 @@ from tests.tiny import tiny_config
 
 SWIN = {"model_name": "swin_tiny_patch4_window7_224", "embed_dim": 8, "depths": (2, 1), "num_heads": (1, 2)}
 STAGED = {"train_cfg.warmup_epochs": 1, "train_cfg.epochs": 3, "train_dataloader.batch_size": 48}
+TWO_BLOCKS = STAGED | {"model.backbone.layers": (2, 0, 0, 0), "model.backbone.channels": (32,) * 4}  # compiles sooner
 
 
 def scores(folder):
@@ -24,12 +25,12 @@ def scores(folder):
 @pytest.fixture(scope="module")
 def usual(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("usual")
-    train(tiny_config(photos, folder, options=STAGED), quiet=True)
+    train(tiny_config(photos, folder, options=TWO_BLOCKS), quiet=True)
     return scores(folder)
 
 
 def test_a_fused_optimiser_trains_the_same_network(usual, photos, tmp_path, monkeypatch):
-    cfg = tiny_config(photos, tmp_path, options=STAGED | {"optim_wrapper.optimizer.fused": True})
+    cfg = tiny_config(photos, tmp_path, options=TWO_BLOCKS | {"optim_wrapper.optimizer.fused": True})
     loop, _ = watch_training(cfg, monkeypatch)
     assert loop.runner.optim_wrapper.optimizer.defaults["fused"]
     assert scores(tmp_path) == pytest.approx(usual, abs=1e-3)
@@ -53,7 +54,7 @@ def test_compiling_lasts_through_every_stage_and_trains_the_same_network(usual, 
 
     register_backend(noting_backend, name="noting")
     monkeypatch.setattr(StagedTrainLoop, "run_iter", note_stage)
-    train(tiny_config(photos, tmp_path, options=STAGED | {"compile": {"backend": "noting"}}), quiet=True)
+    train(tiny_config(photos, tmp_path, options=TWO_BLOCKS | {"compile": {"backend": "noting"}}), quiet=True)
     assert convolving == set(stages)
     assert len(convolving) == 5
     assert scores(tmp_path) == pytest.approx(usual, abs=1e-3)

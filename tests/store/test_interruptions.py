@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import cache
 from itertools import count
 from types import SimpleNamespace
 
@@ -16,14 +17,17 @@ import rcd_mm
 from rcd_mm.store.model_folder import EARLIER_CALIBRATION_FILE
 from tests.apis.commands import QUICK, csv_rows, rcd
 from tests.engine import forked
+from tests.tiny import write_photos
 
 CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod", "os.chown", "shutil.rmtree")
 watchers = []
 
 
 def on_event(event, arguments):
+    if not watchers:
+        return
     writes = event == "open" and isinstance(arguments[2], int) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if watchers and (writes or event in CHANGES) and str(arguments[0]).startswith(watchers[0][0]):
+    if (writes or event in CHANGES) and str(arguments[0]).startswith(watchers[0][0]):
         watcher = watchers.pop()  # The action's own operations do not count.
         try:
             watcher[1]()
@@ -31,11 +35,15 @@ def on_event(event, arguments):
             watchers.append(watcher)
 
 
-sys.addaudithook(on_event)
+@cache
+def listen():
+    """An audit hook slows all Python code and cannot be removed, so merely collecting this file adds none."""
+    sys.addaudithook(on_event)
 
 
 @contextmanager
 def before_each_operation(folder, action):
+    listen()
     watchers.append((str(folder), action))
     try:
         yield
@@ -50,6 +58,23 @@ def at_operation(number, action):
 
 def press_control_c():
     raise KeyboardInterrupt
+
+
+def contents(folder):
+    paths = sorted(folder.rglob("*"))
+    return tuple((path.relative_to(folder), path.is_file() and hash(path.read_bytes())) for path in paths)
+
+
+def once_for_each_state(read):
+    """Many operations leave the same files with the same bytes, and loading a model costs more than comparing them."""
+    results = {}
+
+    def read_if_new(folder):
+        if (state := contents(folder)) not in results:
+            results[state] = read(folder)
+        return results[state]
+
+    return read_if_new
 
 
 def level(folder):
@@ -90,8 +115,9 @@ def case(request, fitted, photos, tmp_path, monkeypatch):
         rcd("predict", model, photos / "test/red", "--out", folder / "answers.csv")
         return folder, ["predict", model, photos / "test", "--out", folder / "answers.csv"], rows
     if request.param == "calibrate":
-        return folder, ["calibrate", model, "--accept", 0.5], level
-    return folder, ["fit", photos, "--out", model, "--overwrite", *QUICK, "--epochs", 1], level
+        return folder, ["calibrate", model, "--accept", 0.5], once_for_each_state(level)
+    few = write_photos(tmp_path / "few", training_images=12, test_images=0)
+    return folder, ["fit", few, "--out", model, "--overwrite", *QUICK, "--epochs", 1], once_for_each_state(level)
 
 
 every_case = pytest.mark.parametrize(
@@ -112,8 +138,11 @@ def test_a_kill_or_control_c_at_each_operation_leaves_the_old_result_or_the_new(
     assert after_kills == sorted(after_kills, key=[old, new].index)
     assert set(after_kills) == {old, new}
 
-    after_interrupts = set()
-    for number in range(len(states)):
+    after_interrupts, numbers = set(), range(len(states))
+    if words[0] == "fit":
+        # Each attempt trains again, so of the operations that find the same files, only the last is tried.
+        numbers = {contents(state): number for number, state in enumerate(states)}.values()
+    for number in numbers:
         shutil.rmtree(folder)
         shutil.copytree(start, folder)
         with before_each_operation(folder, at_operation(number, press_control_c)), pytest.raises(KeyboardInterrupt):
