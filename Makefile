@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint test-gpu install
+.PHONY: quickstart test lint pytest test-gpu install
 
 install: $(VENV)/.installed
 
@@ -26,8 +26,11 @@ lint: install
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+test: lint pytest
+
+# The files keep the order that tests/conftest.py gives them.
+pytest: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu
