@@ -35,14 +35,14 @@ def text_vectors(backbone: nn.Module, name: str, texts: Sequence[str]) -> Tensor
     """N x d: the unit vectors of the texts, by the text tower that belongs to a backbone.
 
     Args:
-        backbone: The vision tower, whose last weights say which cached vectors suit it.
+        backbone: The vision tower. Its last weights and the last part of `name` say which cached vectors suit it.
         name: Their model on the hub, or its folder. A stored model knows only the last part of a folder's path, so the
             cache remembers the rest.
         texts: In lower case.
     """
     *_, last_part = backbone.get_submodule("network").children()
     digest = weights_digest(last_part)
-    table = CacheTable(cache_folder() / "texts" / f"{digest[:32]}.sqlite")
+    table = CacheTable(cache_folder() / "texts" / f"{digest[:32]}.{os.path.basename(name)[:100]}.sqlite")
     if os.path.isabs(name):
         table.write({_FOLDER_KEY: os.fsencode(name)})
     found = table.read([_FOLDER_KEY, *texts])
