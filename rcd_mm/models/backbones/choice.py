@@ -77,7 +77,11 @@ def member_names(name: str) -> list[str]:
     >>> member_names("resnet18 + timm/resnet34+resnet34")
     ['resnet18', 'resnet34']
     """
-    names = [str(name)] if os.path.isdir(os.path.expanduser(name)) else [each.strip() for each in str(name).split("+")]
+    names, pieces = [], str(name).split("+")
+    while pieces:
+        starts = ["+".join(pieces[:count]).strip() for count in range(len(pieces), 0, -1)]
+        names.append(next((each for each in starts if os.path.isdir(os.path.expanduser(each))), starts[-1]))
+        del pieces[: names[-1].count("+") + 1]
     if not all(names):
         raise RCDError(f"A backbone's name is empty in {name!r}. Write one name, or A+B to join two.")
     return list(dict.fromkeys(map(timm_name, names)))
