@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from rcd_mm.apis.fit_options import SECOND_BACKBONE
 from rcd_mm.apis.kernel_fit import KernelFit
+from rcd_mm.features.encoder import Encoder
 from rcd_mm.fitting.assessment import GOOD_ACCURACY, GOOD_REJECTION
 from rcd_mm.fitting.choice import PairedFigures
 from rcd_mm.fitting.left_out import accuracy_and_rejection, compare_heads
@@ -103,14 +105,13 @@ class BackboneSearch:
         download = f"a download of up to {math.ceil(megabytes):,} MB and " if megabytes else ""
         return f"{download}about {minutes:,} minute{'s' * (minutes > 1)}, unless its features are cached"
 
-    @torch.no_grad()
     def _seconds_a_photo(self) -> float:
         """The small backbone's. It is timed here, since its features may all have come from the cache."""
-        side, model = self._options.chosen_backbone.image_size, self._first.predictor.model
-        images, times = torch.zeros(_TIMED_PHOTOS, 3, side, side, device=self._device), []
+        side, encoder = self._options.chosen_backbone.image_size, Encoder(self._first.predictor.model)
+        images, times = [np.zeros((side, side, 3), np.uint8)] * _TIMED_PHOTOS, []
         for _ in range(2):  # The first pass also warms up.
             started = time.perf_counter()
-            model.encode(images)[0].cpu()
+            encoder(images)
             times.append(time.perf_counter() - started)
         return min(times) / _TIMED_PHOTOS
 
