@@ -22,7 +22,7 @@ from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE, read_in_batches
 from rcd_runtime.images.decoding import header_of, reduction
 from rcd_runtime.utils.errors import RCDError
-from rcd_runtime.utils.files import cache_home
+from rcd_runtime.utils.files import cache_home, make_private_folder
 from rcd_runtime.utils.progress import log, track
 from rcd_runtime.utils.threads import batched
 
@@ -47,7 +47,8 @@ class CacheTable:
         if not self._is_usable:
             return None
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(cache_folder())
+            self.path.parent.mkdir(exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=_SECONDS_TO_WAIT_FOR_OTHER_WRITERS)) as table, table:
                 table.execute("CREATE TABLE IF NOT EXISTS vectors (image TEXT PRIMARY KEY, vector BLOB)")
                 return work(table)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from rcd_runtime.predict.graph_cache import graph_folder, graph_key, keep_graph
 from rcd_runtime.predict.onnx_model import INPUT, is_small, open_session, run_each
 from rcd_runtime.utils.errors import RCDError, cause_of, is_out_of_main_memory
-from rcd_runtime.utils.files import write_text
+from rcd_runtime.utils.files import make_private_folder, write_text
 
 OPSET = 20
 """The first with Gelu as one node."""
@@ -76,7 +76,7 @@ def trace_into_cache(
     try:
         if failure.is_file():
             raise NoGraphError(failure.read_text(errors="replace"))
-        graph_folder().mkdir(parents=True, exist_ok=True)
+        make_private_folder(graph_folder())
         TemporaryFile(dir=graph_folder()).close()  # Nothing is spent on a graph that cannot be kept.
         try:
             contents = _verified_graph(build(), probes, outputs, describe)

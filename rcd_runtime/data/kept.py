@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rcd_runtime.data.samples import KEY_DIGITS
+from rcd_runtime.utils.files import make_private_folder
 
 ANSWERS, SAMPLE, REJECTED = SUBFOLDERS = ("answers", "sample", "rejected")
 """The cap applies to these."""
 DECIDED = "decided"
-PRIVATE = 0o700
-"""The mode of each folder, since the photos are other people's."""
 
 _NAME = re.compile(
     r"(?P<time>\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d\.\d{6}Z)"
@@ -91,7 +90,7 @@ def mark_decided(photo: Path, is_decided: bool) -> None:
     if not is_decided:
         mark.unlink(missing_ok=True)
     elif photo.parent.name != DECIDED and photo.exists():
-        mark.parent.mkdir(PRIVATE, exist_ok=True)
+        make_private_folder(mark.parent)
         mark.touch()
 
 

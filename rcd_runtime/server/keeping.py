@@ -21,7 +21,6 @@ from filelock import FileLock, Timeout
 from rcd_runtime.data.kept import (
     ANSWERS,
     DECIDED,
-    PRIVATE,
     REJECTED,
     SAMPLE,
     SUBFOLDERS,
@@ -40,7 +39,7 @@ from rcd_runtime.prediction import COLUMNS, Prediction
 from rcd_runtime.scan import list_folder
 from rcd_runtime.server.uploads import Upload
 from rcd_runtime.utils.errors import RCDError, cause_of
-from rcd_runtime.utils.files import PARTIAL_SUFFIX, write_bytes, write_unsynced
+from rcd_runtime.utils.files import PARTIAL_SUFFIX, make_private_folder, write_bytes, write_unsynced
 from rcd_runtime.utils.progress import log, printable
 
 LOG_COLUMNS = (*COLUMNS, "time", "name")
@@ -102,7 +101,7 @@ class CappedFolder:
 
     def _make_folders(self, *subfolders: str) -> None:
         for folder in (self.path, *(self.path / name for name in subfolders)):
-            folder.mkdir(PRIVATE, parents=True, exist_ok=True)
+            make_private_folder(folder)  # The photos are other people's.
 
     def _open(self) -> None:
         self._make_folders()

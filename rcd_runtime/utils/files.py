@@ -120,6 +120,11 @@ def remove_partials(path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
+def make_private_folder(path: Path) -> None:
+    """Make a folder that only this user can read. One that exists keeps its permissions, so users can share it."""
+    path.mkdir(0o700, parents=True, exist_ok=True)
+
+
 def cache_home() -> Path:
     """The folder of all that can be computed again."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
