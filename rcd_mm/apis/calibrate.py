@@ -145,7 +145,7 @@ def calibrate(
             beside[EARLIER_CALIBRATION_FILE] = replaced
         save_assessed(classifier, folder, description.origin, beside)
         calibrated = CalibratedModel(folder, device)
-        trace_saved(classifier, folder, calibrated.id)
+        trace_saved(classifier, folder, calibrated.description)
         calibrated.before, calibrated.after = standings
         return calibrated
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rcd_mm.apis.model import Model
+from rcd_mm.apis.model import Model, as_model
 from rcd_mm.inspection.candidates import CANDIDATES_FILE, Discovery, find_candidates, write_candidates
 from rcd_mm.inspection.inspector import Embedded, ModelInspector, Photos, find_photos
 from rcd_runtime.data.labels.columns import Columns
@@ -46,7 +46,7 @@ def discover(
     if file:
         check_output(file, CANDIDATES_FILE, overwrite)
     paths = list(find_photos(photos))
-    model = model if isinstance(model, Model) else Model(model, device)
+    model = as_model(model, device)
     if model.threshold is None and not all_photos:
         raise RCDError("The model has no threshold, so it rejects nothing. Run `rcd calibrate`, or pass --all.")
     inspector = ModelInspector(model, train, columns)

@@ -29,6 +29,7 @@ from rcd_runtime.data.labels.columns import Columns
 from rcd_runtime.data.names import quoted
 from rcd_runtime.data.reading import Data, data_name
 from rcd_runtime.data.samples import Sample
+from rcd_runtime.predict.folder_model import FolderModel
 from rcd_runtime.utils.constants import ALL_TIERS, UNKNOWN
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.progress import collecting_warnings, log
@@ -95,7 +96,7 @@ def evaluate(
     Returns:
         An `Evaluation` by the name of each score, with `metrics`, `predictions` and `levels`.
     """
-    source = model.folder if isinstance(model, Model) else model
+    source = model.folder if isinstance(model, Model | FolderModel) else model
     with collecting_warnings() as warnings:
         classifier, description = load_classifier(source, device)
         catalogue, predictor = list_with_warnings(data, columns), Predictor(classifier)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rcd_mm.apis.model import Model
+from rcd_mm.apis.model import Model, as_model
 from rcd_mm.inspection.explanation import PICTURE_FILE, Explanation, save_picture, score_percentile, verdict_in_words
 from rcd_mm.inspection.inspector import ModelInspector
 from rcd_runtime.data.labels.columns import Columns
@@ -50,7 +50,7 @@ def explain(
         if file.suffix.lower() != PICTURE_FILE.suffix:
             raise RCDError(f"The picture is a PNG file, so its name must end in .png; got {out}.")
         check_output(file, PICTURE_FILE, overwrite)
-    model = model if isinstance(model, Model) else Model(model, device)
+    model = as_model(model, device)
     inspector, batches = ModelInspector(model, train, columns), list(model.batches(photo))
     if [len(batch.items) for batch in batches] != [1]:
         raise RCDError("Give one photo at a time to explain.")

@@ -67,7 +67,7 @@ def export(
         _check_installed()
         from rcd_mm.exporting.exporter import Exporter
 
-        exporter = Exporter(classifier, description.id, Path(scratch))
+        exporter = Exporter(classifier, description, Path(scratch))
         if data is not None:
             graph = exporter.int8(
                 StoredFeatures.read(source, description), list_with_warnings(data, columns), background
@@ -96,8 +96,8 @@ def _check_request(path: Path, int8: bool, data: Data | None, bundle: bool) -> N
 
 
 def _check_installed() -> None:
-    if not all(map(find_spec, ("onnx", "onnx_ir", "onnxruntime", "onnxscript"))):
-        raise RCDError("Exporting needs three more packages: pip install --upgrade onnx onnxruntime onnxscript")
+    if not all(map(find_spec, ("onnx_ir", "onnxscript"))):
+        raise RCDError("Exporting needs one more package: pip install --upgrade onnxscript")
     if torch.__version__ < "2.8":
         raise RCDError(
             f"Exporting needs torch 2.8 or later, and this is {torch.__version__}. "

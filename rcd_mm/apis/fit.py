@@ -148,5 +148,5 @@ def fit(
         if descriptions:
             ClassTexts.of_record(origin.record).warn_if_unread()
         saved = Model(out, device)
-        trace_saved(job.predictor.model, out, saved.id, with_backbone=True)
+        trace_saved(job.predictor.model, out, saved.description, with_backbone=True)
         return saved

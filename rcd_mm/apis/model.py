@@ -15,12 +15,12 @@ from rcd_mm.fitting.advice import Step, advice_for, suspects_in
 from rcd_mm.fitting.assessment import Assessment, assessment_of
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.osr.thresholds import Threshold
-from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.data.samples import Sample
 from rcd_runtime.images.batches import BATCH_SIZE
 from rcd_runtime.images.decoding import ImageSource
 from rcd_runtime.images.files import FileInMemory
 from rcd_runtime.predict.base_model import BaseModel, Images
+from rcd_runtime.predict.folder_model import FolderModel
 from rcd_runtime.predict.loading import PRECISIONS
 from rcd_runtime.prediction import BatchPrediction
 from rcd_runtime.utils.errors import RCDError
@@ -45,15 +45,13 @@ class Model(BaseModel):
         self.classifier, self.description = load_classifier(folder, device)
         self.classifier.requires_grad_(False)
         decision = self.classifier.decision
-        # After 0.1.0 every training chooses its rule from the images, even one that then stores no arguments.
-        chose_its_rule = self.description.record.get("versions", {}).get("rcd_mm") != "0.1.0"
         super().__init__(
             self.classifier.classes,
             self.description.id,
             decision.threshold_value,
             _array(decision.calibration.held_out_scores),
             _array(decision.calibration.groups),
-            ({"decoding": 1} if chose_its_rule else {}) | rule_of(self.classifier.pipeline),
+            self.description.photo_rule,
             decision.confidence.temperature if decision.confidence else None,
         )
         self._preprocess = Preprocessing(self.classifier.pipeline)
@@ -143,6 +141,13 @@ def load(folder: str | Path, device: str | None = None, precision: str = "fp32")
         A `Model`, whose `predict` gives a `Prediction` for each image.
     """
     return Model(folder, device, precision)
+
+
+def as_model(model: Model | FolderModel | str | Path, device: str | None) -> Model:
+    """A model in torch, from its folder or from what either `load` gave. Only a folder goes to `device`."""
+    if isinstance(model, FolderModel):
+        return model.in_torch()
+    return model if isinstance(model, Model) else Model(model, device)
 
 
 def _array(tensor: torch.Tensor | None) -> np.ndarray | None:

@@ -188,7 +188,7 @@ def update(
         then, now = ({figures.name: figures for figures in each.classes} for each in (before, after))
         listed = dict.fromkeys(merged.classes + stored.classes)
         saved = Model(folder, device)
-        trace_saved(classifier, folder, saved.id)
+        trace_saved(classifier, folder, saved.description)
         return Update(
             saved,
             before,

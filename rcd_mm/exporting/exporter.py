@@ -19,6 +19,7 @@ from rcd_mm.features.stored import StoredFeatures
 from rcd_mm.features.tracing import probe_photos
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.decision import Decision
+from rcd_mm.store.description import ModelDescription
 from rcd_runtime.data.catalogue import Catalogue
 from rcd_runtime.images.framing import Framing
 from rcd_runtime.predict.onnx_model import (
@@ -42,8 +43,9 @@ _BLURRED_STEPS = 4
 class Exporter:
     """Builds one file's graph, and keeps the module whose answers that graph must give."""
 
-    def __init__(self, classifier: OpenSetClassifier, model_id: str, scratch: Path) -> None:
-        self.classifier, self.id, self.scratch = classifier.eval().requires_grad_(False), model_id, scratch
+    def __init__(self, classifier: OpenSetClassifier, description: ModelDescription, scratch: Path) -> None:
+        self.classifier = classifier.eval().requires_grad_(False)
+        self.description, self.id, self.scratch = description, description.id, scratch
         preprocess = Preprocessing(classifier.pipeline)
         self.photos = probe_photos(1024, 1200)  # They are large enough for a pipeline that crops without resizing.
         self.framed = np.stack([preprocess({"img": photo})[..., ::-1] for photo in self.photos])
@@ -103,7 +105,7 @@ class Exporter:
         return model
 
     def metadata(self) -> dict[str, Any]:
-        return metadata_for(self.classifier, self.id, self.framed.shape[1:3]) | self.extra
+        return metadata_for(self.classifier, self.description, self.framed.shape[1:3]) | {"id": self.id} | self.extra
 
     def stage(self, graph: ir.Model, name: str) -> list[Path]:
         """Save the graph with its metadata in the scratch folder, and verify it. Returns its files, the graph last."""

@@ -14,6 +14,7 @@ from rcd_mm.features.encoder import Encoder, runs_on_graphs
 from rcd_mm.features.tracing import NoGraphError, check_traceable, probe_photos, rgb_planes, trace_into_cache
 from rcd_mm.models.backbones.joined import joined_vectors, member_columns
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
+from rcd_mm.store.description import ModelDescription
 from rcd_mm.store.model_folder import load_model
 from rcd_runtime.images.framing import Framing
 from rcd_runtime.predict.folder_model import FolderModel, folder_key, open_folder
@@ -40,18 +41,20 @@ class _Answers(nn.Module):
         return self.classifier.predict_batch(inputs)[: len(PLAIN_OUTPUTS)]
 
 
-def trace_saved(classifier: OpenSetClassifier, folder: Path, model_id: str, with_backbone: bool = False) -> None:
+def trace_saved(
+    classifier: OpenSetClassifier, folder: Path, description: ModelDescription, with_backbone: bool = False
+) -> None:
     """Spare the first prediction the tracing, for a model that was just saved into a folder that the caller holds.
 
     Args:
         classifier: The model as it was saved.
         folder: Its folder.
-        model_id: Its id.
+        description: The contents of its `model.json`.
         with_backbone: Whether to trace a backbone that has no graph yet. Otherwise the first prediction does.
     """
     if runs_on_graphs(classifier) and (key := folder_key(folder)):
         with suppress(NoGraphError):
-            _trace(classifier, key, model_id, with_backbone)
+            _trace(classifier, key, description, with_backbone)
 
 
 def in_onnxruntime(classifier: OpenSetClassifier, folder: Path) -> FolderModel | None:
@@ -70,7 +73,7 @@ def _traced_folder(loaded: OpenSetClassifier, folder: Path) -> FolderModel | Non
     # It is read again, since a graph must be of the very bytes that its key stands for.
     key, (classifier, description) = folder_key(folder), load_model(folder)
     if key and key == folder_key(folder):
-        _trace(classifier, key, description.id, with_backbone=True)
+        _trace(classifier, key, description, with_backbone=True)
     return open_folder(folder)
 
 
@@ -88,7 +91,7 @@ def _traceable_size(classifier: OpenSetClassifier) -> Sequence[int]:
     raise NoGraphError("its pipeline has other steps than resizes and a centre crop")
 
 
-def _trace(classifier: OpenSetClassifier, key: str, model_id: str, with_backbone: bool) -> None:
+def _trace(classifier: OpenSetClassifier, key: str, description: ModelDescription, with_backbone: bool) -> None:
     size = _traceable_size(classifier.eval())
     encoders = [] if classifier.score_needs_images(classifier.decision.score) else Encoder.all_of(classifier)
     if encoders:
@@ -98,5 +101,6 @@ def _trace(classifier: OpenSetClassifier, key: str, model_id: str, with_backbone
         probes = torch.from_numpy(probe_photos(*size))
     else:
         return
-    metadata = metadata_for(classifier, model_id, size) | {"backbones": [each.graph_key(size) for each in encoders]}
+    metadata = metadata_for(classifier, description, size)
+    metadata["backbones"] = [each.graph_key(size) for each in encoders]
     trace_into_cache(key, lambda: _Answers(classifier), probes, PLAIN_OUTPUTS, lambda outputs: metadata)

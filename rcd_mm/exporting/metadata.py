@@ -6,10 +6,11 @@ from typing import Any
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
 from rcd_mm.osr.answers import BEST_CLASSES
 from rcd_mm.osr.decision import Decision
+from rcd_mm.store.description import ModelDescription
 from rcd_runtime.predict.onnx_model import FORMAT_VERSION
 
 
-def metadata_for(classifier: OpenSetClassifier, model_id: str, size: Sequence[int]) -> dict[str, Any]:
+def metadata_for(classifier: OpenSetClassifier, description: ModelDescription, size: Sequence[int]) -> dict[str, Any]:
     """The metadata of a graph of this model, whose network takes images of this height and width."""
     return {
         "classes": classifier.classes,
@@ -18,8 +19,9 @@ def metadata_for(classifier: OpenSetClassifier, model_id: str, size: Sequence[in
         "image_size": list(size),
         "short_side": _short_side(classifier.pipeline, min(size)),
         "pipeline": classifier.pipeline,
+        "photo_rule": description.photo_rule,
         "format_version": FORMAT_VERSION,
-        "id": model_id,
+        "id": description.id,
         **decision_metadata(classifier.decision),
     }
 

@@ -10,7 +10,7 @@ import webbrowser
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from rcd_mm.apis.model import Model
+from rcd_mm.apis.model import Model, as_model
 from rcd_mm.inspection.inspector import Photos
 from rcd_mm.reviewing.decisions import DecisionsFile
 from rcd_mm.reviewing.photos import ReviewPhotos
@@ -128,7 +128,7 @@ def review(
     require_server_packages()
     with ExitStack() as on_failure:
         listener = on_failure.enter_context(listen(LOOPBACK, port))
-        model = model if isinstance(model, Model) else Model(model, device)
+        model = as_model(model, device)
         saved = Path(decisions or default_decisions_file(Path(os.path.abspath(model.folder)))).expanduser()
         updates = ModelUpdates(model, saved.resolve(), out, overwrite)
         listed = ReviewPhotos(photos, model.classifier.pipeline)

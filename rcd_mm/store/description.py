@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from rcd_mm.osr.decision import DEFAULT_ACCEPT, CalibrationTargets, Confidence
 from rcd_mm.osr.error_cap import ErrorCap
 from rcd_mm.store.model_files import DESCRIPTION_FILE
+from rcd_runtime.data.photo_rule import rule_of
 from rcd_runtime.utils.errors import RCDError
 from rcd_runtime.utils.levels import highest_level
 
@@ -100,6 +101,13 @@ class ModelDescription(BaseModel):
     def origin(self) -> Origin:
         """What a successor of this model inherits."""
         return Origin(self.model, self.record, self.recipe, self.warnings)
+
+    @property
+    def photo_rule(self) -> dict[str, Any]:
+        """The arguments with which the model decodes an image."""
+        # After 0.1.0 every training chooses its rule from the images, even one that then stores no arguments.
+        chose_its_rule = self.record.get("versions", {}).get("rcd_mm") != "0.1.0"
+        return ({"decoding": 1} if chose_its_rule else {}) | rule_of(self.pipeline)
 
     def calibration_targets(self) -> CalibrationTargets:
         """The stored targets or, for a model that has none, those which its cut-offs meet."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from rcd_runtime.prediction import BatchPrediction
 from rcd_runtime.utils import limits
 from rcd_runtime.utils.errors import RCDError
 
+_FIXED_IN_GRAPHS = ("classifier", "threshold", "error_cap", "precision")
+
 
 class FolderModel(GraphModel):
     """A model folder in onnxruntime. What only `rcd_mm.Model` has, such as `embed`, loads that on first use.
@@ -29,7 +32,7 @@ class FolderModel(GraphModel):
     """
 
     def __init__(self, folder: Path, head: Any, backbones: Sequence[Any]) -> None:
-        self.folder, self._backbones = folder, backbones
+        self.folder, self._absolute_folder, self._backbones = folder, folder.absolute(), backbones
         super().__init__(head)
 
     def prepare(self, image: ImageSource) -> np.ndarray:
@@ -39,6 +42,10 @@ class FolderModel(GraphModel):
         vectors = [run_each(backbone, pixels)[0] for backbone in self._backbones]
         return super().run(list(np.hstack(vectors)) if vectors else pixels)
 
+    def in_torch(self) -> Any:
+        """The same model as an `rcd_mm.Model`."""
+        return self._in_torch
+
     def __repr__(self) -> str:
         return f"FolderModel({str(self.folder)!r}, {len(self.classes)} classes, {self.metadata['score']})"
 
@@ -47,9 +54,21 @@ class FolderModel(GraphModel):
             raise AttributeError(name)
         return getattr(self._in_torch, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_IN_GRAPHS:
+            raise RCDError(
+                f"This model runs in onnxruntime, so its {name} cannot be assigned. Move a threshold or a cap with "
+                "rcd_mm.calibrate(folder), and change a network after rcd_mm.load(folder)."
+            )
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session cannot be pickled. The model in torch can, and it needs neither the folder nor the cache."""
+        return copy, (self._in_torch,)
+
     @cached_property
     def _in_torch(self) -> BaseModel:
-        if (model := load_in_torch(self.folder, "cpu", "fp32")).id != self.id:
+        if (model := load_in_torch(self._absolute_folder, "cpu", "fp32")).id != self.id:
             raise RCDError(f"The model in {self.folder} has been replaced since it was loaded. Load it again.")
         return model
 

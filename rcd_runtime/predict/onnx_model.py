@@ -87,7 +87,7 @@ class GraphModel(BaseModel):
             None if metadata["threshold"] is None else float(metadata["threshold"]),
             None if scores is None else np.array(scores, np.float64),
             None if groups is None else np.array(groups, np.int64),
-            rule_of(metadata["pipeline"]),
+            rule_of(metadata["pipeline"]) | metadata.get("photo_rule", {}),
             (metadata.get("confidence") or {}).get("temperature"),
         )
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import rcd_mm
@@ -145,8 +147,8 @@ def test_a_folder_from_elsewhere_is_traced_once_and_left_as_it_is(stored, photos
 
 
 def test_a_joined_backbone_has_a_graph_for_each_member(photos, tmp_path, traces):
-    publish("siglip", tmp_path / "tower")
-    pair = TINY | {"backbone": f"{tmp_path}/tower+test_vit"}
+    publish("siglip", tmp_path / "c++" / "tower")
+    pair = TINY | {"backbone": f"{tmp_path}/c++/tower+test_vit"}
     rcd_mm.fit(photos, tmp_path / "joined", split=photos / "split.json", device="cpu", **pair)
     answers_as_in_torch(tmp_path / "joined", photos / "test")
     assert traces == ["vector", "vector", "prediction"]
@@ -156,6 +158,8 @@ def test_a_joined_backbone_has_a_graph_for_each_member(photos, tmp_path, traces)
 def test_a_head_that_needs_more_than_a_vector_is_traced_with_its_backbone(method, photos, tmp_path, traces):
     runs.train(tiny_config(photos, tmp_path / "run", method, options={"train_cfg.epochs": 1}))
     answers_as_in_torch(tmp_path / "run", photos / "test")
+    Image.fromarray(np.full((SIDE, SIDE), 4000, np.uint16)).save(tmp_path / "dark.png")
+    assert "a camera of 12 bits" in answers_as_in_torch(tmp_path / "run", tmp_path / "dark.png")[0].error
     assert traces == ["prediction"]
 
 
@@ -178,6 +182,27 @@ def test_what_only_torch_can_do_is_still_at_hand(model, photos):
     rcd_mm.calibrate(model, accept=0.5, device="cpu")
     with pytest.raises(rcd_mm.RCDError, match="replaced since"):
         late.embed(photos / "test")
+
+
+def test_rcd_mm_takes_the_model_and_a_pickle_of_it_needs_no_folder(model, photos, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    loaded, in_torch, photo = load(model.name), rcd_mm.load(model, "cpu"), photos / "test" / "red" / "0.png"
+    assert rcd_mm.evaluate(loaded, photos, device="cpu")["head"].metrics["acc"] == 1
+    monkeypatch.chdir(photos)
+    assert [rcd_mm.explain(loaded, photo).prediction] == in_torch.predict(photo)
+    pickled = pickle.dumps(loaded)
+    shutil.rmtree(model)
+    assert pickle.loads(pickled).predict(photo) == in_torch.predict(photo)
+
+
+def test_an_assignment_that_the_graphs_would_ignore_is_refused(model):
+    with pytest.raises(rcd_mm.RCDError, match="its threshold cannot be assigned"):
+        load(model).threshold = 0.5
+
+
+def test_only_its_user_can_read_the_cache(fitted):
+    modes = {folder.name: folder.stat().st_mode & 0o777 for folder in (fitted / "cache").iterdir()}
+    assert modes == {"features": 0o700, "graphs": 0o700}
 
 
 def test_torch_can_be_pinned_and_runs_in_bfloat16(model, monkeypatch):
