@@ -24,6 +24,8 @@ from rcd_runtime.predict.onnx_model import run_each
 
 PHOTOS_THAT_PAY = 64
 """From so many photos on, onnxruntime saves the time that tracing takes."""
+_LEAST_SPREAD = 1e-4
+"""The engines differ by about a hundredth of this share of a vector's size."""
 # The weights themselves are hashed, and a stored model has none of these keys.
 _SOURCES_OF_WEIGHTS = ("pretrained", "init_cfg", "hub_name")
 
@@ -76,7 +78,7 @@ class Encoder:
         if not (session := open_graph(key, threads)) and may_trace:
             probes = torch.from_numpy(probe_photos(*size))
             build = partial(_Vectors, self._model, self._network, probes[:1])
-            trace_into_cache(key, build, probes, ["vector"], lambda outputs: {"probes": outputs[0].tolist()})
+            trace_into_cache(key, build, probes, ["vector"], _probe_metadata)
             session = open_graph(key, threads)
         if not session:
             raise NoGraphError("its backbone has no graph")
@@ -111,6 +113,14 @@ class _Vectors(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor]:
         return encode(self.network, self.normalise(rgb_planes(images)), self.with_map)[:1]
+
+
+def _probe_metadata(outputs: Sequence[Tensor]) -> dict[str, Any]:
+    """The probes' vectors. Where they hardly differ, as with an untrained DINOv2, a head magnifies their rounding."""
+    (vectors,) = outputs
+    if vectors.std(dim=0).max() < _LEAST_SPREAD * vectors.abs().max():
+        raise ValueError("its backbone's vectors differ by little more than rounding")
+    return {"probes": vectors.tolist()}
 
 
 def runs_on_graphs(model: OpenSetClassifier) -> bool:

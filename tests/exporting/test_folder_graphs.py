@@ -146,6 +146,13 @@ def test_a_folder_from_elsewhere_is_traced_once_and_left_as_it_is(stored, photos
     assert sorted(folder.iterdir()) == before
 
 
+def test_a_model_that_would_magnify_the_rounding_of_another_engine_runs_in_torch(caplog):
+    caplog.set_level(logging.INFO, "rcd")
+    folder = Path(__file__).parents[1] / "formats" / "format_2" / "workspace" / "finished_fit"
+    assert isinstance(load(folder), rcd_mm.Model)
+    assert "little more than rounding" in caplog.text
+
+
 def test_a_joined_backbone_has_a_graph_for_each_member(photos, tmp_path, traces):
     publish("siglip", tmp_path / "c++" / "tower")
     pair = TINY | {"backbone": f"{tmp_path}/c++/tower+test_vit"}
