@@ -32,7 +32,8 @@ used = resource.getrusage(resource.RUSAGE_CHILDREN)
 print(time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6)
 """
 # This is what the command `rcd` runs. `python -m rcd_mm` would import torch even for an ONNX file.
-_PREDICT = (sys.executable, "-m", "rcd_runtime", "predict")
+_RCD = (sys.executable, "-m", "rcd_runtime")
+_PREDICT = (*_RCD, "predict")
 
 
 class Cost(NamedTuple):
@@ -108,7 +109,7 @@ def first_fit(setup: Setup) -> Rows:
 
     def fit_and_update(checkout: Path) -> list[Cost]:
         with TemporaryDirectory() as scratch:
-            rcd, model = ("env", f"RCD_CACHE={scratch}/cache", sys.executable, "-m", "rcd_mm"), f"{scratch}/model"
+            rcd, model = ("env", f"RCD_CACHE={scratch}/cache", *_RCD), f"{scratch}/model"
             fit = _run(checkout, *rcd, "fit", photos / "old", "--out", model)
             return [fit, _run(checkout, *rcd, "update", model, photos / "new", "--out", f"{scratch}/updated")]
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from scipy.special import betaincinv
-from scipy.stats import betabinom
 from torch import Tensor
 
 from rcd_mm.models.classifiers.open_set import OpenSetClassifier
@@ -190,6 +189,8 @@ def _effective_photos(correct: Tensor, groups: Tensor) -> float:
 
 def _interval(share: float, photos: float) -> tuple[float, float]:
     """Where the share will lie in as many new photos, 95% of the time. Both sets have their chance error."""
+    from scipy.stats import betabinom  # It is slow to import, and prediction needs none of it.
+
     right, wrong, count = share * photos, (1 - share) * photos, round(photos)
     low = float(betabinom.ppf(0.025, count, right, wrong + 1)) if right else 0
     high = float(betabinom.ppf(0.975, count, right + 1, wrong)) if wrong else count
