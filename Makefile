@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint pytest test-gpu install
+.PHONY: quickstart test lint pytest test-slow test-gpu install
 
 install: $(VENV)/.installed
 
@@ -28,9 +28,12 @@ lint: install
 
 test: lint pytest
 
-# The files keep the order that tests/conftest.py gives them.
+# The files keep the order that tests/conftest.py gives them. On two cores, a third worker fills the others' waits.
 pytest: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not slow"
+
+test-slow: install
+	$(BIN)/python -m pytest -m slow
 
 test-gpu: install
 	$(BIN)/python -m pytest -m gpu

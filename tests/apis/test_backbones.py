@@ -44,7 +44,7 @@ def test_a_fitted_model_loads_without_its_source(kind, finetune, photos, tmp_pat
 
 
 @pytest.mark.onnx
-@pytest.mark.parametrize("kind", ["siglip", "swin"])
+@pytest.mark.parametrize("kind", ["siglip", pytest.param("swin", marks=pytest.mark.slow)])
 def test_a_model_with_random_weights_exports(kind, photos, tmp_path):
     publish(kind, tmp_path / kind)
     (tmp_path / kind / "model.safetensors").unlink()

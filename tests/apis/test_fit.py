@@ -154,7 +154,7 @@ def test_a_second_fit_does_not_run_the_backbone_on_the_photos(photos, tmp_path, 
     save_file(timm.create_model(BACKBONE, num_classes=0).state_dict(), tmp_path / "weights.safetensors")
     options = (*QUICK, "--weights", tmp_path / "weights.safetensors")
     rcd("fit", photos, "--out", tmp_path / "first", *options)
-    for module in ("cache", "predictor"):
+    for module in ("encoder", "predictor"):
         monkeypatch.setattr(f"rcd_mm.features.{module}.stack_pixels", None)
     rcd("fit", photos, "--out", tmp_path / "second", *options, "--method", "rcd", "--score", "knn", "--seed", 1)
     assert rcd_mm.load(tmp_path / "second").classifier.decision.score.name == "knn"

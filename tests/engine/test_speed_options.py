@@ -36,6 +36,7 @@ def test_a_fused_optimiser_trains_the_same_network(usual, photos, tmp_path, monk
     assert scores(tmp_path) == pytest.approx(usual, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_compiling_lasts_through_every_stage_and_trains_the_same_network(usual, photos, tmp_path, monkeypatch):
     convolving, stages, run_iter = set(), [], StagedTrainLoop.run_iter
 

@@ -157,6 +157,7 @@ def killed_at(number, folder, *words):
 
 
 @pytest.mark.parametrize("case", ["calibrate"], indirect=True)
+@pytest.mark.slow
 def test_after_a_real_kill_the_next_command_leaves_two_files_that_load_anywhere(case, tmp_path):
     folder, words, read = case
     start, found = shutil.copytree(folder, tmp_path / "start"), set()
