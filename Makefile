@@ -28,9 +28,9 @@ lint: install
 
 test: lint pytest
 
-# The files keep the order that tests/conftest.py gives them. On two cores, a third worker fills the others' waits.
+# The files keep the order that tests/conftest.py gives them.
 pytest: install
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not slow"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow
